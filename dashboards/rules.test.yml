@@ -1,0 +1,158 @@
+# Run with: promtool test rules dashboards/rules.test.yml
+rule_files:
+  - rules.yml
+
+evaluation_interval: 1m
+
+tests:
+  - name: a gateway is down after a minute, not after one lost scrape
+    interval: 1m
+    input_series:
+      - { series: 'up{job="simmer", instance="a"}', values: "1 0 1 0 0" }
+      - { series: 'up{job="other", instance="b"}', values: "0x4" }
+    alert_rule_test:
+      - { eval_time: 1m, alertname: SimmerDown }
+      - eval_time: 4m
+        alertname: SimmerDown
+        exp_alerts:
+          - exp_labels: { severity: critical, job: simmer, instance: a }
+            exp_annotations: { summary: "Gateway a cannot be scraped." }
+
+  - name: the error ratio ignores probes and client errors, and is zero when nothing has failed
+    interval: 1m
+    input_series:
+      - { series: 'simmer_http_requests_total{instance="a", route="/run", status="200"}', values: "0+180x20" }
+      - { series: 'simmer_http_requests_total{instance="a", route="/run", status="500"}', values: "0+60x20" }
+      - { series: 'simmer_http_requests_total{instance="a", route="/health", status="200"}', values: "0+600x20" }
+      - { series: 'simmer_http_requests_total{instance="b", route="/run", status="404"}', values: "0+60x20" }
+      - { series: 'simmer_http_requests_total{instance="b", route="/ready", status="503"}', values: "0+60x20" }
+      - { series: 'simmer_http_requests_total{instance="idle", route="/run", status="500"}', values: "7x20" }
+    promql_expr_test:
+      - expr: instance:simmer_http_errors:ratio_rate5m
+        eval_time: 10m
+        exp_samples:
+          - { labels: 'instance:simmer_http_errors:ratio_rate5m{instance="a"}', value: 0.25 }
+          - { labels: 'instance:simmer_http_errors:ratio_rate5m{instance="b"}', value: 0 }
+    alert_rule_test:
+      - { eval_time: 3m, alertname: SimmerServerErrors }
+      - eval_time: 10m
+        alertname: SimmerServerErrors
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a }
+            exp_annotations: { summary: "a answers 25% of requests with a 5xx." }
+
+  - name: fast warm claims do not hide slow wakes
+    interval: 1m
+    input_series:
+      - { series: 'simmer_activation_seconds_bucket{template="py", source="warm", le="0.5"}', values: "0+60000x20" }
+      - { series: 'simmer_activation_seconds_bucket{template="py", source="warm", le="2.5"}', values: "0+60000x20" }
+      - { series: 'simmer_activation_seconds_bucket{template="py", source="warm", le="+Inf"}', values: "0+60000x20" }
+      - { series: 'simmer_activation_seconds_bucket{template="py", source="resume", le="0.5"}', values: "0+60x20" }
+      - { series: 'simmer_activation_seconds_bucket{template="py", source="resume", le="2.5"}', values: "0+120x20" }
+      - { series: 'simmer_activation_seconds_bucket{template="py", source="resume", le="+Inf"}', values: "0+120x20" }
+    promql_expr_test:
+      - expr: round(1000 * template_source:simmer_activation_seconds:p50_rate5m)
+        eval_time: 10m
+        exp_samples:
+          - { labels: '{template="py", source="warm"}', value: 250 }
+          - { labels: '{template="py", source="resume"}', value: 500 }
+    alert_rule_test:
+      - { eval_time: 5m, alertname: SimmerActivationSlow }
+      - eval_time: 15m
+        alertname: SimmerActivationSlow
+        exp_alerts:
+          - exp_labels: { severity: warning, template: py, source: resume }
+            exp_annotations: { summary: "The p99 of resume activations of py is over a second." }
+
+  - name: misses alert only for a busy template that has a pool
+    interval: 1m
+    input_series:
+      - { series: 'simmer_activation_seconds_count{template="busy", source="warm"}', values: "0+180x20" }
+      - { series: 'simmer_activation_seconds_count{template="busy", source="cold"}', values: "0+60x20" }
+      - { series: 'simmer_activation_seconds_count{template="busy", source="active"}', values: "0+6000x20" }
+      - { series: 'simmer_activation_seconds_count{template="fine", source="warm"}', values: "0+60x20" }
+      - { series: 'simmer_activation_seconds_count{template="quiet", source="cold"}', values: "0+1x20" }
+      - { series: 'simmer_activation_seconds_count{template="unpooled", source="cold"}', values: "0+60x20" }
+      - { series: 'simmer_pool_target{template="busy"}', values: "4x20" }
+      - { series: 'simmer_pool_target{template="fine"}', values: "4x20" }
+      - { series: 'simmer_pool_target{template="quiet"}', values: "4x20" }
+      - { series: 'simmer_pool_target{template="unpooled"}', values: "0x20" }
+    promql_expr_test:
+      - expr: 100 * template:simmer_pool_hits:ratio_rate5m
+        eval_time: 10m
+        exp_samples:
+          - { labels: '{template="busy"}', value: 75 }
+          - { labels: '{template="fine"}', value: 100 }
+          - { labels: '{template="quiet"}', value: 0 }
+          - { labels: '{template="unpooled"}', value: 0 }
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: SimmerPoolMissing
+        exp_alerts:
+          - exp_labels: { severity: warning, template: busy }
+            exp_annotations: { summary: "Only 75% of claims on busy find a warm sandbox." }
+
+  - name: a broken template alerts, while a drained pool or a single failure does not
+    interval: 1m
+    input_series:
+      - { series: 'simmer_pool_ready{instance="a", template="broken"}', values: "0x10" }
+      - { series: 'simmer_pool_target{instance="a", template="broken"}', values: "4x10" }
+      - { series: 'simmer_pool_failures_total{instance="a", template="broken"}', values: "0+2x10" }
+      - { series: 'simmer_pool_ready{instance="a", template="bursty"}', values: "0 0 0 4 0 0 0 4 0 0 0" }
+      - { series: 'simmer_pool_target{instance="a", template="bursty"}', values: "4x10" }
+      - { series: 'simmer_pool_failures_total{instance="a", template="bursty"}', values: "0 1x9" }
+      - { series: 'simmer_pool_ready{instance="a", template="unpooled"}', values: "0x10" }
+      - { series: 'simmer_pool_target{instance="a", template="unpooled"}', values: "0x10" }
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: SimmerPoolEmpty
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, template: broken }
+            exp_annotations: { summary: "The pool of broken on a stays empty." }
+      - eval_time: 10m
+        alertname: SimmerTemplateFailing
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, template: broken }
+            exp_annotations: { summary: "Sandboxes of broken keep failing to start on a." }
+
+  - name: memory alerts on what is used, not on what is promised
+    interval: 1m
+    input_series:
+      - { series: 'simmer_memory_bytes{instance="a", kind="budget"}', values: "1000x15" }
+      - { series: 'simmer_memory_bytes{instance="a", kind="used"}', values: "950x15" }
+      - { series: 'simmer_memory_bytes{instance="b", kind="budget"}', values: "1000x15" }
+      - { series: 'simmer_memory_bytes{instance="b", kind="used"}', values: "300x15" }
+      - { series: 'simmer_memory_bytes{instance="b", kind="promised"}', values: "4000x15" }
+    alert_rule_test:
+      - { eval_time: 5m, alertname: SimmerMemoryHigh }
+      - eval_time: 15m
+        alertname: SimmerMemoryHigh
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "a uses 95% of its memory budget." }
+
+  - name: a full host alerts, while one spike or a caller's rate limit does not
+    interval: 1m
+    input_series:
+      - { series: 'simmer_refused_total{instance="a", reason="memory"}', values: "0+5x15" }
+      - { series: 'simmer_refused_total{instance="a", reason="queue"}', values: "0 900x14" }
+      - { series: 'simmer_refused_total{instance="a", reason="rate"}', values: "0+500x15" }
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: SimmerOverloaded
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, reason: memory }
+            exp_annotations: { summary: "a keeps refusing requests (memory)." }
+
+  - name: failed sandboxes alert until they are deleted
+    interval: 1m
+    input_series:
+      - { series: 'simmer_sandboxes{instance="a", state="failed"}', values: "2x19 0" }
+      - { series: 'simmer_sandboxes{instance="a", state="paused"}', values: "50x20" }
+    alert_rule_test:
+      - eval_time: 16m
+        alertname: SimmerSandboxesFailed
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, state: failed }
+            exp_annotations: { summary: "Failed sandboxes on a: 2." }
+      - { eval_time: 20m, alertname: SimmerSandboxesFailed }
