@@ -136,6 +136,10 @@ pub async fn json<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, Fai
 impl From<reqwest::Error> for Failure {
     fn from(error: reqwest::Error) -> Self {
         let kind = if error.is_timeout() { Self::TIMEOUT } else { Self::CONNECTION };
-        Self::new(kind, anyhow::Error::new(error).root_cause().to_string())
+        let mut cause: &dyn std::error::Error = &error;
+        while let Some(source) = cause.source() {
+            cause = source;
+        }
+        Self::new(kind, cause.to_string())
     }
 }

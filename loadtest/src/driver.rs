@@ -15,6 +15,9 @@ use crate::schedule::Load;
 
 /// How soon a pacer that is waiting for a distant arrival notices that it should stop.
 const LONGEST_SLEEP: Duration = Duration::from_millis(50);
+/// An idle core wakes late, so the end of each wait is spun: at most a twentieth of it, which
+/// leaves the CPU to a gateway on the same host.
+const LONGEST_SPIN: Duration = Duration::from_micros(200);
 
 /// Sending ends at `duration` or `max_requests`, whichever comes first.
 #[derive(Debug, Clone, Copy)]
@@ -143,12 +146,17 @@ where
             if self.is_over(serial, due) {
                 return due.min(self.plan.duration);
             }
+            let idle = due.saturating_sub(self.start.elapsed());
+            let spin = LONGEST_SPIN.min(idle / 20);
             loop {
                 if self.control.is_stopped() || abandoned() {
                     return self.start.elapsed();
                 }
                 match due.checked_sub(self.start.elapsed()) {
-                    Some(wait) => std::thread::sleep(wait.min(LONGEST_SLEEP)),
+                    Some(wait) if wait > spin => {
+                        std::thread::sleep((wait - spin).min(LONGEST_SLEEP))
+                    }
+                    Some(_) => std::hint::spin_loop(),
                     None => break,
                 }
             }

@@ -15,6 +15,9 @@ use crate::schedule::Load;
 use crate::search::Search;
 use crate::{Args, watch};
 
+/// `timeout` signals its child and then the whole process group, which must count as once.
+const SAME_SIGNAL: Duration = Duration::from_millis(250);
+
 pub async fn load_test(args: &Args) -> anyhow::Result<Report> {
     let url = args.url.as_deref().unwrap_or(client::DEFAULT_URL);
     let client = Client::new(url, args.api_key.as_deref(), args.load.timeout)?;
@@ -80,16 +83,19 @@ async fn await_gateway(client: &Client, patience: Duration) -> anyhow::Result<()
 async fn interrupts(control: &Control) -> std::io::Result<()> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
+    let mut first = None;
     loop {
         tokio::select! {
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
         }
-        if control.is_stopped() {
+        if first.get_or_insert_with(Instant::now).elapsed() > SAME_SIGNAL {
             return Ok(());
         }
-        control.stop();
-        eprintln!("stopping; interrupt again to skip the clean-up");
+        if !control.is_stopped() {
+            control.stop();
+            eprintln!("\nstopping; interrupt again to skip the clean-up");
+        }
     }
 }
 
