@@ -1,0 +1,104 @@
+//! Users and groups, read from the sandbox's own files, since a static binary has no NSS.
+
+use serde::{Deserialize, Serialize};
+use simmer_protocol::{Context, Env, Failure};
+
+use crate::failure::Result;
+use crate::files::read_config;
+
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Account {
+    pub name: String,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub home: String,
+}
+
+impl Account {
+    pub fn find(user: &str) -> Result<Self> {
+        Self::parse(user, &read_config("/etc/passwd"), &read_config("/etc/group"))
+    }
+
+    fn parse(spec: &str, passwd: &str, group: &str) -> Result<Self> {
+        let (user, wanted_group) = match spec.split_once(':') {
+            Some((user, group)) => (user, Some(group)),
+            None => (spec, None),
+        };
+        let listed = entry(passwd, user).and_then(|fields| {
+            let (uid, gid) = (id(fields[2])?, id(fields[3])?);
+            Some((fields[0], uid, gid, *fields.get(5)?))
+        });
+        let (name, uid, mut gid, home) = match (listed, id(user)) {
+            (Some(listed), _) => listed,
+            _ if user == "root" => (user, 0, 0, "/root"),
+            (None, Some(uid)) => (user, uid, uid, "/"),
+            _ => return Err(Failure::invalid(format!("no user {user:?} in /etc/passwd"))),
+        };
+        if let Some(wanted) = wanted_group {
+            gid = id(entry(group, wanted).map_or(wanted, |fields| fields[2]))
+                .ok_or_else(|| Failure::invalid(format!("no group {wanted:?} in /etc/group")))?;
+        }
+        let memberships = rows(group)
+            .filter(|fields| fields[3].split(',').any(|member| member == name))
+            .filter_map(|fields| id(fields[2]));
+        let groups = [gid].into_iter().chain(memberships).collect();
+        Ok(Self { name: name.into(), uid, gid, groups, home: home.into() })
+    }
+
+    /// The whole environment of a program that this account runs.
+    pub fn environment(&self, context: &Context) -> Env {
+        let defaults = [
+            ("PATH", PATH),
+            ("HOME", &self.home),
+            ("USER", &self.name),
+            ("LOGNAME", &self.name),
+            ("LANG", "C.UTF-8"),
+        ];
+        let mut env: Env = defaults.map(|(name, value)| (name.into(), value.into())).into();
+        env.extend(context.env.clone());
+        env
+    }
+}
+
+/// The kernel reads an id of -1 as "leave unchanged", which would mean root.
+fn id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|id| *id != u32::MAX)
+}
+
+fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {
+    table.lines().map(|line| line.split(':').collect::<Vec<_>>()).filter(|row| row.len() >= 4)
+}
+
+fn entry<'a>(table: &'a str, name_or_id: &str) -> Option<Vec<&'a str>> {
+    rows(table).find(|fields| fields[0] == name_or_id || fields[2] == name_or_id)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PASSWD: &str = "broken\r\nann:x:1000:100::/home/ann:/bin/sh\r\n";
+    const GROUP: &str = "sudo:x:27:bob,ann\r\nstaff:x:50:\n";
+
+    fn ids(spec: &str) -> Result<(u32, Vec<u32>)> {
+        Account::parse(spec, PASSWD, GROUP).map(|account| (account.uid, account.groups))
+    }
+
+    #[test]
+    fn names_numbers_and_groups_resolve() {
+        assert_eq!(ids("ann"), Ok((1000, vec![100, 27])));
+        assert_eq!(ids("1000:staff"), Ok((1000, vec![50, 27])));
+        assert_eq!(ids("4321"), Ok((4321, vec![4321])));
+        assert_eq!(ids("root"), Ok((0, vec![0])));
+    }
+
+    #[test]
+    fn unknown_names_are_named() {
+        assert!(ids("bob").unwrap_err().message.contains("\"bob\""));
+        assert!(ids("ann:wheel").unwrap_err().message.contains("\"wheel\""));
+        assert!(ids("4294967295").is_err());
+    }
+}

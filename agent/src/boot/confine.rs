@@ -1,0 +1,80 @@
+//! What a namespace sandbox gives up before any of its code runs.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use rustix::mount::{self, MountFlags};
+use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid, getrlimit, setrlimit};
+use rustix::thread::{self, CapabilitySet, CapabilitySets};
+
+use super::mounts::PLAIN;
+
+/// Enough to manage the sandbox's own files, users and processes, and no more.
+const KEPT: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SETPCAP)
+    .union(CapabilitySet::SETFCAP)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::SYS_CHROOT)
+    .union(CapabilitySet::AUDIT_WRITE);
+
+/// Takes `id` as user and group, and keeps every capability.
+pub fn become_user(id: u32) -> Result<()> {
+    let capabilities = thread::capabilities(None)?;
+    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+    thread::set_keep_capabilities(true)?;
+    thread::set_thread_groups(&[])?;
+    thread::set_thread_res_gid(gid, gid, gid)?;
+    thread::set_thread_res_uid(uid, uid, uid)?;
+    thread::set_keep_capabilities(false)?;
+    Ok(thread::set_capabilities(None, capabilities)?)
+}
+
+/// Sets the namespaces' own limits through `root/proc`, then closes that way.
+pub fn restrict_proc(memory_mib: u32) -> Result<()> {
+    // A filter cannot read the flags of `clone3`, so this is what denies nested user namespaces.
+    fs::write("root/proc/sys/user/max_user_namespaces", "0")
+        .context("cannot forbid nested user namespaces")?;
+    // Segments outlive their processes, so they must not fill the memory limit. Older kernels
+    // let only the host's root set this, and there the cgroup's limit has to do.
+    let _ = fs::write("root/proc/sys/kernel/shmall", (memory_mib * 256 / 4).to_string());
+    mount::mount_bind("root/proc/sys", "root/proc/sys")?;
+    let read_only = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOEXEC | PLAIN;
+    mount::mount_remount("root/proc/sys", read_only, "")?;
+    for about_the_host in ["root/proc/cmdline", "root/proc/keys"] {
+        match mount::mount_bind("root/dev/null", about_the_host) {
+            Ok(()) | Err(rustix::io::Errno::NOENT) => {}
+            Err(error) => return Err(error).context(format!("cannot cover {about_the_host}")),
+        }
+    }
+    Ok(())
+}
+
+pub fn drop_privileges() -> Result<()> {
+    // A core pattern can pipe dumps to a program on the host.
+    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
+    let files = getrlimit(Resource::Nofile).maximum.map_or(65536, |most| most.min(65536));
+    setrlimit(Resource::Nofile, Rlimit { current: Some(files), maximum: Some(files) })?;
+    simmer_sys::process::install_filter(&super::seccomp::filter())
+        .context("cannot install the seccomp filter")?;
+    for bit in 0..64 {
+        let capability = CapabilitySet::from_bits_retain(1 << bit);
+        if !KEPT.contains(capability) {
+            match thread::remove_capability_from_bounding_set(capability) {
+                Ok(()) => {}
+                // Past the last one that this kernel knows.
+                Err(rustix::io::Errno::INVAL) if bit > 37 => break,
+                Err(error) => return Err(error).context("cannot drop a capability"),
+            }
+        }
+    }
+    let inheritable = CapabilitySet::empty();
+    thread::set_capabilities(None, CapabilitySets { effective: KEPT, permitted: KEPT, inheritable })?;
+    // Keeps the sandbox's root out of the agent's memory and descriptors.
+    Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+}

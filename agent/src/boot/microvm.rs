@@ -1,0 +1,88 @@
+//! Booting a microVM from the initramfs.
+//!
+//! The drives are `vda`, the template's read-only base; `vdb`, the sandbox's own disk; and
+//! `vdc`, a placeholder until the host swaps a workspace in.
+
+use std::fs::{self, File};
+use std::io::{Seek, SeekFrom};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use rustix::mount::MountFlags;
+use rustix::process::{Resource, Rlimit};
+use simmer_protocol::VSOCK_PORT;
+
+use super::World;
+use super::mounts::{self, PLAIN, mount};
+
+/// Guest memory that programs cannot take from the kernel and the agent.
+const RESERVE_KIB: u64 = 12 * 1024;
+
+pub fn boot() -> Result<World> {
+    load_modules()?;
+    mount("devtmpfs", "/dev", MountFlags::NOSUID, "")?;
+    mounts::place(mounts::detached("ext4", Path::new("/dev/vda"), &["ro"])?, "base")?;
+    let flags = ["noinit_itable", "no_prefetch_block_bitmaps"];
+    mounts::place(mounts::detached("ext4", Path::new("/dev/vdb"), &flags)?, "disk")?;
+    fs::create_dir_all("root")?;
+    mounts::overlay("root", "base")?;
+    rustix::mount::mount_move("/dev", "root/dev")?;
+    mount("proc", "root/proc", PLAIN, "")?;
+    mount("sysfs", "root/sys", PLAIN, "")?;
+    mount("cgroup2", "root/sys/fs/cgroup", PLAIN, "")?;
+    let available_kib = available_kib()?;
+    mounts::finish_dev(0, available_kib / 1024)?;
+    mounts::cover_boot_id()?;
+    std::env::set_current_dir("root")?;
+    rustix::mount::mount_move(".", "/")?;
+    rustix::process::chroot(".")?;
+    std::env::set_current_dir("/")?;
+
+    simmer_sys::net::loopback_up()?;
+    let files = Some(65536);
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files })?;
+    let work = Path::new("/sys/fs/cgroup/work");
+    fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory +pids")
+        .context("the guest kernel lacks the memory or pids cgroup controller")?;
+    fs::create_dir(work)?;
+    fs::write(work.join("memory.max"), format!("{}K", available_kib.saturating_sub(RESERVE_KIB)))?;
+    // The kernel hands the `name=value` words of its command line to init as variables.
+    fs::write(work.join("pids.max"), std::env::var("SIMMER_PIDS")?)?;
+    Ok(World {
+        listener: simmer_sys::net::vsock_listen(VSOCK_PORT).context("cannot listen on vsock")?,
+        cgroup: File::open(work)?.into(),
+        oom_counter: File::open(work.join("memory.events"))?,
+        own_kernel: true,
+    })
+}
+
+/// Loads `/modules` in the order of their names, and frees their files.
+fn load_modules() -> Result<()> {
+    let mut modules = fs::read_dir("/modules")?.collect::<Result<Vec<_>, _>>()?;
+    modules.sort_by_key(fs::DirEntry::file_name);
+    for path in modules.iter().map(fs::DirEntry::path) {
+        rustix::system::finit_module(File::open(&path)?, c"", 0)
+            .with_context(|| format!("cannot load {path:?}"))?;
+        fs::remove_file(path)?;
+    }
+    Ok(())
+}
+
+fn available_kib() -> Result<u64> {
+    let info = fs::read_to_string("root/proc/meminfo")?;
+    let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
+    Ok(line.context("no MemAvailable")?.trim_end_matches("kB").trim().parse()?)
+}
+
+pub async fn mount_workspace() -> Result<()> {
+    let device = Path::new("/dev/vdc");
+    // The kernel learns of the swap from an interrupt, which can arrive after this request.
+    for _ in 0..5000 {
+        if File::open(device)?.seek(SeekFrom::End(0))? > 4096 {
+            return mounts::place_workspace(mounts::open_workspace(device)?);
+        }
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+    bail!("the workspace drive did not appear")
+}

@@ -1,0 +1,105 @@
+//! The mounts that both kinds of sandbox have. Paths are relative to the working directory.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+use rustix::mount::{
+    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags, fsconfig_create,
+    fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen,
+};
+use simmer_protocol::WORKSPACE;
+
+use crate::identity::BOOT_ID;
+
+pub const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+
+pub fn mount(kind: &str, target: &str, flags: MountFlags, options: &str) -> Result<()> {
+    mount::mount(kind, target, kind, flags, CString::new(options)?.as_c_str())
+        .with_context(|| format!("cannot mount {kind} on {target}"))
+}
+
+/// Mounts a file system without attaching it anywhere.
+pub fn detached(kind: &str, source: &Path, flags: &[&str]) -> Result<OwnedFd> {
+    let attempt = || {
+        let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+        fsconfig_set_string(&context, "source", source)?;
+        for flag in flags {
+            fsconfig_set_flag(&context, *flag)?;
+        }
+        fsconfig_create(&context)?;
+        fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())
+    };
+    attempt().with_context(|| format!("cannot mount {source:?} as {kind}"))
+}
+
+/// Attaches a detached mount on a new folder.
+pub fn place(mount: impl AsFd, target: &str) -> Result<()> {
+    fs::create_dir(target)?;
+    mount::move_mount(mount, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
+        .with_context(|| format!("cannot attach a mount on {target}"))
+}
+
+/// Lays the folder `name` of the disk that is mounted at `disk` over `lowers`.
+pub fn overlay(name: &str, lowers: &str) -> Result<()> {
+    let target = if name == "root" { name.to_owned() } else { format!("root/{name}") };
+    // Without redirects, renaming a folder of the template fails. The other two are stated
+    // because a kernel's defaults would change what a disk holds.
+    let options = format!(
+        "lowerdir={lowers},upperdir=disk/{name},workdir=disk/{name}.work,\
+         redirect_dir=on,index=off,metacopy=off"
+    );
+    mount("overlay", &target, MountFlags::NODEV, &options)
+}
+
+/// Completes `root/dev`. `id_base` is the sandbox's root as the caller sees it.
+pub fn finish_dev(id_base: u32, memory_mib: u64) -> Result<()> {
+    for folder in ["root/dev/pts", "root/dev/shm"] {
+        fs::create_dir(folder)?;
+    }
+    let terminals = format!("newinstance,ptmxmode=0666,mode=0620,max=256,gid={}", id_base + 5);
+    mount("devpts", "root/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, &terminals)?;
+    // Shared memory outlives the processes that the OOM killer ends, so it must not fill the limit.
+    let shared = format!("mode=1777,size={}m,nr_inodes=16384", memory_mib / 2);
+    mount("tmpfs", "root/dev/shm", PLAIN, &shared)?;
+    let _ = fs::remove_file("root/dev/ptmx");
+    for (name, target) in [
+        ("ptmx", "pts/ptmx"),
+        ("fd", "/proc/self/fd"),
+        ("stdin", "/proc/self/fd/0"),
+        ("stdout", "/proc/self/fd/1"),
+        ("stderr", "/proc/self/fd/2"),
+    ] {
+        symlink(target, format!("root/dev/{name}"))?;
+    }
+    Ok(())
+}
+
+/// Covers the kernel's boot id, which clones and neighbours share, with a file of our own.
+pub fn cover_boot_id() -> Result<()> {
+    let own = format!("root{BOOT_ID}");
+    File::create(&own)?;
+    mount::mount_bind(&own, "root/proc/sys/kernel/random/boot_id").context("cannot cover boot_id")
+}
+
+/// Mounts an ext4 workspace, detached, and readies it if it is new.
+pub fn open_workspace(device: &Path) -> Result<OwnedFd> {
+    let workspace = detached("ext4", device, &["noinit_itable"])?;
+    // A new workspace should look empty, and suit whichever user a template runs as.
+    if rustix::fs::unlinkat(&workspace, "lost+found", AtFlags::REMOVEDIR).is_ok() {
+        rustix::fs::chmodat(&workspace, ".", Mode::from(0o777), AtFlags::empty())?;
+    }
+    Ok(workspace)
+}
+
+pub fn place_workspace(workspace: OwnedFd) -> Result<()> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let target = rustix::fs::open(WORKSPACE, flags, Mode::empty())
+        .with_context(|| format!("{WORKSPACE} is not a folder"))?;
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    mount::move_mount(workspace, "", target, "", flags).context("cannot attach the workspace")
+}

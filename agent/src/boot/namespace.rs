@@ -1,0 +1,184 @@
+//! Building a namespace sandbox.
+//!
+//! The helper, which is the host's root, does what needs that: id maps, the loop device, the
+//! overlay and device nodes. Its child is born in the new namespaces, waits for this, enters
+//! the new root, gives up its privileges and becomes the agent. Every mount lives in a
+//! private mount namespace, so the kernel removes them all when the sandbox ends.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::chown;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use rustix::fs::{CWD, FileType, Mode};
+use rustix::mount::{self, MountFlags, MountPropagationFlags, OpenTreeFlags, UnmountFlags};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags};
+use simmer_protocol::launch::{ID_RANGE, Report, Sandbox};
+use simmer_sys::device::{LoopDevice, attach_loop};
+use simmer_sys::mount::map_ids;
+use simmer_sys::process::{Fork, fork, unshare};
+
+use super::helper::{enter, report};
+use super::mounts::{self, PLAIN, mount};
+use super::{World, confine};
+
+pub fn launch(sandbox: &Sandbox) -> Result<()> {
+    rustix::process::umask(Mode::from(0o022));
+    let cgroup = enter(&sandbox.cgroup)?;
+    for delegated in [&sandbox.cgroup.unified, &sandbox.cgroup.unified.join("cgroup.procs")] {
+        chown(delegated, Some(sandbox.id_base), None).context("cannot delegate the cgroup")?;
+    }
+    let oom_counter = File::open(&sandbox.cgroup.oom_counter)?;
+    std::env::set_current_dir(&sandbox.dir)?;
+    let listener = UnixListener::bind(&sandbox.socket).context("cannot bind the agent's socket")?;
+    let disk = open_image(Path::new(&sandbox.disk))?;
+
+    unshare(UnshareFlags::NEWNS).context("cannot create a mount namespace")?;
+    mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    let stage = sandbox.dir.to_str().context("the data folder's path is not UTF-8")?;
+    mount("tmpfs", stage, PLAIN, "mode=1777,size=4k")?;
+    std::env::set_current_dir(stage)?;
+
+    let (mut go, wait) = UnixStream::pair()?;
+    let (null, stdout) = (File::open("/dev/null")?, std::io::stdout());
+    let options = Fork {
+        namespaces: UnshareFlags::NEWUSER
+            | UnshareFlags::NEWPID
+            | UnshareFlags::NEWIPC
+            | UnshareFlags::NEWUTS,
+        sibling: true,
+        cgroup: cgroup.as_fd(),
+        descriptors: &[
+            null.as_fd(),
+            stdout.as_fd(),
+            null.as_fd(),
+            wait.as_fd(),
+            listener.as_fd(),
+            oom_counter.as_fd(),
+        ],
+    };
+    let pid = fork(options, init, sandbox).context("cannot create namespaces")?;
+    report(&Report::Pid(pid.as_raw_pid()));
+
+    for map in ["uid_map", "gid_map"] {
+        fs::write(format!("/proc/{pid}/{map}"), format!("0 {} {ID_RANGE}", sandbox.id_base))
+            .with_context(|| format!("cannot write {map}"))?;
+    }
+    build_root(sandbox, &disk, &File::open(format!("/proc/{pid}/ns/user"))?)?;
+    Ok(go.write_all(b"!")?)
+}
+
+/// Attaches an image to a loop device, which keeps it locked until the last mount is gone.
+fn open_image(path: &Path) -> Result<LoopDevice> {
+    let image = File::options().read(true).write(true).open(path)?;
+    // Two mounts of one image would corrupt it, and the last one may still be flushing.
+    image.lock()?;
+    let device = attach_loop(&image).context("cannot attach a loop device")?;
+    report(&Report::Device(device.path.clone()));
+    Ok(device)
+}
+
+fn build_root(sandbox: &Sandbox, disk: &LoopDevice, users: &File) -> Result<()> {
+    // Files keep ids 0 to 65535 on disk and are shifted by the mount, so one template serves
+    // every id range, and so does a copy of a disk.
+    let place_mapped = |mount: OwnedFd, target: &str| {
+        map_ids(mount.as_fd(), users.as_fd())
+            .context("cannot map ids: needs Linux 5.19 and ext4, XFS or Btrfs")?;
+        mounts::place(mount, target)
+    };
+    // Most disks are thrown away. The gateway turns barriers on for those that are not.
+    let flags = ["noinit_itable", "no_prefetch_block_bitmaps", "nobarrier"];
+    place_mapped(mounts::detached("ext4", &disk.path, &flags)?, "disk")?;
+    let mut overlays = Vec::new();
+    for layer in &sandbox.layers {
+        let mut names = Vec::new();
+        for (index, lower) in layer.lowers.iter().enumerate() {
+            let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+            let tree = mount::open_tree(CWD, lower, flags)
+                .with_context(|| format!("cannot open {lower:?}"))?;
+            let name = format!("{}.{index}", layer.name);
+            place_mapped(tree, &name)?;
+            names.push(name);
+        }
+        overlays.push((&layer.name, names.join(":")));
+    }
+
+    // An overlay writes as whoever mounted it, and the host's root has no id on these mounts.
+    confine::become_user(sandbox.id_base)?;
+    fs::create_dir("root")?;
+    for (name, lowers) in overlays {
+        mounts::overlay(name, &lowers)?;
+    }
+    mount("tmpfs", "root/dev", MountFlags::NOSUID, "mode=755,size=64k,nr_inodes=256")?;
+    rustix::process::umask(Mode::empty());
+    for (name, major, minor) in [
+        ("null", 1, 3),
+        ("zero", 1, 5),
+        ("full", 1, 7),
+        ("random", 1, 8),
+        ("urandom", 1, 9),
+        ("tty", 5, 0),
+    ] {
+        let (path, number) = (format!("root/dev/{name}"), rustix::fs::makedev(major, minor));
+        rustix::fs::mknodat(CWD, path, FileType::CharacterDevice, Mode::from(0o666), number)?;
+    }
+    mounts::finish_dev(sandbox.id_base, sandbox.memory_mib.into())
+}
+
+fn init(descriptors: Vec<OwnedFd>, sandbox: &Sandbox) -> i32 {
+    match enter_root(descriptors, sandbox) {
+        Ok(Some(world)) => drop(crate::server::serve(world)),
+        Ok(None) => {}
+        Err(error) => report(&Report::Failed(format!("{error:#}"))),
+    }
+    1
+}
+
+/// Returns `None` if the helper gave up; it has then reported why.
+fn enter_root(descriptors: Vec<OwnedFd>, sandbox: &Sandbox) -> Result<Option<World>> {
+    let [wait, listener, oom_counter] =
+        descriptors.try_into().map_err(|_| anyhow!("descriptors are missing"))?;
+    rustix::process::setsid()?;
+    rustix::system::sethostname(sandbox.hostname.as_bytes())?;
+    // The slowest namespace is made here, while the helper mounts.
+    unshare(UnshareFlags::NEWNET).context("cannot create a network namespace")?;
+    simmer_sys::net::loopback_up()?;
+    if UnixStream::from(wait).read(&mut [0])? == 0 {
+        return Ok(None);
+    }
+    unshare(UnshareFlags::NEWNS | UnshareFlags::NEWCGROUP)?;
+    confine::become_user(0)?;
+    // Inherited mounts are locked in place, and only a fresh one can become the root.
+    mount::mount_bind_recursive("root", "root")?;
+    mount("proc", "root/proc", PLAIN | MountFlags::NOEXEC, "")?;
+    confine::restrict_proc(sandbox.memory_mib)?;
+    mounts::cover_boot_id()?;
+    // A fresh mount has no ".." that leads to the host.
+    let cgroup = mounts::detached("cgroup2", Path::new("cgroup2"), &[])?;
+    std::env::set_current_dir("root")?;
+    rustix::process::pivot_root(".", ".").context("cannot enter the new root")?;
+    mount::unmount(".", UnmountFlags::DETACH)?;
+    std::env::set_current_dir("/")?;
+    confine::drop_privileges()?;
+
+    // Closing the report pipe tells the gateway that the sandbox is up.
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stderr(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    Ok(Some(World { listener, cgroup, oom_counter: oom_counter.into(), own_kernel: false }))
+}
+
+pub fn attach(pid: i32, image: &Path) -> Result<()> {
+    let users = File::open(format!("/proc/{pid}/ns/user"))?;
+    let mounts = File::open(format!("/proc/{pid}/ns/mnt"))?;
+    let device = open_image(image)?;
+    let workspace = mounts::open_workspace(&device.path)?;
+    map_ids(workspace.as_fd(), users.as_fd())?;
+    // From here on, every path resolves inside the sandbox.
+    rustix::thread::move_into_link_name_space(mounts.as_fd(), Some(LinkNameSpaceType::Mount))?;
+    mounts::place_workspace(workspace)
+}

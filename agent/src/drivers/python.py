@@ -1,0 +1,116 @@
+"""Waits for code on descriptor 3, then runs it as `python3 -c` would.
+
+The arguments name modules to import first. Only modules that every interpreter has at its
+start are imported besides, and everything stays local to `main`.
+"""
+
+
+def main() -> None:
+    import _io
+    import _thread
+    import atexit
+    import gc
+    import os
+    import sys
+
+    modules = sys.modules
+    preload = sys.argv[1:]
+    del sys.argv[1:]
+    at_start = set(modules)
+    for name in preload:
+        __import__(name)
+    preloaded = {name.partition(".")[0] for name in modules if name not in at_start}
+
+    # A high number leaves the program the descriptors that it would otherwise get.
+    channel = os.dup2(3, 255, inheritable=False)
+    os.close(3)
+    identity = os.fstat(channel).st_ino
+
+    def new_main() -> "dict[str, object]":
+        module = type(sys)("__main__")
+        module.__loader__ = modules["__main__"].__loader__
+        vars(module).update(__annotations__={}, __builtins__=modules["builtins"])
+        modules["__main__"] = module
+        return vars(module)
+
+    def flush_files() -> None:
+        for item in [*gc.get_objects(), sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]:
+            if issubclass(type(item), _io._IOBase) and not item.closed:
+                item.flush()
+
+    def receive(length: int) -> bytes:
+        data = bytearray()
+        while len(data) < length:
+            data += os.read(channel, length - len(data)) or os._exit(0)
+        return bytes(data)
+
+    # A rehearsal, so that the request finds the compiler's and the printer's pages mapped.
+    exec("import sys\nfor n in range(2): print(f'{n + 1}'[:0], end='', flush=True)", new_main())
+    scope = new_main()
+    gc.freeze()
+    flush_files()
+    gc.collect()
+    known, pid, threads = len(modules), os.getpid(), _thread._count()
+    os.write(channel, b"R")
+
+    settings, _, source = receive(int(receive(8))).partition(b"\0\0")
+    folder, *variables = settings.split(b"\0")
+    code = source.decode()
+    os.chdir(folder)
+    for variable in variables:
+        key, _, value = variable.partition(b"=")
+        os.environb[key] = value
+    if preloaded and preloaded.intersection(name.partition(".")[0] for name in os.listdir()):
+        # A file here would have been imported in place of a module that we hold.
+        os.execv(sys.executable, ["python3", "-c", code])
+    sys.orig_argv = ["python3", "-c", code]
+    sys.path_importer_cache.pop(os.getcwd(), None)
+
+    # Clones of one snapshot would otherwise draw the same numbers.
+    if "random" in modules:
+        modules["random"].seed()
+    if "numpy.random" in modules:
+        modules["numpy.random"].seed(memoryview(os.urandom(16)).cast("I").tolist())
+    if "_ssl" in modules:
+        modules["_ssl"].RAND_add(os.urandom(32), 32.0)
+
+    try:
+        exec(code, scope)
+    except SystemExit:
+        raise
+    except BaseException as error:
+        failure = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+    else:
+        failure = None
+    if failure is not None:
+        report = (type(failure), failure, failure.__traceback__)
+        sys.last_type, sys.last_value, sys.last_traceback = report
+        sys.excepthook(*report)
+        raise SystemExit(130 if isinstance(failure, KeyboardInterrupt) else 1)
+
+    # Finalising takes longer than most programs, so do only its visible part. New modules,
+    # threads and forks can need more than that, and get the interpreter's own.
+    if len(modules) != known or _thread._count() != threads or os.getpid() != pid:
+        return
+    try:
+        if "threading" in modules:
+            modules["threading"]._shutdown()
+        atexit._run_exitfuncs()
+        flush_files()
+        del scope, modules["__main__"]
+        gc.collect()
+        flush_files()
+        if "ctypes" in modules:
+            modules["ctypes"].pythonapi.fflush(None)
+        if os.fstat(channel).st_ino != identity:
+            return
+    except Exception:
+        return
+    os.closerange(3, channel)
+    os.closerange(channel + 1, 65536)
+    os.write(channel, b"X")
+    os.read(channel, 1)
+    os._exit(0)
+
+
+main()

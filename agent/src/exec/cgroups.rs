@@ -1,0 +1,68 @@
+//! A cgroup per exec: the one kind of group that no descendant can leave by forking or `setsid`.
+
+use std::cell::{Cell, RefCell};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::io::Errno;
+
+pub struct Cgroups {
+    root: OwnedFd,
+    oom_counter: File,
+    next: Cell<u64>,
+    existing: RefCell<Vec<u64>>,
+}
+
+impl Cgroups {
+    pub fn new(root: OwnedFd, oom_counter: File) -> Self {
+        Self { root, oom_counter, next: Cell::new(0), existing: RefCell::default() }
+    }
+
+    fn open(&self, path: &str, flags: OFlags) -> io::Result<File> {
+        Ok(rustix::fs::openat(&self.root, path, flags | OFlags::CLOEXEC, Mode::empty())?.into())
+    }
+
+    /// The caller must fork into it before it yields, or `collect` may remove it.
+    pub fn create(&self) -> io::Result<(u64, File)> {
+        let number = self.next.replace(self.next.get() + 1);
+        let name = number.to_string();
+        rustix::fs::mkdirat(&self.root, &name, Mode::from(0o755))?;
+        self.existing.borrow_mut().push(number);
+        Ok((number, self.open(&name, OFlags::DIRECTORY)?))
+    }
+
+    pub fn kill(&self, number: u64) {
+        // It fails only if the cgroup is gone, and then so are its processes.
+        let _ = self
+            .open(&format!("{number}/cgroup.kill"), OFlags::WRONLY)
+            .and_then(|mut kill| kill.write_all(b"1"));
+    }
+
+    /// Removes the cgroups that have no process left.
+    pub fn collect(&self) {
+        self.existing.borrow_mut().retain(|number| {
+            rustix::fs::unlinkat(&self.root, number.to_string(), AtFlags::REMOVEDIR)
+                == Err(Errno::BUSY)
+        });
+    }
+
+    pub fn oom_kills(&self) -> u64 {
+        counter(&self.oom_counter, "oom_kill ").unwrap_or(0)
+    }
+
+    pub fn cpu_us(&self) -> io::Result<u64> {
+        counter(&self.open("cpu.stat", OFlags::RDONLY)?, "usage_usec ")
+    }
+}
+
+fn counter(file: &File, prefix: &str) -> io::Result<u64> {
+    let mut buffer = [0; 512];
+    let length = file.read_at(&mut buffer, 0)?;
+    String::from_utf8_lossy(&buffer[..length])
+        .lines()
+        .find_map(|line| line.strip_prefix(prefix)?.parse().ok())
+        .ok_or_else(|| io::ErrorKind::InvalidData.into())
+}

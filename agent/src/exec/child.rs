@@ -1,0 +1,116 @@
+//! A forked process that waits to be told what to run.
+//!
+//! Descriptor 3 is its channel to the agent. The agent sends a [`Launch`]. The child answers
+//! by closing the channel as it execs, or with `E` and a failure. An interpreter's driver
+//! keeps the channel, and sends `R` once it is ready for code.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::Pid;
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios::{Winsize, tcsetwinsize};
+use rustix::thread::UnshareFlags;
+use simmer_protocol::{Failure, WindowSize};
+use simmer_sys::process::{Fork, fork};
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::sync::oneshot;
+
+use super::cgroups::Cgroups;
+use super::launch::{self, Launch};
+use super::reaper::Reaper;
+use crate::failure::{Explain, Result};
+
+/// Our end of a pipe or a terminal.
+pub type Port = AsyncFd<File>;
+
+pub struct Child {
+    pub pid: Pid,
+    pub cgroup: u64,
+    pub exit: oneshot::Receiver<i32>,
+    pub channel: UnixStream,
+    pub terminal: bool,
+    pub stdin: Option<Port>,
+    pub stdout: Option<Port>,
+    pub stderr: Option<Port>,
+}
+
+impl Child {
+    pub fn fork(cgroups: &Cgroups, reaper: &Reaper, size: Option<WindowSize>) -> io::Result<Self> {
+        let (theirs, [stdin, stdout, stderr]) = size.map_or_else(pipes, terminal)?;
+        let (channel, their_channel) = std::os::unix::net::UnixStream::pair()?;
+        channel.set_nonblocking(true)?;
+        let channel = UnixStream::from_std(channel)?;
+        let (cgroup, folder) = cgroups.create()?;
+        let [input, output, errors] = theirs.each_ref().map(AsFd::as_fd);
+        let options = Fork {
+            namespaces: UnshareFlags::empty(),
+            sibling: false,
+            cgroup: folder.as_fd(),
+            descriptors: &[input, output, errors, their_channel.as_fd()],
+        };
+        let terminal = size.is_some();
+        let pid = fork(options, launch::wait_and_run, &terminal)?;
+        Ok(Self { pid, cgroup, exit: reaper.watch(pid), channel, terminal, stdin, stdout, stderr })
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.exit.is_empty()
+    }
+
+    /// Returns once the program runs, or its driver is ready.
+    pub async fn start(&mut self, launch: &Launch) -> Result<()> {
+        let action = "start the program";
+        self.send(&serde_json::to_vec(launch).or_cannot(action)?).await.or_cannot(action)?;
+        match self.channel.read_u8().await {
+            Ok(b'E') => {
+                let mut failure = Vec::new();
+                self.channel.read_to_end(&mut failure).await.or_cannot(action)?;
+                Err(serde_json::from_slice(&failure).or_cannot(action)?)
+            }
+            Err(_) if launch.uses_driver => {
+                Err(Failure::invalid("the interpreter ended before it was ready for code"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Sends a message with its length in eight decimal digits, which any language can read.
+    pub async fn send(&mut self, message: &[u8]) -> io::Result<()> {
+        let header = format!("{:08}", message.len());
+        self.channel.write_all_buf(&mut bytes::Buf::chain(header.as_bytes(), message)).await
+    }
+}
+
+type Streams = ([OwnedFd; 3], [Option<Port>; 3]);
+
+fn port(fd: OwnedFd) -> io::Result<Option<Port>> {
+    rustix::io::ioctl_fionbio(&fd, true)?;
+    AsyncFd::new(fd.into()).map(Some)
+}
+
+fn pipes() -> io::Result<Streams> {
+    let (their_input, input) = pipe_with(PipeFlags::CLOEXEC)?;
+    let (output, their_output) = pipe_with(PipeFlags::CLOEXEC)?;
+    let (errors, their_errors) = pipe_with(PipeFlags::CLOEXEC)?;
+    Ok(([their_input, their_output, their_errors], [port(input)?, port(output)?, port(errors)?]))
+}
+
+fn terminal(size: WindowSize) -> io::Result<Streams> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let master = pty::openpt(flags)?;
+    pty::unlockpt(&master)?;
+    resize(&master, size)?;
+    let theirs = pty::ioctl_tiocgptpeer(&master, flags)?;
+    let ours = [port(master.try_clone()?)?, port(master)?, None];
+    Ok(([theirs.try_clone()?, theirs.try_clone()?, theirs], ours))
+}
+
+pub fn resize(master: impl AsFd, size: WindowSize) -> io::Result<()> {
+    let size = Winsize { ws_row: size.rows, ws_col: size.cols, ws_xpixel: 0, ws_ypixel: 0 };
+    Ok(tcsetwinsize(master, size)?)
+}

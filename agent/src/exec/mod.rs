@@ -1,0 +1,156 @@
+//! Running programs.
+//!
+//! A [`child`] is forked first and told what to become later, so the fork, and for [`spares`]
+//! an interpreter's whole start, can happen before the request arrives.
+
+mod archive;
+mod cgroups;
+mod child;
+mod launch;
+mod reaper;
+mod relay;
+mod spares;
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal};
+use simmer_protocol::{Exec, Exit, Failure, FailureKind, Prestart, Reply};
+
+use self::cgroups::Cgroups;
+use self::child::Child;
+use self::launch::Launch;
+use self::reaper::Reaper;
+use self::spares::Spares;
+use crate::failure::{Explain, Result};
+use crate::server::{Reader, Writer};
+
+const TIMED_OUT: i32 = 124;
+
+pub struct Processes {
+    cgroups: Cgroups,
+    reaper: Rc<Reaper>,
+    spares: Spares,
+    /// The process and cgroup of each running exec.
+    running: RefCell<BTreeMap<u64, (Pid, u64)>>,
+}
+
+impl Processes {
+    pub fn new(cgroup: OwnedFd, oom_counter: File) -> io::Result<Rc<Self>> {
+        Ok(Rc::new(Self {
+            cgroups: Cgroups::new(cgroup, oom_counter),
+            reaper: Reaper::start()?,
+            spares: Spares::default(),
+            running: RefCell::default(),
+        }))
+    }
+
+    pub async fn run(
+        self: &Rc<Self>,
+        exec: Exec,
+        reader: &mut Reader,
+        writer: &mut Writer,
+    ) -> Result<Exit> {
+        let kills_before = self.cgroups.oom_kills();
+        let (mut child, prestarted) = self.start(&exec).await?;
+        self.running.borrow_mut().insert(exec.id, (child.pid, child.cgroup));
+        // A lost host is no reason to end the program: a pause looks the same from here.
+        let _ = writer.message(&Reply::Started { prestarted }).await;
+
+        let (cgroup, mut timed_out) = (child.cgroup, false);
+        let watchdog = async {
+            if let Some(limit) = exec.timeout_ms {
+                tokio::time::sleep(Duration::from_millis(limit)).await;
+                timed_out = true;
+                self.cgroups.kill(cgroup);
+            }
+            std::future::pending().await
+        };
+        let code = tokio::select! {
+            biased;
+            code = relay::run(&mut child, reader, writer) => code,
+            code = watchdog => code,
+        };
+        self.running.borrow_mut().remove(&exec.id);
+        self.tidy_later(child);
+        let timed_out = timed_out && code == 128 + libc::SIGKILL;
+        Ok(Exit {
+            code: if timed_out { TIMED_OUT } else { code },
+            timed_out,
+            out_of_memory: code != 0 && self.cgroups.oom_kills() > kills_before,
+        })
+    }
+
+    async fn start(&self, exec: &Exec) -> Result<(Child, bool)> {
+        let launch = Launch::plan(exec)?;
+        if let Some(child) = self.spares.serve(exec, &launch).await {
+            return Ok((child, true));
+        }
+        let blank = exec.terminal.is_none().then(|| self.spares.take_blank()).flatten();
+        let mut child = match blank {
+            Some(child) => child,
+            None => Child::fork(&self.cgroups, &self.reaper, exec.terminal)
+                .or_cannot("start a process")?,
+        };
+        if !exec.stdin && exec.terminal.is_none() {
+            child.stdin = None;
+        }
+        child.start(&launch).await?;
+        if launch.uses_driver {
+            spares::submit(&mut child, exec, &[]).await.or_cannot("send the code")?;
+        }
+        Ok((child, false))
+    }
+
+    /// Leaves the CPU to the reply first.
+    fn tidy_later(self: &Rc<Self>, child: Child) {
+        let this = self.clone();
+        let Child { stdout, stderr, channel, .. } = child;
+        relay::discard(stdout, stderr);
+        tokio::task::spawn_local(async move {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            // An interpreter that reported its own exit waits for this to tear itself down.
+            drop(channel);
+            this.spares.drop_stale(&this.cgroups).await;
+            this.cgroups.collect();
+        });
+    }
+
+    pub async fn prestart(&self, prestart: Prestart) -> Result<()> {
+        self.spares.fill(&prestart, &self.cgroups, &self.reaper).await
+    }
+
+    pub async fn drop_spares(&self) {
+        self.spares.drop_all(&self.cgroups).await;
+        self.cgroups.collect();
+    }
+
+    pub fn file_changed(&self, path: &str) {
+        self.spares.file_changed(path);
+    }
+
+    pub fn signal(&self, exec: u64, number: i32) -> Result<()> {
+        let signal = Signal::from_named_raw(number)
+            .ok_or_else(|| Failure::invalid(format!("no signal has the number {number}")))?;
+        let &(pid, _) = self.running.borrow().get(&exec).ok_or_else(|| Failure {
+            kind: FailureKind::NotFound,
+            message: "the command has ended".into(),
+        })?;
+        rustix::process::kill_process_group(pid, signal).or_cannot("send the signal")
+    }
+
+    pub fn kill(&self, exec: u64) {
+        if let Some((_, cgroup)) = self.running.borrow().get(&exec) {
+            self.cgroups.kill(*cgroup);
+        }
+    }
+
+    pub fn cpu_us(&self) -> Result<u64> {
+        self.cgroups.cpu_us().or_cannot("read the CPU time")
+    }
+}

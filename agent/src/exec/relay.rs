@@ -1,0 +1,132 @@
+//! Carrying a running program's input and output.
+
+use std::fs::File;
+use std::future::pending;
+use std::io::{self, Read, Write};
+
+use simmer_protocol::{Frame, Request};
+use tokio::io::{AsyncReadExt, Interest};
+
+use super::child::{Child, Port, resize};
+use crate::server::{Reader, Writer};
+
+/// What a pipe holds by default.
+const PIPE: usize = 64 * 1024;
+/// More than the kernel buffers for a terminal.
+const TERMINAL_BACKLOG: u64 = 128 * 1024;
+
+#[derive(Clone, Copy)]
+enum Stream {
+    Stdout,
+    Stderr,
+}
+
+/// Relays until the program itself exits, whatever its children keep open, and returns its code.
+pub async fn run(child: &mut Child, reader: &mut Reader, writer: &mut Writer) -> i32 {
+    let input = feed(child.stdin.take(), child.terminal, reader);
+    tokio::select! {
+        biased;
+        code = output(child, writer) => code,
+        code = input => code,
+    }
+}
+
+/// Never returns.
+async fn feed(mut stdin: Option<Port>, terminal: bool, reader: &mut Reader) -> i32 {
+    while let Ok(Some(frame)) = reader.next().await {
+        let Some(port) = &stdin else { continue };
+        let written = match frame {
+            Frame::Data(data) => write_all(port, &data).await,
+            // A terminal has no half-close; its end-of-file is a key.
+            Frame::Message(Request::CloseStdin) if terminal => write_all(port, b"\x04").await,
+            Frame::Message(Request::CloseStdin) => Err(io::ErrorKind::BrokenPipe.into()),
+            Frame::Message(Request::Resize(size)) if terminal => resize(port, size),
+            _ => Ok(()),
+        };
+        if written.is_err() {
+            stdin = None;
+        }
+    }
+    drop(stdin);
+    pending().await
+}
+
+async fn write_all(port: &Port, mut data: &[u8]) -> io::Result<()> {
+    while !data.is_empty() {
+        let written = port.async_io(Interest::WRITABLE, |mut file: &File| file.write(data)).await?;
+        data = &data[written..];
+    }
+    Ok(())
+}
+
+async fn output(child: &mut Child, writer: &mut Writer) -> i32 {
+    let Child { stdout, stderr, exit, channel, terminal, .. } = child;
+    let ended = async {
+        tokio::select! {
+            code = exit => code.unwrap_or(255),
+            // A driver sends `X` when the program has succeeded and only teardown remains.
+            Ok(b'X') = channel.read_u8() => 0,
+        }
+    };
+    let mut ended = std::pin::pin!(ended);
+    let mut sink = Some(writer);
+    let code = loop {
+        let (stream, chunk) = tokio::select! {
+            code = &mut ended => break code,
+            chunk = read(stdout) => (Stream::Stdout, chunk),
+            chunk = read(stderr) => (Stream::Stderr, chunk),
+        };
+        forward(&mut sink, stream, &chunk).await;
+    };
+    for (stream, port) in [(Stream::Stdout, stdout), (Stream::Stderr, stderr)] {
+        let Some(file) = port.as_ref().map(Port::get_ref) else { continue };
+        // Only what is there now, since a background child may write for ever.
+        let backlog = match terminal {
+            true => TERMINAL_BACKLOG,
+            false => rustix::io::ioctl_fionread(file).unwrap_or(0),
+        };
+        let mut rest = Vec::new();
+        let _ = file.take(backlog).read_to_end(&mut rest);
+        forward(&mut sink, stream, &rest).await;
+    }
+    code
+}
+
+/// Output is dropped once the host is gone, so that the program can go on.
+async fn forward(sink: &mut Option<&mut Writer>, stream: Stream, data: &[u8]) {
+    let Some(writer) = sink else { return };
+    let sent = match stream {
+        Stream::Stdout => writer.data(data).await,
+        Stream::Stderr => writer.stderr(data).await,
+    };
+    if sent.is_err() {
+        *sink = None;
+    }
+}
+
+/// The next chunk. At the end of the stream this is empty, and later calls never return.
+async fn read(port: &mut Option<Port>) -> Vec<u8> {
+    let Some(open) = port else { return pending().await };
+    let read = |file: &File| {
+        let mut chunk = Vec::with_capacity(PIPE);
+        rustix::io::read(file, rustix::buffer::spare_capacity(&mut chunk))?;
+        Ok(chunk)
+    };
+    let chunk = open.async_io(Interest::READABLE, read).await.unwrap_or_default();
+    if chunk.is_empty() {
+        *port = None;
+    }
+    chunk
+}
+
+/// Keeps reading what background children write, since a closed pipe would kill them.
+pub fn discard(stdout: Option<Port>, stderr: Option<Port>) {
+    for mut port in [stdout, stderr] {
+        tokio::task::spawn_local(async move {
+            while port.is_some() {
+                read(&mut port).await;
+                tokio::task::yield_now().await;
+            }
+        });
+    }
+}

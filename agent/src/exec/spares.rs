@@ -1,0 +1,147 @@
+//! Processes started ahead of the first request: interpreters, and one blank child.
+//!
+//! An interpreter has read files that a program might change, so it is offered only to the
+//! sandbox's first exec, and only if a new one would have started the same way.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::path::Path;
+
+use simmer_protocol::{Exec, Failure, Language, Prestart, Program};
+use tokio::io::AsyncReadExt;
+
+use super::cgroups::Cgroups;
+use super::child::Child;
+use super::launch::Launch;
+use super::reaper::Reaper;
+use crate::failure::{Explain, Result};
+
+/// Variables that a loader, an interpreter or a common library reads only as it starts.
+const READ_AT_START: &[&str] = &[
+    "BLIS_", "CUDA_", "FORCE_COLOR", "GCONV_", "GLIBC_", "GOTO", "HOME", "ICU_", "LANG", "LC_",
+    "LD_", "LOCPATH", "MALLOC_", "MKL_", "MPL", "NO_COLOR", "NODE_", "NPY_", "NUMPY_", "OMP_",
+    "OPENBLAS_", "OPENSSL_", "PATH", "PYTHON", "SSL_", "TMPDIR", "TZ", "UV_", "VIRTUAL_ENV", "XDG_",
+];
+
+/// Folders whose files an interpreter may have read as it started.
+const READ_FOLDERS: &[&str] = &["/bin", "/etc", "/lib", "/lib64", "/opt", "/sbin", "/usr"];
+
+struct Interpreter {
+    language: Language,
+    launch: Launch,
+    child: Child,
+}
+
+#[derive(Default)]
+pub struct Spares {
+    blank: RefCell<Option<Child>>,
+    interpreters: RefCell<Vec<Interpreter>>,
+    stale: Cell<bool>,
+}
+
+impl Spares {
+    /// Starts what is missing. A language that the template lacks is no error.
+    pub async fn fill(&self, wanted: &Prestart, cgroups: &Cgroups, reaper: &Reaper) -> Result<()> {
+        let fork = || Child::fork(cgroups, reaper, None).or_cannot("start a process");
+        if self.stale.get() {
+            self.drop_stale(cgroups).await;
+            self.stale.set(false);
+        }
+        for &language in &wanted.languages {
+            if self.interpreters.borrow().iter().any(|spare| spare.language == language) {
+                continue;
+            }
+            let launch = Launch::driver(language, &wanted.preload, &wanted.context)?;
+            let mut child = fork()?;
+            match child.start(&launch).await {
+                Ok(()) => self.interpreters.borrow_mut().push(Interpreter { language, launch, child }),
+                Err(failure) if language == Language::Python && !wanted.preload.is_empty() => {
+                    let cause = last_words(child).await.unwrap_or(failure.message);
+                    return Err(Failure::invalid(format!("cannot preload modules: {cause}")));
+                }
+                Err(_) => {}
+            }
+        }
+        if self.blank.borrow().is_none() {
+            self.blank.replace(Some(fork()?));
+        }
+        Ok(())
+    }
+
+    pub fn take_blank(&self) -> Option<Child> {
+        self.blank.take().filter(Child::is_alive)
+    }
+
+    /// Hands the exec's code to a waiting interpreter, if one can run it as a new one would.
+    pub async fn serve(&self, exec: &Exec, fresh: &Launch) -> Option<Child> {
+        let Program::Code { language, .. } = exec.program else {
+            self.stale.set(true);
+            return None;
+        };
+        if self.stale.replace(true) || exec.terminal.is_some() {
+            return None;
+        }
+        let index = self.interpreters.borrow().iter().position(|s| s.language == language)?;
+        let changed: Vec<_> = {
+            let started = &self.interpreters.borrow()[index].launch;
+            let changed = fresh.env.iter().filter(|(name, new)| started.env.get(*name) != Some(new));
+            let same = started.account == fresh.account
+                && !changed.clone().any(|(name, _)| is_read_at_start(name))
+                && Path::new(&fresh.working_dir).is_dir();
+            same.then(|| changed.map(|(name, value)| format!("{name}={value}")).collect())?
+        };
+        let mut child = self.interpreters.borrow_mut().swap_remove(index).child;
+        if !exec.stdin {
+            child.stdin = None;
+        }
+        submit(&mut child, exec, &changed).await.ok()?;
+        Some(child)
+    }
+
+    pub fn file_changed(&self, path: &str) {
+        let path = Path::new(path);
+        if READ_FOLDERS.iter().any(|folder| path.starts_with(folder))
+            || path.iter().any(|part| part == "site-packages")
+        {
+            self.stale.set(true);
+        }
+    }
+
+    pub async fn drop_stale(&self, cgroups: &Cgroups) {
+        if self.stale.get() {
+            let interpreters = self.interpreters.take().into_iter().map(|spare| spare.child);
+            for child in interpreters.chain(self.blank.take()) {
+                cgroups.kill(child.cgroup);
+                let _ = child.exit.await;
+            }
+        }
+    }
+
+    pub async fn drop_all(&self, cgroups: &Cgroups) {
+        self.stale.set(true);
+        self.drop_stale(cgroups).await;
+    }
+}
+
+fn is_read_at_start(name: &str) -> bool {
+    READ_AT_START.iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// Sends a driver its request: the working directory, `NAME=value` entries, an empty field and
+/// the code, separated by NUL.
+pub async fn submit(child: &mut Child, exec: &Exec, env: &[String]) -> io::Result<()> {
+    let Program::Code { code, .. } = &exec.program else { return Ok(()) };
+    let mut fields = vec![exec.context.working_dir.as_str()];
+    fields.extend(env.iter().map(String::as_str));
+    fields.extend(["", code]);
+    child.send(fields.join("\0").as_bytes()).await
+}
+
+/// The last line that a failed child wrote to standard error.
+async fn last_words(child: Child) -> Option<String> {
+    let stderr = child.stderr?.into_inner();
+    let mut text = String::new();
+    let stderr = tokio::net::unix::pipe::Receiver::from_file(stderr).ok()?;
+    stderr.take(16 << 10).read_to_string(&mut text).await.ok()?;
+    text.lines().next_back().map(str::to_owned)
+}

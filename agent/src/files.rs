@@ -1,0 +1,125 @@
+//! File transfer.
+//!
+//! Files are read and written in place on the agent's one thread, so only regular files are
+//! accepted: a FIFO or a device could block it for good.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, chown, fchown};
+use std::path::{Path, PathBuf};
+
+use simmer_protocol::{CHUNK, Failure, Frame, Reply, Request, WriteFile};
+
+use crate::account::Account;
+use crate::failure::{Explain, Result};
+use crate::server::{Reader, Writer};
+
+fn open_regular(path: &str, options: &mut OpenOptions) -> io::Result<File> {
+    let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    require_regular(&file.metadata()?)?;
+    Ok(file)
+}
+
+fn require_regular(metadata: &fs::Metadata) -> io::Result<()> {
+    match metadata.file_type() {
+        kind if kind.is_file() => Ok(()),
+        kind if kind.is_dir() => Err(io::Error::other("it is a folder")),
+        _ => Err(io::Error::other("it is not a regular file")),
+    }
+}
+
+/// A small text file, or nothing if it cannot be read.
+pub fn read_config(path: &str) -> String {
+    let mut bytes = Vec::with_capacity(2048);
+    let _ = open_regular(path, File::options().read(true))
+        .and_then(|file| file.take(4 << 20).read_to_end(&mut bytes));
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+pub fn write_config(path: &str, text: &str) -> io::Result<()> {
+    if read_config(path) == text {
+        return Ok(());
+    }
+    // Truncating first would make ext4 flush the file when it is closed.
+    let mut file = open_regular(path, File::options().write(true).create(true))?;
+    file.write_all(text.as_bytes())?;
+    file.set_len(text.len() as u64)
+}
+
+pub async fn send(path: &str, writer: &mut Writer) -> Result<()> {
+    let action = format!("read {path:?}");
+    let mut file = open_regular(path, File::options().read(true)).or_cannot(&action)?;
+    writer.message(&Reply::Reading).await.or_cannot(&action)?;
+    let mut buffer = vec![0; CHUNK];
+    loop {
+        match file.read(&mut buffer).or_cannot(&action)? {
+            0 => return Ok(()),
+            length => writer.data(&buffer[..length]).await.or_cannot(&action)?,
+        }
+    }
+}
+
+pub async fn receive(request: &WriteFile, reader: &mut Reader) -> Result<()> {
+    let action = format!("write {:?}", request.path);
+    let owner = Account::find(&request.user)?;
+    let mut draft = Draft::create(Path::new(&request.path), &owner).or_cannot(&action)?;
+    loop {
+        match reader.next().await.or_cannot(&action)? {
+            Some(Frame::Data(data)) => draft.file.write_all(&data).or_cannot(&action)?,
+            Some(Frame::Message(Request::EndOfFile)) => break,
+            _ => return Err(Failure::invalid("the upload was cut off")),
+        }
+    }
+    draft.commit(request.durable).or_cannot(&action)
+}
+
+/// A file that replaces its target when whole, so a failed upload loses nothing.
+struct Draft {
+    file: File,
+    path: PathBuf,
+    target: PathBuf,
+}
+
+impl Draft {
+    fn create(target: &Path, owner: &Account) -> io::Result<Self> {
+        // Through symbolic links, as a shell's `>` would write.
+        let target = fs::canonicalize(target).unwrap_or_else(|_| target.into());
+        let old = fs::metadata(&target).ok();
+        old.as_ref().map(require_regular).transpose()?;
+        let folder = target.parent().ok_or(io::ErrorKind::IsADirectory)?;
+        let missing: Vec<_> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
+        for folder in missing.into_iter().rev() {
+            fs::create_dir_all(folder)?;
+            chown(folder, Some(owner.uid), Some(owner.gid))?;
+        }
+        let mut salt = [0; 8];
+        rustix::rand::getrandom(&mut salt, rustix::rand::GetRandomFlags::INSECURE)?;
+        let path = folder.join(format!(".simmer-upload-{:x}", u64::from_ne_bytes(salt)));
+        let draft = Self { file: File::create_new(&path)?, path, target };
+        match old {
+            Some(old) => {
+                fchown(&draft.file, Some(old.uid()), Some(old.gid()))?;
+                draft.file.set_permissions(old.permissions())?;
+            }
+            None => fchown(&draft.file, Some(owner.uid), Some(owner.gid))?,
+        }
+        Ok(draft)
+    }
+
+    fn commit(self, durable: bool) -> io::Result<()> {
+        if durable {
+            self.file.sync_all()?;
+        }
+        fs::rename(&self.path, &self.target)?;
+        match self.target.parent() {
+            Some(folder) if durable => File::open(folder)?.sync_all(),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}

@@ -1,0 +1,64 @@
+//! The clock, randomness and names that clones of one snapshot must not share.
+
+use std::fs;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use rustix::time::{ClockId, Timespec, clock_settime};
+use simmer_protocol::Renewal;
+
+use crate::failure::{Explain, Result};
+use crate::files::{read_config, write_config};
+
+/// Mounted over the kernel's `boot_id`.
+pub const BOOT_ID: &str = "/dev/.boot_id";
+
+pub fn renew(renewal: &Renewal, own_kernel: bool) -> Result<()> {
+    let Renewal { hostname, machine_id, boot_id, entropy, unix_ms } = renewal;
+    if own_kernel {
+        set_clock(*unix_ms).or_cannot("set the clock")?;
+        simmer_sys::device::reseed(*entropy).or_cannot("reseed the kernel")?;
+        rustix::system::sethostname(hostname.as_bytes()).or_cannot("set the host name")?;
+    }
+    // These files are the user's to fill the disk around or to break, and that must not keep
+    // the sandbox from waking.
+    let _ = write_config(BOOT_ID, &format!("{boot_id}\n"));
+    let _ = write_config("/etc/machine-id", &format!("{machine_id}\n"));
+    let _ = write_config("/etc/hostname", &format!("{hostname}\n"));
+    if fs::metadata("/etc/hosts").is_ok_and(|hosts| hosts.len() < 1 << 20) {
+        let _ = write_config("/etc/hosts", &with_own_name(&read_config("/etc/hosts"), hostname));
+    }
+    Ok(())
+}
+
+fn with_own_name(hosts: &str, hostname: &str) -> String {
+    let is_ours = |line: &&str| line.starts_with("127.0.1.1\t") && line.ends_with("# simmer");
+    let others: String =
+        hosts.lines().filter(|line| !is_ours(line)).flat_map(|line| [line, "\n"]).collect();
+    format!("{others}127.0.1.1\t{hostname} # simmer\n")
+}
+
+/// Steps a microVM's clock if it has drifted from the host's.
+pub fn follow_clock(host_ms: u64) {
+    let own = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64;
+    // A request's time in transit only ever makes us look ahead, hence the wider margin there.
+    if own + 200 < host_ms || own > host_ms + 5000 {
+        let _ = set_clock(host_ms);
+    }
+}
+
+fn set_clock(unix_ms: u64) -> std::io::Result<()> {
+    let now = Timespec::try_from(Duration::from_millis(unix_ms)).map_err(std::io::Error::other)?;
+    Ok(clock_settime(ClockId::Realtime, now)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_our_line_of_the_hosts_file_changes() {
+        let once = with_own_name("127.0.0.1 localhost\n10.0.0.1 db", "first");
+        let twice = with_own_name(&once, "second");
+        assert_eq!(twice, "127.0.0.1 localhost\n10.0.0.1 db\n127.0.1.1\tsecond # simmer\n");
+    }
+}

@@ -1,0 +1,114 @@
+//! Accepting the host's connections and dispatching its requests.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
+use std::time::Duration;
+
+use rustix::net::SocketFlags;
+use simmer_protocol::{
+    Failure, Frame, FrameReader, FrameWriter, MAX_REQUEST, Reply, Request, WORKSPACE,
+};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::task::{LocalSet, spawn_local};
+
+use crate::boot::{World, microvm};
+use crate::exec::Processes;
+use crate::failure::{Explain, Result};
+use crate::{files, identity};
+
+pub type Reader = FrameReader<OwnedReadHalf>;
+pub type Writer = FrameWriter<OwnedWriteHalf>;
+
+pub fn serve(world: World) -> anyhow::Result<Infallible> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    LocalSet::new().block_on(&runtime, async {
+        let World { listener, cgroup, oom_counter, own_kernel } = world;
+        let processes = Processes::new(cgroup, oom_counter)?;
+        rustix::io::ioctl_fionbio(&listener, true)?;
+        let listener = AsyncFd::new(listener)?;
+        loop {
+            match accept(&listener).await {
+                Ok(stream) if own_kernel && !simmer_sys::net::vsock_peer_is_host(stream.as_fd()) => {}
+                Ok(stream) => drop(spawn_local(converse(stream, processes.clone(), own_kernel))),
+                // Out of memory or descriptors, which passes when a program ends.
+                Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+            }
+        }
+    })
+}
+
+/// A vsock stream reads and writes as a Unix one does, so one type serves both.
+async fn accept(listener: &AsyncFd<OwnedFd>) -> io::Result<UnixStream> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let accept = |listener: &OwnedFd| Ok(rustix::net::accept_with(listener, flags)?);
+    UnixStream::from_std(listener.async_io(Interest::READABLE, accept).await?.into())
+}
+
+async fn converse(stream: UnixStream, processes: Rc<Processes>, own_kernel: bool) {
+    let (reader, writer) = stream.into_split();
+    let (mut reader, mut writer) = (Reader::new(reader, MAX_REQUEST), Writer::new(writer));
+    while let Ok(Some(frame)) = reader.next().await {
+        let request = match frame {
+            Frame::Message(Request::CloseStdin | Request::Resize(_) | Request::EndOfFile)
+            | Frame::Data(_)
+            | Frame::Stderr(_) => continue, // Input for an operation that has already ended.
+            Frame::Message(request) => request,
+        };
+        let reply = answer(request, &processes, own_kernel, &mut reader, &mut writer).await;
+        if writer.message(&reply.unwrap_or_else(Reply::Failed)).await.is_err() {
+            return;
+        }
+        reader.shrink();
+    }
+}
+
+async fn answer(
+    request: Request,
+    processes: &Rc<Processes>,
+    own_kernel: bool,
+    reader: &mut Reader,
+    writer: &mut Writer,
+) -> Result<Reply> {
+    match request {
+        Request::Exec(exec) => {
+            if own_kernel {
+                identity::follow_clock(exec.unix_ms);
+            }
+            return processes.run(exec, reader, writer).await.map(Reply::Exited);
+        }
+        Request::Usage => return processes.cpu_us().map(|cpu_us| Reply::Usage { cpu_us }),
+        Request::Renew(renewal) => identity::renew(&renewal, own_kernel)?,
+        Request::Prestart(prestart) => processes.prestart(prestart).await?,
+        Request::DropSpares => {
+            processes.drop_spares().await;
+            simmer_sys::process::trim_heap();
+        }
+        Request::Signal { exec, signal } => processes.signal(exec, signal)?,
+        Request::Kill { exec } => processes.kill(exec),
+        Request::WriteFile(request) => {
+            processes.file_changed(&request.path);
+            files::receive(&request, reader).await?;
+        }
+        Request::ReadFile { path } => files::send(&path, writer).await?,
+        Request::Sync => sync().or_cannot("flush the disks")?,
+        Request::MountWorkspace => {
+            microvm::mount_workspace().await.map_err(|e| Failure::invalid(format!("{e:#}")))?;
+        }
+        Request::Ping | Request::CloseStdin | Request::Resize(_) | Request::EndOfFile => {}
+    }
+    Ok(Reply::Done)
+}
+
+fn sync() -> io::Result<()> {
+    // The trailing dot makes the open fail, not block, if this is no longer a folder.
+    if let Ok(workspace) = File::open(format!("{WORKSPACE}/.")) {
+        rustix::fs::syncfs(workspace)?;
+    }
+    Ok(rustix::fs::syncfs(File::open("/")?)?)
+}

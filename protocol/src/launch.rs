@@ -1,0 +1,67 @@
+//! Jobs that the agent binary does on the host, as a short-lived single-threaded helper.
+//!
+//! Forking the gateway itself would copy its page tables and stall its threads. The helper
+//! reads one [`Job`] from standard input and prints one [`Report`] per line.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// How many user and group ids a namespace sandbox owns.
+pub const ID_RANGE: u32 = 65536;
+
+/// The folders of a blank disk: an upper and a work folder for each possible [`Layer`].
+pub const DISK_FOLDERS: [&str; 4] = ["root", "root.work", "usr", "usr.work"];
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Job {
+    /// Starts a namespace sandbox.
+    Sandbox(Sandbox),
+    /// Starts a program in a cgroup and an empty network namespace, with output to `log`.
+    Confine { cgroup: Placement, argv: Vec<String>, log: PathBuf },
+    /// Mounts a workspace image in the namespace sandbox whose agent is `pid`.
+    Attach { pid: i32, image: PathBuf },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Sandbox {
+    /// The sandbox's folder on the host.
+    pub dir: PathBuf,
+    /// Names within `dir`.
+    pub disk: String,
+    pub socket: String,
+    pub layers: Vec<Layer>,
+    pub hostname: String,
+    /// The host id of the sandbox's root user.
+    pub id_base: u32,
+    pub memory_mib: u32,
+    pub cgroup: Placement,
+}
+
+/// A copy-on-write mount over read-only host folders.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Layer {
+    /// `root`, or the name of a folder in the root.
+    pub name: String,
+    /// Topmost first.
+    pub lowers: Vec<PathBuf>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Placement {
+    /// The cgroup v2 folder in which the process is born.
+    pub unified: PathBuf,
+    /// The `tasks` files of cgroup v1 controllers.
+    pub legacy: Vec<PathBuf>,
+    /// A file with an `oom_kill N` line.
+    pub oom_counter: PathBuf,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    /// A process that is now the gateway's child.
+    Pid(i32),
+    /// A loop device that the job attached.
+    Device(PathBuf),
+    Failed(String),
+}

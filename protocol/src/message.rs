@@ -1,0 +1,156 @@
+//! Requests to the agent, and its replies.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub type Env = BTreeMap<String, String>;
+
+/// Every request ends with [`Reply::Done`] or [`Reply::Failed`] unless it says otherwise.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Ping,
+    Renew(Renewal),
+    Prestart(Prestart),
+    /// Ends unused pre-started processes and returns their memory.
+    DropSpares,
+    /// Answered by `Started`, output frames, then `Exited`. Losing the connection ends nothing.
+    Exec(Exec),
+    /// During an exec.
+    CloseStdin,
+    /// During an exec on a terminal.
+    Resize(WindowSize),
+    /// Signals the process group of a running exec.
+    Signal { exec: u64, signal: i32 },
+    /// Ends a running exec and everything that it started.
+    Kill { exec: u64 },
+    /// Followed by data frames and `EndOfFile`. The file is replaced only once it is whole.
+    WriteFile(WriteFile),
+    EndOfFile,
+    /// Answered by `Reading`, data frames, then `Done`.
+    ReadFile { path: String },
+    /// Flushes the root and the workspace to their disks.
+    Sync,
+    /// Answered by `Usage`.
+    Usage,
+    /// Mounts a microVM's third drive.
+    MountWorkspace,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Done,
+    Failed(Failure),
+    Started { prestarted: bool },
+    Exited(Exit),
+    Reading,
+    Usage { cpu_us: u64 },
+}
+
+/// What makes a clone an individual.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Renewal {
+    pub hostname: String,
+    pub machine_id: String,
+    pub boot_id: String,
+    pub entropy: [u8; 32],
+    pub unix_ms: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Prestart {
+    pub context: Context,
+    pub languages: Vec<Language>,
+    /// Python modules to import.
+    pub preload: Vec<String>,
+}
+
+/// Who runs a program, where, and with which variables beyond the account's own.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Context {
+    /// `name` or `uid`, with an optional `:group`.
+    pub user: String,
+    pub working_dir: String,
+    pub env: Env,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Exec {
+    /// Chosen by the host, to name this exec from another connection.
+    pub id: u64,
+    pub program: Program,
+    pub context: Context,
+    /// Whether input frames follow. If not, the program reads end-of-file at once.
+    pub stdin: bool,
+    pub terminal: Option<WindowSize>,
+    pub timeout_ms: Option<u64>,
+    /// The host's clock, by which a microVM corrects its drift.
+    pub unix_ms: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Program {
+    Shell(String),
+    Code { language: Language, code: String },
+    /// Writes the working directory to standard output as a tar archive.
+    Pack,
+    /// Reads a tar archive from standard input into the working directory.
+    Unpack,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Language {
+    Python,
+    Javascript,
+    Bash,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct WindowSize {
+    pub cols: u16,
+    pub rows: u16,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Exit {
+    /// As a shell reports it: 128 plus the signal's number for a killed process.
+    pub code: i32,
+    pub timed_out: bool,
+    pub out_of_memory: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WriteFile {
+    pub path: String,
+    /// The owner of a new file and of new parent folders.
+    pub user: String,
+    /// Whether to reach the disk before answering.
+    pub durable: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub message: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FailureKind {
+    NotFound,
+    DiskFull,
+    /// The sandbox is at its limit of processes, memory or descriptors.
+    Exhausted,
+    #[serde(other)]
+    Invalid,
+}
+
+impl Failure {
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self { kind: FailureKind::Invalid, message: message.into() }
+    }
+}

@@ -1,0 +1,124 @@
+//! Creating and confining processes.
+
+use std::ffi::{CStr, CString, c_char};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use rustix::process::Pid;
+use rustix::thread::UnshareFlags;
+
+use crate::check;
+
+unsafe extern "C" {
+    /// Non-zero until the process first creates a thread (glibc 2.32 and later).
+    static mut __libc_single_threaded: c_char;
+}
+
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+
+pub struct Fork<'a> {
+    pub namespaces: UnshareFlags,
+    /// Makes the new process a child of the caller's parent.
+    pub sibling: bool,
+    /// Being born in a cgroup avoids the RCU grace period that moving there waits for.
+    pub cgroup: BorrowedFd<'a>,
+    /// The child's descriptors 0, 1, 2 and so on. It gets no others.
+    pub descriptors: &'a [BorrowedFd<'a>],
+}
+
+/// Runs `main` in a new process, which exits with its result.
+///
+/// `main` gets the descriptors from 3 up. It is a plain function, so that it cannot capture
+/// one of those that the child has closed; `argument` must hold none either.
+pub fn fork<T>(options: Fork, main: fn(Vec<OwnedFd>, &T) -> i32, argument: &T) -> io::Result<Pid> {
+    // SAFETY: glibc writes this byte only from the thread that creates the first other thread.
+    if unsafe { __libc_single_threaded } == 0 {
+        return Err(io::Error::other("cannot fork a process that has threads"));
+    }
+    // SAFETY: all-zero is the documented default of every field.
+    let mut args: libc::clone_args = unsafe { std::mem::zeroed() };
+    let namespaces = options.namespaces - UnshareFlags::FS - UnshareFlags::FILES;
+    args.flags = u64::from(namespaces.bits()) | CLONE_INTO_CGROUP;
+    args.cgroup = options.cgroup.as_raw_fd() as u64;
+    match options.sibling {
+        true => args.flags |= libc::CLONE_PARENT as u64,
+        false => args.exit_signal = libc::SIGCHLD as u64,
+    }
+    // SAFETY: without CLONE_VM this is a fork, and with one thread no lock is held across it.
+    let pid = check(unsafe { libc::syscall(libc::SYS_clone3, &args, size_of_val(&args)) })?;
+    if let Some(pid) = Pid::from_raw(pid as i32) {
+        return Ok(pid);
+    }
+    let code = catch_unwind(AssertUnwindSafe(|| match renumber(options.descriptors) {
+        Ok(extra) => main(extra, argument),
+        Err(_) => 126,
+    }));
+    // SAFETY: leaves without running the destructors of the parent's values.
+    unsafe { libc::_exit(code.unwrap_or(126)) }
+}
+
+/// Only for a forked child that never returns to the owners of its descriptors.
+fn renumber(descriptors: &[BorrowedFd]) -> io::Result<Vec<OwnedFd>> {
+    let count = descriptors.len() as i32;
+    // Moved out of the way first, since a source may have the number of another's target.
+    let moved = descriptors
+        .iter()
+        // SAFETY: duplicates a descriptor that is borrowed, hence open.
+        .map(|fd| check(unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_DUPFD, count) }))
+        .collect::<io::Result<Vec<_>>>()?;
+    for (target, source) in (0..).zip(moved) {
+        let flags = if target > 2 { libc::O_CLOEXEC } else { 0 };
+        // SAFETY: whatever owned `target` is never used or dropped again in this process.
+        check(unsafe { libc::dup3(source, target, flags) })?;
+    }
+    // SAFETY: as above, for every higher number.
+    check(unsafe { libc::syscall(libc::SYS_close_range, count, u32::MAX, 0) })?;
+    // SAFETY: each was just created by `dup3`, and nothing else holds it.
+    Ok((3..count).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).collect())
+}
+
+/// Replaces this process, with every signal unblocked and at its default. Returns on failure.
+pub fn execve(path: &CStr, argv: &[CString], env: &[CString]) -> io::Error {
+    let pointers = |strings: &[CString]| -> Vec<*const c_char> {
+        strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
+    };
+    let (argv, env) = (pointers(argv), pointers(env));
+    // SAFETY: the arrays are null-terminated, and their strings outlive the call.
+    unsafe { libc::execve(path.as_ptr(), argv.as_ptr(), env.as_ptr()) };
+    io::Error::last_os_error()
+}
+
+/// Undoes ignored and blocked signals, which would otherwise survive `execve`.
+pub fn reset_signals() {
+    // SAFETY: restoring default actions and emptying the mask touch no memory of ours.
+    unsafe {
+        for signal in 1..32 {
+            libc::signal(signal, libc::SIG_DFL);
+        }
+        let mut none = std::mem::zeroed();
+        libc::sigemptyset(&mut none);
+        libc::sigprocmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
+    }
+}
+
+/// Gives the calling thread namespaces, or a root and working directory, of its own.
+pub fn unshare(flags: UnshareFlags) -> io::Result<()> {
+    // SAFETY: only splitting the descriptor table can invalidate other threads' values.
+    Ok(unsafe { rustix::thread::unshare_unsafe(flags - UnshareFlags::FILES) }?)
+}
+
+/// Installs a seccomp filter. Needs `CAP_SYS_ADMIN`, because `no_new_privs` would break `sudo`.
+pub fn install_filter(filter: &[libc::sock_filter]) -> io::Result<()> {
+    let len = u16::try_from(filter.len()).map_err(io::Error::other)?;
+    let program = libc::sock_fprog { len, filter: filter.as_ptr().cast_mut() };
+    // SAFETY: the kernel only reads `len` instructions, and copies them.
+    check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &program) })
+        .map(drop)
+}
+
+/// Returns freed heap memory to the kernel.
+pub fn trim_heap() {
+    // SAFETY: takes no pointer, and touches only memory that the allocator holds as free.
+    unsafe { libc::malloc_trim(0) };
+}
