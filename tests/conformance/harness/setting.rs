@@ -1,0 +1,123 @@
+//! Where the suite runs: the backend, the scratch space and how long to wait.
+
+use std::io::Write;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+use std::{env, fs, io, process, thread};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Backend {
+    Namespace,
+    Firecracker,
+}
+
+impl Backend {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Namespace => "namespace",
+            Self::Firecracker => "firecracker",
+        }
+    }
+}
+
+pub fn backend() -> Backend {
+    match env::var("SIMMER_TEST_BACKEND").as_deref() {
+        Err(_) | Ok("namespace") => Backend::Namespace,
+        Ok("firecracker") => Backend::Firecracker,
+        Ok(other) => panic!("SIMMER_TEST_BACKEND names no backend: {other}"),
+    }
+}
+
+pub fn emulated() -> bool {
+    env::var("SIMMER_TEST_EMULATED").is_ok_and(|value| value == "1")
+}
+
+/// How long anything may take before it counts as never.
+pub fn patience() -> Duration {
+    Duration::from_secs(if emulated() { 180 } else { 40 })
+}
+
+/// Says that the current test checks nothing here, past libtest's capture of output.
+pub fn skip(reason: &str) {
+    let line = format!("SKIPPED {}: {reason}\n", thread::current().name().unwrap_or("a test"));
+    io::stderr().write_all(line.as_bytes()).unwrap();
+}
+
+/// Whether this is the `wanted` backend. Announces the skip if not.
+pub fn only_on(wanted: Backend) -> bool {
+    if backend() != wanted {
+        skip(&format!("needs the {} backend", wanted.name()));
+    }
+    backend() == wanted
+}
+
+/// Polls until `check` is `Ok`. Its last `Err` describes what was seen instead.
+pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Result<T, String>) -> T {
+    let deadline = Instant::now() + patience();
+    loop {
+        match check().await {
+            Ok(value) => return value,
+            Err(seen) => assert!(Instant::now() < deadline, "gave up waiting for {what}: {seen}"),
+        }
+        tokio::time::sleep(Duration::from_millis(if emulated() { 250 } else { 25 })).await;
+    }
+}
+
+/// This run's folder. Statics are never dropped, so the next run removes it.
+pub(super) static RUN_DIR: LazyLock<PathBuf> = LazyLock::new(|| {
+    assert!(rustix::process::geteuid().is_root(), "the conformance suite needs root");
+    let base = env::var_os("SIMMER_TEST_DIR").map_or("/var/tmp/simmer-test".into(), PathBuf::from);
+    fs::create_dir_all(&base).unwrap();
+    let base = base.canonicalize().unwrap();
+    for entry in fs::read_dir(&base).unwrap().flatten() {
+        let name = entry.file_name();
+        let Some(pid) = name.to_str().and_then(|name| name.strip_prefix("run-")?.parse().ok())
+        else {
+            continue;
+        };
+        if pid == process::id() || !super::host::is_alive(pid) {
+            sweep(&entry.path());
+        }
+    }
+    let dir = base.join(format!("run-{}", process::id()));
+    fs::create_dir_all(&dir).unwrap();
+    dir
+});
+
+/// Removes an earlier run, and the sandboxes that it left if it was killed.
+fn sweep(run_dir: &Path) {
+    let entries = fs::read_dir(run_dir).into_iter().flatten().flatten();
+    let mut folders = entries.map(|entry| entry.path().join("data")).filter(|data| data.exists());
+    if folders.all(|data| super::gateway::purge(&data).code == Some(0)) {
+        let _ = fs::remove_dir_all(run_dir);
+    }
+}
+
+/// An empty folder, removed on drop. Its name is short because socket paths grow from it.
+pub struct Scratch(PathBuf);
+
+impl Scratch {
+    pub fn new() -> Self {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        let path = RUN_DIR.join(NEXT.fetch_add(1, Ordering::Relaxed).to_string());
+        fs::create_dir_all(&path).unwrap();
+        Self(path)
+    }
+}
+
+impl Deref for Scratch {
+    type Target = Path;
+
+    fn deref(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}

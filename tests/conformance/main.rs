@@ -1,0 +1,13 @@
+//! What Simmer promises, checked from outside and the same on every backend. Run it as root.
+//!
+//! | Variable | |
+//! |---|---|
+//! | `SIMMER_TEST_ROOTFS` | A Debian root with Python, NumPy, Node, sudo, procps, curl and a sudo user `user` |
+//! | `SIMMER_TEST_BACKEND` | `namespace` (default) or `firecracker` |
+//! | `SIMMER_TEST_BIN` | The binary under test. Default: the one that Cargo built |
+//! | `SIMMER_TEST_DIR` | A scratch folder |
+//! | `SIMMER_TEST_SEED` | A folder that keeps the imported template between runs. Default: import afresh |
+//! | `SIMMER_TEST_EMULATED` | `1` under emulation, which stretches every deadline |
+
+mod harness;
+mod lifecycle;
