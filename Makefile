@@ -1,0 +1,21 @@
+.PHONY: run test lint rig bench
+.NOTPARALLEL:
+
+BACKEND ?= namespace
+
+# Builds and starts a gateway. DATA_DIR= and LISTEN= move it; ARGS= goes to `simmer serve`.
+run:
+	@DATA_DIR="$(DATA_DIR)" LISTEN="$(LISTEN)" scripts/run --backend $(BACKEND) $(ARGS)
+
+test:
+	@scripts/test
+
+lint:
+	@scripts/lint
+
+# Only the emulated Firecracker host. ARGS= filters the tests.
+rig:
+	@tests/rig/run $(ARGS)
+
+bench:
+	@scripts/bench $(ARGS)

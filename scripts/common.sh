@@ -1,0 +1,100 @@
+# Sourced by the other scripts. Sets $repo, $target and $assets.
+# shellcheck shell=bash disable=SC2034
+
+repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+target=$(realpath -m "${CARGO_TARGET_DIR:-$repo/target}")
+assets=$target/test-assets
+# Debian keeps mkfs.ext4 and debootstrap off an ordinary user's PATH.
+PATH=$PATH:/usr/sbin:/sbin
+
+say() { echo "==> $*" >&2; }
+
+die() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+# sudo would replace PATH, and with it the firecracker that the caller chose.
+as_root() {
+    if ((EUID == 0)); then "$@"; else sudo env "PATH=$PATH" "$@"; fi
+}
+
+# Installs those of the named Debian packages that are missing.
+need_packages() {
+    local package missing=()
+    for package; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    command -v apt-get >/dev/null || die "this is not Debian; install these yourself: ${missing[*]}"
+    say "installing ${missing[*]}"
+    update_package_lists
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
+        -o DPkg::Lock::Timeout=300 "${missing[@]}" >/dev/null
+}
+
+# One unreachable third-party source must not stop us: a package that we need will fail by name.
+update_package_lists() {
+    as_root apt-get update -qq || say "some package lists could not be updated"
+}
+
+# Unpacks a Debian package into a folder, so that none of its scripts or services run.
+unpack_package() {
+    local package=$1 folder=$2
+    mkdir -p "$folder"
+    (cd "$folder" && apt-get download -qq -o "APT::Sandbox::User=$(id -un)" "$package")
+    dpkg-deb -x "$folder"/*.deb "$folder"
+    rm "$folder"/*.deb
+}
+
+# cached PATH STAMP COMMAND...: runs `COMMAND... PATH` unless it last finished with this stamp.
+cached() (
+    path=$1 stamp=$2
+    shift 2
+    mkdir -p "$(dirname "$path")"
+    exec 9>"$path.lock"
+    flock 9
+    [[ -e $path && $(cat "$path.stamp" 2>/dev/null) == "$stamp" ]] && exit
+    say "making ${path#"$repo"/}"
+    rm -f "$path.stamp"
+    rm -rf --one-file-system "$path" 2>/dev/null || as_root rm -rf --one-file-system "$path"
+    "$@" "$path"
+    echo "$stamp" >"$path.stamp"
+)
+
+# Prints why Firecracker cannot be tested here, or nothing.
+firecracker_obstacle() {
+    if [[ $(uname -m) != x86_64 ]]; then
+        echo "the tests' guest kernel is for x86-64"
+    elif ! command -v firecracker >/dev/null || ! command -v jailer >/dev/null; then
+        echo "firecracker and jailer, from an official release, are not both on PATH"
+    fi
+}
+
+# The flag comes first: some clouds offer a paravirtual /dev/kvm on which stock guests hang.
+has_hardware_kvm() { grep -qwE 'vmx|svm' /proc/cpuinfo && [[ -e /dev/kvm ]]; }
+
+need_rust() {
+    command -v cargo >/dev/null || die "cargo is not on PATH: install Rust with rustup"
+    need_packages build-essential e2fsprogs python3 curl
+}
+
+# Builds every test and sets $conformance and $simmer. The whole workspace, so that features
+# resolve as they do for `cargo test --workspace` and nothing is compiled twice.
+build_tests() {
+    conformance=$(cd "$repo" && cargo test --workspace --no-run --message-format=json-render-diagnostics |
+        sed -n 's|.*"executable":"\([^"]*/conformance-[^"]*\)".*|\1|p')
+    [[ $conformance ]] || die "cargo built no conformance suite"
+    simmer=$(dirname "$(dirname "$conformance")")/simmer
+}
+
+# part NAME COMMAND...: runs the command, and adds its verdict to $summary and $failed.
+summary=() failed=0
+part() {
+    local name=$1 start=$SECONDS verdict=passed
+    shift
+    say "$name"
+    "$@" || verdict=FAILED failed=1
+    summary+=("$verdict  $name ($((SECONDS - start)) s)")
+}
