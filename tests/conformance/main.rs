@@ -9,5 +9,22 @@
 //! | `SIMMER_TEST_SEED` | A folder that keeps the imported template between runs. Default: import afresh |
 //! | `SIMMER_TEST_EMULATED` | `1` under emulation, which stretches every deadline |
 
+mod bad_input;
+mod cli;
+mod dashboards;
+mod exec;
+mod files;
+mod firecracker_only;
+mod gateway;
+mod guest;
 mod harness;
+mod interpreters;
+mod isolation;
+mod leaks;
 mod lifecycle;
+mod limits;
+mod namespace_only;
+mod pool;
+mod streams;
+mod templates;
+mod websocket;

@@ -7,10 +7,10 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::{env, fmt, mem, thread};
 
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 use toml::Table;
 
-use super::{Api, Scratch, backend, eventually, host, seed};
+use super::{Api, Sandbox, Scratch, backend, eventually, host, seed};
 
 const ADMIN_KEY: &str = "conformance-admin-key-0123456789abcdef";
 
@@ -169,6 +169,13 @@ impl Gateway {
         Self::builder().start().await
     }
 
+    /// A gateway with no pool, and its one sandbox.
+    pub async fn with_sandbox() -> (Self, Sandbox) {
+        let gateway = Self::builder().no_pool().start().await;
+        let sandbox = gateway.create(json!({})).await;
+        (gateway, sandbox)
+    }
+
     pub fn data(&self) -> &Path {
         &self.data
     }
@@ -209,7 +216,10 @@ impl Gateway {
         let _ = fs::remove_file(self.data.join("url"));
         let log = File::options().create(true).append(true).open(self.file("log")).unwrap();
         let mut serve = simmer();
-        serve.args(["serve", "--listen", "127.0.0.1:0", "--backend", backend().name()]);
+        serve.args(["serve", "--listen", "127.0.0.1:0"]);
+        if !self.plan.flags.iter().any(|flag| flag == "--backend") {
+            serve.args(["--backend", backend().name()]);
+        }
         serve.arg("--data-dir").arg(&self.data).arg("--config").arg(self.config_file());
         if !self.plan.generated_key {
             serve.env("SIMMER_API_KEY", ADMIN_KEY);

@@ -22,17 +22,21 @@ interpreters = ["python"]
 /// A failure is kept too, so that every test reports it and none repeats the import.
 static SEED: LazyLock<Result<PathBuf, String>> = LazyLock::new(import);
 
+/// The folder that the template is made from.
+pub fn rootfs() -> PathBuf {
+    env::var_os("SIMMER_TEST_ROOTFS").expect("SIMMER_TEST_ROOTFS is not set").into()
+}
+
 fn import() -> Result<PathBuf, String> {
     let home = env::var_os("SIMMER_TEST_SEED").map_or(RUN_DIR.join("seed"), PathBuf::from);
     let (data, config, done) = (home.join("data"), home.join("simmer.toml"), home.join("imported"));
     if fs::read_to_string(&done).is_ok_and(|name| name == backend().name()) {
         return Ok(data);
     }
-    let rootfs = env::var_os("SIMMER_TEST_ROOTFS").ok_or("SIMMER_TEST_ROOTFS is not set")?;
     fs::create_dir_all(&home).unwrap();
     fs::write(&config, SETTINGS).unwrap();
     let mut import = simmer();
-    import.args(["template", "import", "test"]).arg(rootfs);
+    import.args(["template", "import", "test"]).arg(rootfs());
     import.arg("--data-dir").arg(&data).arg("--config").arg(&config);
     import.args(["--backend", backend().name()]);
     import.args(["--memory-mib", "256", "--disk-mib", "256", "--pids", "128"]);

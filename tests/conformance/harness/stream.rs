@@ -1,5 +1,7 @@
 //! Server-sent events, read no faster than the test asks for them.
 
+use std::io::{BufRead, Cursor};
+
 use reqwest::{RequestBuilder, Response};
 use serde_json::Value;
 
@@ -8,7 +10,7 @@ use super::Exec;
 /// An exec's stream. Dropping it hangs up.
 pub struct Events {
     response: Response,
-    buffer: Vec<u8>,
+    chunk: Cursor<Vec<u8>>,
 }
 
 impl Events {
@@ -19,24 +21,22 @@ impl Events {
         }
         let kind = response.headers()["content-type"].to_str().unwrap();
         assert!(kind.starts_with("text/event-stream"), "a stream of {kind}");
-        Self { response, buffer: Vec::new() }
+        Self { response, chunk: Cursor::default() }
     }
 
     /// The next event, or `None` once the connection has closed or broken.
     pub async fn next(&mut self) -> Option<Value> {
-        let mut searched = 0;
+        let mut line = Vec::new();
         loop {
-            let Some(end) = self.buffer[searched..].iter().position(|&byte| byte == b'\n') else {
-                searched = self.buffer.len();
-                self.buffer.extend_from_slice(&self.response.chunk().await.ok()??);
+            self.chunk.read_until(b'\n', &mut line).unwrap();
+            if !line.ends_with(b"\n") {
+                self.chunk = Cursor::new(self.response.chunk().await.ok()??.into());
                 continue;
-            };
-            let rest = self.buffer.split_off(searched + end + 1);
-            let line = std::mem::replace(&mut self.buffer, rest);
-            searched = 0;
+            }
             if let Some(data) = line.strip_prefix(b"data:") {
                 return Some(serde_json::from_slice(data).expect("an event is JSON"));
             }
+            line.clear();
         }
     }
 

@@ -1,0 +1,67 @@
+//! The jail around each VMM, and the snapshots that VMs start from.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use crate::harness::{Backend, Gateway, host, only_on};
+
+#[tokio::test]
+async fn each_vmm_has_its_own_jail_uid_cgroup_and_network() {
+    if !only_on(Backend::Firecracker) {
+        return;
+    }
+    let (gateway, first) = Gateway::with_sandbox().await;
+    let second = gateway.create(json!({})).await;
+    let vmms = [first, second].map(|sandbox| gateway.machine_pid(&sandbox.id));
+    let differs = |what: &str, read: &dyn Fn(u32) -> String| {
+        let [own, one, other] = [gateway.pid(), vmms[0], vmms[1]].map(read);
+        assert!(own != one && own != other && one != other, "{what}: {own}, {one}, {other}");
+    };
+    differs("uid", &|pid| host::status(pid, "Uid").unwrap());
+    differs("gid", &|pid| host::status(pid, "Gid").unwrap());
+    differs("cgroup", &|pid| host::proc_file(pid, "cgroup"));
+    for kind in ["net", "mnt"] {
+        differs(kind, &|pid| format!("{:?}", fs::read_link(format!("/proc/{pid}/ns/{kind}"))));
+    }
+    for pid in vmms {
+        assert_eq!(host::status(pid, "CapEff").as_deref(), Some("0000000000000000"));
+        let jail = host::names(Path::new(&format!("/proc/{pid}/root")));
+        assert!(!jail.is_empty() && !jail.contains(&"etc".into()), "its root holds {jail:?}");
+    }
+}
+
+fn manifests(gateway: &Gateway) -> Vec<(PathBuf, Value)> {
+    let is_manifest = |path: &PathBuf| {
+        path.ends_with("manifest.json") && path.iter().any(|part| part == "firecracker")
+    };
+    let read = |path| {
+        let manifest = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        (path, manifest)
+    };
+    let paths = host::walk(&gateway.data().join("templates/test"));
+    paths.into_iter().filter(is_manifest).map(read).collect()
+}
+
+#[tokio::test]
+async fn a_snapshot_that_no_longer_fits_is_rebuilt() {
+    if !only_on(Backend::Firecracker) {
+        return;
+    }
+    let mut gateway = Gateway::builder().stopped();
+    let imported = manifests(&gateway);
+    let fitting = imported.first().expect("the import made a snapshot").1["fingerprint"].clone();
+    assert!(fitting.is_string(), "{imported:?}");
+    for (path, mut manifest) in imported {
+        manifest["fingerprint"] = "made on another machine".into();
+        // Other data folders hold links to the same file.
+        fs::remove_file(&path).unwrap();
+        fs::write(&path, manifest.to_string()).unwrap();
+    }
+
+    gateway.restart().await;
+    assert_eq!(gateway.run(json!({"command": "echo rebuilt"})).await.success(), "rebuilt");
+    let now = manifests(&gateway);
+    assert!(now.iter().any(|(_, manifest)| manifest["fingerprint"] == fitting), "{now:?}");
+}
