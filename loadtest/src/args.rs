@@ -8,7 +8,7 @@ use clap::value_parser;
 
 use crate::driver::Plan;
 use crate::schedule::{Arrivals, Load};
-use crate::{compare, scenario, thresholds, units};
+use crate::{bench, compare, scenario, thresholds, units};
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
 /// With `--requests` alone the count ends the run, and this only keeps it bounded.
@@ -56,6 +56,8 @@ pub struct Args {
 pub(crate) enum Command {
     /// Compare two result files written with --json
     Compare(compare::CompareArgs),
+    /// Start gateways and measure them beside other sandboxes and against targets (needs root)
+    Bench(bench::BenchArgs),
 }
 
 #[derive(Debug, clap::Args)]

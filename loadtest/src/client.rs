@@ -23,9 +23,12 @@ pub struct Client {
 pub struct Pool {
     pub template: String,
     pub ready: u64,
+    #[serde(default)]
+    pub starting: u64,
     pub target: u64,
     pub min: u64,
     pub max: u64,
+    pub error: Option<String>,
 }
 
 #[derive(Deserialize)]

@@ -131,7 +131,7 @@ mod tests {
     /// A result file for one second with `ok` answers of `ms` each, and `failed` refusals.
     fn results(ms: u64, ok: usize, failed: usize) -> String {
         let mut recorder = Recorder::default();
-        let warm = Activation { source: "warm".into(), ms: 0.1, woken_from: None };
+        let warm = Activation { source: "warm".into(), ms: 0.1, ..Default::default() };
         for n in 0..ok + failed {
             let outcome =
                 if n < ok { Ok(warm.clone().into()) } else { Err(Failure::http(429, "")) };

@@ -67,17 +67,33 @@ where
     F: Fn(u64) -> Fut + Send + Sync + 'static,
     Fut: Future<Output = Outcome> + Send + 'static,
 {
+    let mut recorder = Recorder::default();
+    let elapsed = drive_into(&mut recorder, plan, control, operation).await?;
+    Ok(recorder.finish(elapsed))
+}
+
+/// Like [`drive`], but adds to what `total` holds, and returns how long the run took.
+pub async fn drive_into<F, Fut>(
+    total: &mut Recorder,
+    plan: Plan,
+    control: Arc<Control>,
+    operation: F,
+) -> anyhow::Result<Duration>
+where
+    F: Fn(u64) -> Fut + Send + Sync + 'static,
+    Fut: Future<Output = Outcome> + Send + 'static,
+{
     control.finished.store(0, Relaxed);
     control.failed.store(0, Relaxed);
-    let recorder = Mutex::default();
+    let recorder = Mutex::new(std::mem::take(total));
     let run = Arc::new(Run { plan, control, operation, recorder, start: Instant::now() });
     let window = match plan.load {
         Load::Closed { clients } => run.closed_loop(clients).await.map(|()| Duration::ZERO)?,
         Load::Burst { .. } => run.open_loop().await.map(|_| Duration::ZERO)?,
         Load::Open { .. } => run.open_loop().await?,
     };
-    let recorder = std::mem::take(&mut *run.recorder());
-    Ok(recorder.finish(window.max(run.start.elapsed())))
+    *total = std::mem::take(&mut *run.recorder());
+    Ok(window.max(run.start.elapsed()))
 }
 
 struct Run<F> {

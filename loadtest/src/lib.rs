@@ -4,6 +4,7 @@
 //! Neither knows about HTTP: the scenarios supply operations that call a gateway.
 
 mod args;
+mod bench;
 pub mod client;
 mod compare;
 pub mod driver;
@@ -38,10 +39,14 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 /// Like [`run`], but prints to `out`.
 pub async fn run_with_output(args: Args, mut out: impl Write) -> anyhow::Result<ExitCode> {
-    if let Some(args::Command::Compare(compare)) = &args.command {
-        let comparison = compare::files(compare)?;
-        print(&mut out, &comparison.text)?;
-        return Ok(exit_code(comparison.regressions.is_empty()));
+    match &args.command {
+        Some(args::Command::Compare(compare)) => {
+            let comparison = compare::files(compare)?;
+            print(&mut out, &comparison.text)?;
+            return Ok(exit_code(comparison.regressions.is_empty()));
+        }
+        Some(args::Command::Bench(bench)) => return bench::run(bench, &mut out).await,
+        None => {}
     }
 
     args.validate()?;

@@ -39,11 +39,13 @@ pub struct Step {
 }
 
 /// The gateway's own account of how it got a sandbox ready.
-#[derive(Debug, Clone, serde::Deserialize)]
+#[derive(Debug, Clone, Default, serde::Deserialize)]
 pub struct Activation {
     pub source: String,
     pub ms: f64,
     pub woken_from: Option<String>,
+    pub memory_preserved: Option<bool>,
+    pub prestarted: Option<bool>,
 }
 
 impl Activation {

@@ -38,6 +38,31 @@ impl Table {
         self.rows.is_empty()
     }
 
+    /// Padded, so that it also reads well in a terminal.
+    pub fn to_markdown(&self) -> String {
+        let escape = |cells: &Vec<String>| cells.iter().map(|c| c.replace('|', "\\|")).collect();
+        let mut escaped =
+            Self { header: escape(&self.header), rows: self.rows.iter().map(escape).collect() };
+        let rule = (0..self.header.len()).map(|column| if column == 0 { "---" } else { "--:" });
+        escaped.rows.insert(0, rule.map(String::from).collect());
+        escaped.lines(" | ").map(|line| format!("| {line} |\n")).collect()
+    }
+
+    fn lines(&self, separator: &str) -> impl Iterator<Item = String> {
+        let lines = || std::iter::once(&self.header).chain(&self.rows);
+        let widths: Vec<usize> = (0..self.header.len())
+            .map(|column| lines().map(|line| line[column].chars().count()).max().unwrap_or(0))
+            .collect();
+        lines().map(move |line| {
+            let mut text = String::new();
+            for (column, (cell, width)) in line.iter().zip(&widths).enumerate() {
+                let gap = " ".repeat(width - cell.chars().count());
+                text.extend(if column == 0 { ["", cell, &gap] } else { [separator, &gap, cell] });
+            }
+            text
+        })
+    }
+
     pub fn to_html(&self) -> String {
         let line = |tag: &str, cells: &[String]| {
             let cells = cells.iter().map(|cell| format!("<{tag}>{}</{tag}>", escape_html(cell)));
@@ -50,19 +75,7 @@ impl Table {
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let lines = || std::iter::once(&self.header).chain(&self.rows);
-        let widths: Vec<usize> = (0..self.header.len())
-            .map(|column| lines().map(|line| line[column].chars().count()).max().unwrap_or(0))
-            .collect();
-        for line in lines() {
-            let mut text = String::new();
-            for (column, (cell, width)) in line.iter().zip(&widths).enumerate() {
-                let gap = " ".repeat(width - cell.chars().count());
-                text.extend(if column == 0 { ["", cell, &gap] } else { ["  ", &gap, cell] });
-            }
-            writeln!(f, "{}", text.trim_end())?;
-        }
-        Ok(())
+        self.lines("  ").try_for_each(|line| writeln!(f, "{}", line.trim_end()))
     }
 }
 
@@ -90,5 +103,12 @@ mod tests {
         table.row(["x"]);
         assert_eq!(table.to_string(), "name     n\nµ <b>  100\nx\n");
         assert!(table.to_html().contains("<td>µ &lt;b&gt;</td>"));
+    }
+
+    #[test]
+    fn a_bar_in_a_cell_does_not_split_a_markdown_column() {
+        let mut table = Table::new(["name", "n"]);
+        table.row(["a|b", "1"]);
+        assert_eq!(table.to_markdown(), "| name |   n |\n| ---  | --: |\n| a\\|b |   1 |\n");
     }
 }

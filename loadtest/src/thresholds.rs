@@ -77,7 +77,7 @@ mod tests {
     /// One second: nine cold answers that take 10 ms each, and one failure.
     fn run_with(failure: Failure) -> Measurement {
         let mut recorder = Recorder::default();
-        let cold = Activation { source: "cold".into(), ms: 8.0, woken_from: None };
+        let cold = Activation { source: "cold".into(), ms: 8.0, ..Default::default() };
         for outcome in (0..9).map(|_| Ok(cold.clone().into())).chain([Err(failure)]) {
             recorder.record(Duration::ZERO, None, Duration::from_millis(10), outcome);
         }

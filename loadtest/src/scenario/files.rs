@@ -4,12 +4,11 @@ use bytes::Bytes;
 use rand::RngCore;
 use reqwest::RequestBuilder;
 
-use super::target::Target;
-use crate::client;
+use crate::client::{self, Client};
 use crate::outcome::{Answer, Failure, Outcome};
 
 /// Each upload replaces the last, so a long test does not fill the sandbox's disk.
-const QUERY: [(&str, &str); 1] = [("path", "/tmp/loadtest.bin")];
+pub const PATH: &str = "/tmp/loadtest.bin";
 const VARIANTS: usize = 1 << 16;
 
 /// Random bytes, seen through a window that slides: each request sends a different file, and the
@@ -29,12 +28,12 @@ impl Payload {
     }
 }
 
-pub async fn round_trip(target: &Target, id: &str, content: Bytes) -> Outcome {
-    let route = ["sandboxes", id, "files"];
+pub async fn round_trip(client: &Client, id: &str, path: &str, content: Bytes) -> Outcome {
+    let (route, query) = (["sandboxes", id, "files"], [("path", path)]);
     let mut answer = Answer::default();
-    let upload = target.client.post(&route).query(&QUERY).body(content.clone());
+    let upload = client.post(&route).query(&query).body(content.clone());
     answer.step("upload", client::call(upload)).await?;
-    answer.step("download", compare(target.client.get(&route).query(&QUERY), &content)).await?;
+    answer.step("download", compare(client.get(&route).query(&query), &content)).await?;
     Ok(answer)
 }
 

@@ -1,6 +1,6 @@
 //! What one request does in each scenario.
 
-mod files;
+pub mod files;
 mod options;
 mod sandboxes;
 mod target;
@@ -73,8 +73,8 @@ impl Scenario {
                 sandboxes::fork(target, &standing.take(serial).await, serial).await
             }
             Work::Files(standing, payload) => {
-                files::round_trip(target, &standing.take(serial).await, payload.variant(serial))
-                    .await
+                let id = standing.take(serial).await;
+                files::round_trip(&target.client, &id, files::PATH, payload.variant(serial)).await
             }
         }
     }

@@ -1,0 +1,76 @@
+//! What `/proc` says about the machine as a whole. Sizes are in bytes.
+
+use std::fs;
+
+use anyhow::Context;
+
+pub const MIB: f64 = 1024.0 * 1024.0;
+const KERNEL_FIELDS: [&str; 5] = ["Slab", "KernelStack", "PageTables", "Percpu", "VmallocUsed"];
+
+#[derive(Debug, Clone, Copy)]
+pub struct Memory {
+    pub kernel: f64,
+    pub page_cache: f64,
+}
+
+pub fn cores() -> u32 {
+    std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32)
+}
+
+pub fn describe() -> anyhow::Result<String> {
+    let cpus = fs::read_to_string("/proc/cpuinfo")?;
+    let model = field(&cpus, "model name").unwrap_or("an unnamed CPU");
+    let total = bytes(&fs::read_to_string("/proc/meminfo")?, "MemTotal").context("no MemTotal")?;
+    let kernel = fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    let gib = total / MIB / 1024.0;
+    Ok(format!("{} cores of {model}, {gib:.0} GiB, Linux {}", cores(), kernel.trim()))
+}
+
+/// CPU time that all cores have spent working since boot, kernel threads included.
+pub fn busy_seconds() -> anyhow::Result<f64> {
+    let ticks = busy_ticks(&fs::read_to_string("/proc/stat")?).context("cannot read /proc/stat")?;
+    Ok(seconds(ticks))
+}
+
+pub fn memory() -> anyhow::Result<Memory> {
+    let text = fs::read_to_string("/proc/meminfo")?;
+    let sum = |names: &[&str]| names.iter().filter_map(|name| bytes(&text, name)).sum();
+    Ok(Memory { kernel: sum(&KERNEL_FIELDS), page_cache: sum(&["Cached", "Buffers"]) })
+}
+
+pub fn seconds(ticks: u64) -> f64 {
+    ticks as f64 / rustix::param::clock_ticks_per_second() as f64
+}
+
+/// Reads a line such as `Pss:  12 kB`.
+pub fn bytes(text: &str, name: &str) -> Option<f64> {
+    Some(field(text, name)?.strip_suffix(" kB")?.parse::<f64>().ok()? * 1024.0)
+}
+
+fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    let mut fields = text.lines().filter_map(|line| line.split_once(':'));
+    fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
+}
+
+fn busy_ticks(stat: &str) -> Option<u64> {
+    let columns = stat.lines().next()?.split_whitespace().skip(1);
+    let ticks: Vec<u64> = columns.map(|ticks| ticks.parse().ok()).collect::<Option<_>>()?;
+    let [user, nice, system, _idle, _iowait, irq, softirq, ..] = ticks[..] else { return None };
+    Some(user + nice + system + irq + softirq)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn idle_waiting_and_stolen_time_is_not_work() {
+        assert_eq!(busy_ticks("cpu  1 2 4 1000 2000 8 16 4000 0 0\ncpu0 1"), Some(31));
+    }
+
+    #[test]
+    fn a_size_is_found_by_its_whole_name() {
+        assert_eq!(bytes("SwapCached: 1 kB\nCached:    2 kB\n", "Cached"), Some(2048.0));
+        assert_eq!(bytes("Pss_Anon: 1 kB\n", "Pss"), None);
+    }
+}

@@ -1,0 +1,66 @@
+//! The sections of the benchmark, one to a file.
+
+mod activation;
+mod burst;
+mod files;
+mod holder;
+mod latency;
+mod overload;
+mod rate;
+mod tenants;
+
+use super::Bench;
+use super::args::Backend;
+use super::findings::Findings;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Section {
+    /// The highest sustained rate, and CPU time per request
+    Rate,
+    /// Request to output, beside no sandbox, bubblewrap, runc and runsc
+    Latency,
+    /// 100 requests at once
+    Burst,
+    /// Five times the sustained rate
+    Overload,
+    /// 100 MiB up and down
+    Files,
+    /// The cost of waking a tenant, and of keeping 1,000 paused
+    Tenants,
+    /// The cost of a paused tenant whose process holds 50 MiB
+    Holder,
+    /// Warm, cold, woken from memory and woken from disk
+    Activation,
+}
+
+impl Section {
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Rate => "Sustained rate",
+            Self::Latency => "Latency",
+            Self::Burst => "Burst",
+            Self::Overload => "Overload",
+            Self::Files => "Files",
+            Self::Tenants => "Tenants",
+            Self::Holder => "A tenant that holds 50 MiB",
+            Self::Activation => "Activation",
+        }
+    }
+
+    pub fn runs_on(self, backend: Backend) -> bool {
+        backend == Backend::Namespace || matches!(self, Self::Holder | Self::Activation)
+    }
+
+    pub(super) async fn run(self, bench: &mut Bench, found: &mut Findings) -> anyhow::Result<()> {
+        match self {
+            Self::Rate => rate::run(bench, found).await,
+            Self::Latency => latency::run(bench, found).await,
+            Self::Burst => burst::run(bench, found).await,
+            Self::Overload => overload::run(bench, found).await,
+            Self::Files => files::run(bench, found).await,
+            Self::Tenants => tenants::run(bench, found).await,
+            Self::Holder => holder::run(bench, found).await,
+            Self::Activation => activation::run(bench, found).await,
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! The settings files of the gateways under test.
+
+use super::args::Backend;
+use super::workload::{Setup, Workload};
+
+pub const TEMPLATE: &str = "bench";
+pub const POOL: u32 = 8;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Settings {
+    pub pool: u32,
+    pub interpreters: &'static [&'static str],
+    pub preload: &'static [&'static str],
+    pub idle_pause: &'static str,
+    pub idle_to_disk: &'static str,
+}
+
+impl Settings {
+    /// No interpreter waits, and nothing pauses by itself.
+    pub const fn pool(pool: u32) -> Self {
+        Self { pool, interpreters: &[], preload: &[], idle_pause: "off", idle_to_disk: "1h" }
+    }
+
+    pub fn of(workload: Workload, setup: Setup) -> Self {
+        let (interpreters, preload) = workload.prestart();
+        match setup {
+            Setup::Prestarted => Self { interpreters, preload, ..Self::pool(POOL) },
+            Setup::Pooled => Self::pool(POOL),
+            Setup::Unpooled => Self::pool(0),
+        }
+    }
+
+    pub fn to_toml(self, backend: Backend) -> String {
+        let Self { pool, interpreters, preload, idle_pause, idle_to_disk } = self;
+        let (memory_mib, interpreters) = match backend {
+            Backend::Namespace => (512, interpreters),
+            // These are part of the template's snapshot, which every gateway of a run shares.
+            Backend::Firecracker => (256, &["python"][..]),
+        };
+        format!(
+            "default_template = {TEMPLATE:?}\n\
+             idle_pause = {idle_pause:?}\n\
+             idle_to_disk = {idle_to_disk:?}\n\
+             [templates.{TEMPLATE}]\n\
+             min = {pool}\n\
+             max = {pool}\n\
+             memory_mib = {memory_mib}\n\
+             interpreters = {interpreters:?}\n\
+             preload = {preload:?}\n"
+        )
+    }
+}
