@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -31,10 +31,11 @@ pub fn serve(world: World) -> anyhow::Result<Infallible> {
         let World { listener, cgroup, oom_counter, own_kernel } = world;
         let processes = Processes::new(cgroup, oom_counter)?;
         rustix::io::ioctl_fionbio(&listener, true)?;
-        let listener = AsyncFd::new(listener)?;
+        let listener = simmer_sys::watch(listener)?;
         loop {
             match accept(&listener).await {
-                Ok(stream) if own_kernel && !simmer_sys::net::vsock_peer_is_host(stream.as_fd()) => {}
+                Ok(stream)
+                    if own_kernel && !simmer_sys::net::vsock_peer_is_host(stream.as_fd()) => {}
                 Ok(stream) => drop(spawn_local(converse(stream, processes.clone(), own_kernel))),
                 // Out of memory or descriptors, which passes when a program ends.
                 Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
@@ -44,9 +45,9 @@ pub fn serve(world: World) -> anyhow::Result<Infallible> {
 }
 
 /// A vsock stream reads and writes as a Unix one does, so one type serves both.
-async fn accept(listener: &AsyncFd<OwnedFd>) -> io::Result<UnixStream> {
+async fn accept(listener: &AsyncFd<File>) -> io::Result<UnixStream> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let accept = |listener: &OwnedFd| Ok(rustix::net::accept_with(listener, flags)?);
+    let accept = |listener: &File| Ok(rustix::net::accept_with(listener, flags)?);
     UnixStream::from_std(listener.async_io(Interest::READABLE, accept).await?.into())
 }
 

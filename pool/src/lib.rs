@@ -1,0 +1,88 @@
+//! Warm pools, claims, the sandbox lifecycle and tenants.
+//!
+//! Work that changes a sandbox runs in a task of its own, so a client that hangs up cannot
+//! leave it half done.
+
+mod admission;
+mod error;
+mod lasting;
+mod session;
+mod snapshots;
+mod startup;
+mod team;
+mod warm;
+mod workspaces;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use dashmap::DashMap;
+use simmer_runtime::Backend;
+use simmer_snapshotter::Catalog;
+use simmer_store::{AuditLog, Store};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use crate::admission::MemorySettings;
+pub use crate::error::{Error, Result};
+pub use crate::lasting::{
+    Changes, Created, Filter, NewSandbox, Origin, Place, Record, Sandbox, Status, Timers, View,
+};
+pub use crate::session::{Activation, Download, Execution, Overrides, Session, Source};
+pub use crate::snapshots::Snapshot;
+pub use crate::startup::purge;
+pub use crate::team::Owner;
+pub use crate::warm::{Pool, PoolStatus};
+pub use crate::workspaces::{Branch, Version, WorkspaceView};
+
+pub struct Settings {
+    pub data_dir: PathBuf,
+    pub default_template: Option<String>,
+    /// `None` is never.
+    pub idle_pause: Option<Duration>,
+    pub idle_to_disk: Option<Duration>,
+    pub memory: MemorySettings,
+}
+
+pub struct Engine {
+    settings: Settings,
+    backend: Arc<dyn Backend>,
+    catalog: Arc<Catalog>,
+    store: Store,
+    audit: AuditLog,
+    admission: admission::Admission,
+    pools: DashMap<String, Arc<Pool>>,
+    sandboxes: DashMap<String, Arc<Sandbox>>,
+    teams: DashMap<String, Arc<team::Team>>,
+    /// Held to read a snapshot's files, and exclusively to change or remove a snapshot.
+    snapshot_files: tokio::sync::RwLock<()>,
+    names: team::NameLocks,
+    reaper: Arc<warm::Reaper>,
+    was_ready: std::sync::atomic::AtomicBool,
+    tasks: TaskTracker,
+    closing: CancellationToken,
+}
+
+impl Engine {
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.backend
+    }
+
+    /// Runs `work` to its end, even if the caller is cancelled.
+    async fn finish<T, F>(self: &Arc<Self>, work: impl FnOnce(Arc<Self>) -> F) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        if self.closing.is_cancelled() {
+            return Err(Error::ShuttingDown);
+        }
+        let done = self.tasks.spawn(work(self.clone())).await;
+        done.map_err(|panic| Error::Internal(panic.to_string()))?
+    }
+}
+
+fn new_id() -> String {
+    uuid::Uuid::new_v4().to_string()
+}

@@ -22,14 +22,21 @@ pub enum Request {
     /// During an exec on a terminal.
     Resize(WindowSize),
     /// Signals the process group of a running exec.
-    Signal { exec: u64, signal: i32 },
+    Signal {
+        exec: u64,
+        signal: i32,
+    },
     /// Ends a running exec and everything that it started.
-    Kill { exec: u64 },
+    Kill {
+        exec: u64,
+    },
     /// Followed by data frames and `EndOfFile`. The file is replaced only once it is whole.
     WriteFile(WriteFile),
     EndOfFile,
     /// Answered by `Reading`, data frames, then `Done`.
-    ReadFile { path: String },
+    ReadFile {
+        path: String,
+    },
     /// Flushes the root and the workspace to their disks.
     Sync,
     /// Answered by `Usage`.
@@ -59,7 +66,7 @@ pub struct Renewal {
     pub unix_ms: u64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Prestart {
     pub context: Context,
     pub languages: Vec<Language>,
@@ -94,7 +101,10 @@ pub struct Exec {
 #[serde(rename_all = "snake_case")]
 pub enum Program {
     Shell(String),
-    Code { language: Language, code: String },
+    Code {
+        language: Language,
+        code: String,
+    },
     /// Writes the working directory to standard output as a tar archive.
     Pack,
     /// Reads a tar archive from standard input into the working directory.

@@ -1,0 +1,148 @@
+//! Sandboxes as processes and files: one [`Backend`] contract, kept by `namespace` and by
+//! `firecracker`.
+//!
+//! A sandbox is a folder, `sandboxes/<id>`, which holds all that it needs to start again. While
+//! it runs, it is also a [`Machine`].
+
+pub mod agent;
+mod cgroup;
+pub mod compression;
+pub mod disk;
+pub mod firecracker;
+mod helper;
+mod host;
+mod ids;
+pub mod namespace;
+mod process;
+pub mod saved;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use simmer_protocol::Prestart;
+pub use simmer_protocol::launch::Layer;
+
+pub use crate::agent::Agent;
+pub use crate::cgroup::check_cgroups;
+pub use crate::host::{Host, Scratch};
+pub use crate::process::Process;
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Resources {
+    pub vcpu: u32,
+    pub memory_mib: u32,
+    pub disk_mib: u32,
+    pub pids: u32,
+}
+
+/// One version of a template, as a backend sees it.
+#[derive(Debug, Clone)]
+pub struct Image {
+    pub name: String,
+    /// A backend keeps what it derives from the layers in here.
+    pub dir: PathBuf,
+    pub layers: Vec<Layer>,
+    pub resources: Resources,
+    pub prestart: Prestart,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Start {
+    /// A new sandbox for a pool. It yields the CPU to others until it is warm.
+    Refill,
+    /// A new sandbox that a request is waiting for.
+    Cold,
+    /// From what the sandbox's folder holds.
+    Again,
+}
+
+pub struct Started {
+    pub machine: Arc<dyn Machine>,
+    /// Whether processes that the folder had saved are running again.
+    pub memory_preserved: bool,
+    /// Why saved memory could not be used.
+    pub warning: Option<String>,
+}
+
+/// Its futures must run to the end: a cancelled one can leave a sandbox half made.
+#[async_trait]
+pub trait Backend: Send + Sync {
+    fn name(&self) -> &'static str;
+
+    /// Whether a sandbox's memory can go to disk, and into snapshots.
+    fn saves_memory(&self) -> bool;
+
+    /// Whether an image can be a live view of the host's folders.
+    fn shares_host_files(&self) -> bool;
+
+    fn host(&self) -> &Arc<Host>;
+
+    /// Makes what new sandboxes of `image` start from, unless that exists and still fits.
+    async fn prepare(&self, image: &Image) -> Result<()>;
+
+    /// On failure nothing runs, and the folder is the caller's to keep or remove.
+    async fn start(&self, id: &str, image: &Image, how: Start) -> Result<Started>;
+
+    /// Takes over a sandbox that an earlier gateway left running.
+    async fn adopt(&self, id: &str) -> Result<Option<Arc<dyn Machine>>>;
+}
+
+/// A running sandbox. Calls that change its state must not overlap.
+#[async_trait]
+pub trait Machine: Send + Sync {
+    fn agent(&self) -> &Arc<Agent>;
+
+    fn process(&self) -> &Process;
+
+    /// Starts interpreters, and pages in what a first exec needs.
+    async fn warm(&self, prestart: &Prestart) -> Result<()>;
+
+    /// From here on, what the sandbox flushes survives a power cut.
+    async fn make_durable(&self) -> Result<()>;
+
+    /// Mounts an ext4 image as the workspace. Only before any of the user's code has run.
+    async fn attach_workspace(&self, image: &Path) -> Result<()>;
+
+    /// Puts all that has been written on the host's disk.
+    async fn flush(&self) -> Result<()>;
+
+    /// Frees as much RAM as the backend can. If it saves memory, the machine then has stopped.
+    /// On failure the machine is as it was.
+    async fn hibernate(&self) -> Result<()>;
+
+    /// Fills the empty folder `to` with a snapshot. Open agent connections may break.
+    async fn snapshot(&self, to: &Path) -> Result<()>;
+
+    /// Copies the workspace as it is at one instant.
+    async fn copy_workspace(&self, to: &Path) -> Result<()>;
+}
+
+/// Runs file system work off the async threads.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+/// Records how long each phase of a start takes.
+pub struct Phases<'a> {
+    template: &'a str,
+    since: Instant,
+}
+
+impl<'a> Phases<'a> {
+    pub fn new(template: &'a str) -> Self {
+        Self { template, since: Instant::now() }
+    }
+
+    pub fn finish(&mut self, phase: &'static str) {
+        let since = std::mem::replace(&mut self.since, Instant::now());
+        let template = self.template.to_owned();
+        metrics::histogram!("simmer_boot_seconds", "template" => template, "phase" => phase)
+            .record(self.since - since);
+    }
+}

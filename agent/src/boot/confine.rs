@@ -74,7 +74,10 @@ pub fn drop_privileges() -> Result<()> {
         }
     }
     let inheritable = CapabilitySet::empty();
-    thread::set_capabilities(None, CapabilitySets { effective: KEPT, permitted: KEPT, inheritable })?;
+    thread::set_capabilities(
+        None,
+        CapabilitySets { effective: KEPT, permitted: KEPT, inheritable },
+    )?;
     // Keeps the sandbox's root out of the agent's memory and descriptors.
     Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }

@@ -34,7 +34,9 @@ def main() -> None:
         return vars(module)
 
     def flush_files() -> None:
-        for item in [*gc.get_objects(), sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]:
+        items = gc.get_objects()
+        items += [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
+        for item in items:
             if issubclass(type(item), _io._IOBase) and not item.closed:
                 item.flush()
 
@@ -74,14 +76,13 @@ def main() -> None:
     if "_ssl" in modules:
         modules["_ssl"].RAND_add(os.urandom(32), 32.0)
 
+    failure = None
     try:
         exec(code, scope)
     except SystemExit:
         raise
     except BaseException as error:
         failure = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
-    else:
-        failure = None
     if failure is not None:
         report = (type(failure), failure, failure.__traceback__)
         sys.last_type, sys.last_value, sys.last_traceback = report

@@ -31,7 +31,9 @@ pub fn unpack() -> io::Result<()> {
     let mut archive = tar::Archive::new(io::stdin().lock());
     archive.set_preserve_permissions(true);
     archive.set_preserve_ownerships(true);
-    archive.unpack("/")
+    archive.unpack("/")?;
+    // Success must mean that the whole upload arrived, padding included.
+    io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)
 }
 
 /// Prints the error with its causes, and returns the exit code.

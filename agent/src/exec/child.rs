@@ -90,7 +90,7 @@ type Streams = ([OwnedFd; 3], [Option<Port>; 3]);
 
 fn port(fd: OwnedFd) -> io::Result<Option<Port>> {
     rustix::io::ioctl_fionbio(&fd, true)?;
-    AsyncFd::new(fd.into()).map(Some)
+    simmer_sys::watch(fd).map(Some)
 }
 
 fn pipes() -> io::Result<Streams> {

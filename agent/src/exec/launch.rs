@@ -10,9 +10,7 @@ use rustix::io::FdFlags;
 use rustix::process::{DumpableBehavior, Gid, Uid};
 use rustix::{stdio, thread};
 use serde::{Deserialize, Serialize};
-use simmer_protocol::{
-    Context, Env, Exec, Failure, FailureKind, Language, MAX_ARGUMENT, Program,
-};
+use simmer_protocol::{Context, Env, Exec, Failure, FailureKind, Language, MAX_ARGUMENT, Program};
 use simmer_sys::process::{execve, reset_signals};
 
 use super::archive::{complain, pack, unpack};

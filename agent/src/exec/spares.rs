@@ -18,9 +18,36 @@ use crate::failure::{Explain, Result};
 
 /// Variables that a loader, an interpreter or a common library reads only as it starts.
 const READ_AT_START: &[&str] = &[
-    "BLIS_", "CUDA_", "FORCE_COLOR", "GCONV_", "GLIBC_", "GOTO", "HOME", "ICU_", "LANG", "LC_",
-    "LD_", "LOCPATH", "MALLOC_", "MKL_", "MPL", "NO_COLOR", "NODE_", "NPY_", "NUMPY_", "OMP_",
-    "OPENBLAS_", "OPENSSL_", "PATH", "PYTHON", "SSL_", "TMPDIR", "TZ", "UV_", "VIRTUAL_ENV", "XDG_",
+    "BLIS_",
+    "CUDA_",
+    "FORCE_COLOR",
+    "GCONV_",
+    "GLIBC_",
+    "GOTO",
+    "HOME",
+    "ICU_",
+    "LANG",
+    "LC_",
+    "LD_",
+    "LOCPATH",
+    "MALLOC_",
+    "MKL_",
+    "MPL",
+    "NO_COLOR",
+    "NODE_",
+    "NPY_",
+    "NUMPY_",
+    "OMP_",
+    "OPENBLAS_",
+    "OPENSSL_",
+    "PATH",
+    "PYTHON",
+    "SSL_",
+    "TMPDIR",
+    "TZ",
+    "UV_",
+    "VIRTUAL_ENV",
+    "XDG_",
 ];
 
 /// Folders whose files an interpreter may have read as it started.
@@ -54,7 +81,9 @@ impl Spares {
             let launch = Launch::driver(language, &wanted.preload, &wanted.context)?;
             let mut child = fork()?;
             match child.start(&launch).await {
-                Ok(()) => self.interpreters.borrow_mut().push(Interpreter { language, launch, child }),
+                Ok(()) => {
+                    self.interpreters.borrow_mut().push(Interpreter { language, launch, child })
+                }
                 Err(failure) if language == Language::Python && !wanted.preload.is_empty() => {
                     let cause = last_words(child).await.unwrap_or(failure.message);
                     return Err(Failure::invalid(format!("cannot preload modules: {cause}")));
@@ -84,7 +113,8 @@ impl Spares {
         let index = self.interpreters.borrow().iter().position(|s| s.language == language)?;
         let changed: Vec<_> = {
             let started = &self.interpreters.borrow()[index].launch;
-            let changed = fresh.env.iter().filter(|(name, new)| started.env.get(*name) != Some(new));
+            let changed =
+                fresh.env.iter().filter(|(name, new)| started.env.get(*name) != Some(new));
             let same = started.account == fresh.account
                 && !changed.clone().any(|(name, _)| is_read_at_start(name))
                 && Path::new(&fresh.working_dir).is_dir();

@@ -1,0 +1,139 @@
+//! Settings: the file, overridden by variables and flags.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Parser, ValueEnum};
+use serde::Deserialize;
+use simmer_gateway::Tls;
+use simmer_pool::MemorySettings;
+use simmer_runtime::firecracker;
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum BackendChoice {
+    Auto,
+    Firecracker,
+    Namespace,
+}
+
+/// A length of time, or never.
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Period(pub Option<Duration>);
+
+impl FromStr for Period {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if ["off", "never", "0"].contains(&text) {
+            return Ok(Self(None));
+        }
+        let period = humantime::parse_duration(text)
+            .map_err(|_| "expected a time such as 30s or 10m, or off")?;
+        Ok(Self(Some(period).filter(|period| !period.is_zero())))
+    }
+}
+
+impl TryFrom<String> for Period {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub listen: SocketAddr,
+    pub data_dir: PathBuf,
+    pub backend: BackendChoice,
+    pub default_template: Option<String>,
+    pub cgroup_parent: Option<PathBuf>,
+    pub idle_pause: Period,
+    pub idle_to_disk: Period,
+    pub audit_retention: Period,
+    pub memory: MemorySettings,
+    pub tls: Option<Tls>,
+    pub firecracker: firecracker::Settings,
+    pub templates: BTreeMap<String, simmer_snapshotter::Settings>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let seconds = |count| Period(Some(Duration::from_secs(count)));
+        Self {
+            listen: ([127, 0, 0, 1], 8787).into(),
+            data_dir: "/var/lib/simmer".into(),
+            backend: BackendChoice::Auto,
+            default_template: None,
+            cgroup_parent: None,
+            idle_pause: seconds(30),
+            idle_to_disk: seconds(600),
+            audit_retention: seconds(90 * 86_400),
+            memory: MemorySettings::default(),
+            tls: None,
+            firecracker: firecracker::Settings::default(),
+            templates: BTreeMap::new(),
+        }
+    }
+}
+
+// Which gateway a command is about. A doc comment here would replace each command's own help.
+#[derive(Debug, Parser)]
+pub struct Location {
+    /// Where the gateway keeps everything [default: /var/lib/simmer]
+    #[arg(long, env = "SIMMER_DATA_DIR", value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+    /// A TOML file of settings
+    #[arg(long, env = "SIMMER_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// What isolates sandboxes [default: auto]
+    #[arg(long, env = "SIMMER_BACKEND")]
+    pub backend: Option<BackendChoice>,
+}
+
+impl Location {
+    pub fn from_environment() -> Self {
+        Self::parse_from(["simmer"])
+    }
+
+    pub fn load(&self) -> Result<Config> {
+        let mut config = match &self.config {
+            Some(path) => read(path).with_context(|| format!("cannot use {}", path.display()))?,
+            None => Config::default(),
+        };
+        config.data_dir = self.data_dir.clone().unwrap_or(config.data_dir);
+        config.backend = self.backend.unwrap_or(config.backend);
+        let variable =
+            |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        config.firecracker.kernel = variable("SIMMER_KERNEL").or(config.firecracker.kernel);
+        config.firecracker.modules =
+            variable("SIMMER_KERNEL_MODULES").or(config.firecracker.modules);
+        Ok(config)
+    }
+}
+
+/// A text file's contents, without a byte order mark.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path)?;
+    if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || bytes.contains(&0) {
+        bail!("it is UTF-16 or binary: save it as UTF-8");
+    }
+    let text = String::from_utf8(bytes).context("it is not UTF-8: save it as that")?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+fn read(path: &Path) -> Result<Config> {
+    let config: Config = toml::from_str(&read_text(path)?)?;
+    ensure!(config.memory.overcommit >= 1.0, "memory.overcommit must be at least 1");
+    for (name, settings) in &config.templates {
+        settings.check().with_context(|| format!("in [templates.{name}]"))?;
+    }
+    Ok(config)
+}

@@ -1,0 +1,110 @@
+//! `simmer doctor`
+
+use std::fs;
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use simmer_protocol::Program;
+use simmer_runtime::Start;
+use simmer_runtime::agent::{Command, Event};
+use simmer_runtime::firecracker::Tools;
+use simmer_store::DataDir;
+
+use crate::config::{Config, Location};
+use crate::host::{self, Opened};
+
+fn report(subject: &str, finding: Result<String>) -> bool {
+    match &finding {
+        Ok(detail) => println!("ok    {subject}: {detail}"),
+        Err(error) => println!("no    {subject}: {error:#}"),
+    }
+    finding.is_ok()
+}
+
+pub async fn run(location: &Location) -> Result<ExitCode> {
+    let config = location.load()?;
+    let basics = [
+        report("privileges", host::require_root().map(|()| "root".into())),
+        report("kernel", kernel()),
+        report("cgroups", cgroups()),
+        report("e2fsprogs", e2fsprogs()),
+    ];
+    let basics = basics.iter().all(|ok| *ok);
+    let namespace = basics && report("namespace backend", namespace(&config).await);
+    let describe =
+        |tools: Tools| format!("version {}, guest kernel {:?}", tools.version, tools.kernel);
+    let firecracker =
+        report("firecracker backend", Tools::find(&config.firecracker).map(describe)) && basics;
+
+    println!();
+    match (firecracker, namespace) {
+        (true, _) => println!(
+            "`--backend auto` picks firecracker. It needs a template: see `simmer template import`."
+        ),
+        (false, true) => {
+            println!("`--backend auto` picks namespace, whose sandboxes share this host's kernel.")
+        }
+        (false, false) => {
+            println!("No backend works here until the lines marked \"no\" are fixed.")
+        }
+    }
+    if namespace {
+        println!(
+            "The `host` template is for getting started: it changes when this host is upgraded, and its\n\
+             sandboxes cannot move to another host. Give lasting tenants an imported template."
+        );
+    }
+    Ok(if firecracker || namespace { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn kernel() -> Result<String> {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let version: Vec<u32> = release.split(['.', '-']).map_while(|part| part.parse().ok()).collect();
+    ensure!(version >= vec![5, 19], "Linux {release} is too old: install 5.19 or later");
+    Ok(format!("Linux {release}"))
+}
+
+fn cgroups() -> Result<String> {
+    let fix = "boot with systemd.unified_cgroup_hierarchy=1, and without cgroup_disable";
+    simmer_runtime::check_cgroups().map(Into::into).context(fix)
+}
+
+fn e2fsprogs() -> Result<String> {
+    let found = ["/usr/sbin/mkfs.ext4", "/sbin/mkfs.ext4"]
+        .into_iter()
+        .find(|path| Path::new(path).exists());
+    found.map(Into::into).context("mkfs.ext4 is missing: run `apt-get install e2fsprogs`")
+}
+
+/// Starts a real sandbox, since only that proves that one can start.
+async fn namespace(config: &Config) -> Result<String> {
+    ensure!(
+        Path::new("/dev/loop-control").exists(),
+        "there are no loop devices: run `modprobe loop`"
+    );
+    let allowed = fs::read_to_string("/proc/sys/user/max_user_namespaces").unwrap_or_default();
+    ensure!(
+        allowed.trim() != "0",
+        "user namespaces are off: run `sysctl user.max_user_namespaces=65536`"
+    );
+    let folder = tempfile::tempdir_in("/var/tmp")?;
+    let dir = DataDir::open(folder.path())?;
+    let config = Config { cgroup_parent: config.cgroup_parent.clone(), ..Config::default() };
+    let (opened, id) = (host::open(&dir, &config, None).await?, uuid::Uuid::new_v4().to_string());
+    let tried = try_sandbox(&opened, &id).await;
+    opened.backend.host().destroy(&id).await?;
+    opened.close().await;
+    tried.map(|()| "a sandbox started and ran a command".into())
+}
+
+async fn try_sandbox(opened: &Opened, id: &str) -> Result<()> {
+    let image = opened.catalog.list()?.pop().context("there is no host template")?.image;
+    let machine = opened.backend.start(id, &image, Start::Cold).await?.machine;
+    let command = Command::new(Program::Shell("true".into()), image.prestart.context);
+    let command = Command { timeout: Some(Duration::from_secs(10)), ..command };
+    let first = machine.agent().exec(command, None).await?.next().await?;
+    ensure!(matches!(first, Event::Exit(exit) if exit.code == 0), "`true` failed in a sandbox");
+    machine.process().stop().await
+}

@@ -1,0 +1,128 @@
+//! `simmer template`
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use reqwest::Method;
+use serde_json::{Value, json};
+use simmer_snapshotter::Settings;
+use simmer_store::DataDir;
+
+use crate::{client, host};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Make a template from a root file system
+    Import(Box<Import>),
+    /// List a running gateway's templates
+    List(client::Args),
+}
+
+#[derive(clap::Args)]
+pub struct Import {
+    name: String,
+    /// A folder, or a tar archive (plain, gzip, xz or zstd)
+    path: PathBuf,
+    /// [default: 1]
+    #[arg(long)]
+    vcpu: Option<u32>,
+    /// [default: 512]
+    #[arg(long)]
+    memory_mib: Option<u32>,
+    /// [default: 4096]
+    #[arg(long)]
+    disk_mib: Option<u32>,
+    /// The most processes and threads [default: 1024]
+    #[arg(long)]
+    pids: Option<u32>,
+    /// A variable for every program
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_variable)]
+    env: Vec<(String, String)>,
+    /// [default: /home/user]
+    #[arg(long, value_name = "DIR")]
+    workdir: Option<String>,
+    /// [default: root]
+    #[arg(long)]
+    user: Option<String>,
+    /// A module for the waiting Python to import
+    #[arg(long, value_name = "MODULE")]
+    preload: Option<Vec<String>>,
+    #[command(flatten)]
+    gateway: client::Args,
+}
+
+fn parse_variable(text: &str) -> Result<(String, String), String> {
+    text.split_once('=')
+        .map(|(name, value)| (name.into(), value.into()))
+        .ok_or_else(|| "expected NAME=VALUE".into())
+}
+
+pub async fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Import(args) => import(*args).await,
+        Command::List(gateway) => list(&gateway).await,
+    }
+}
+
+async fn import(args: Import) -> Result<()> {
+    let Import {
+        name,
+        path,
+        vcpu,
+        memory_mib,
+        disk_mib,
+        pids,
+        env,
+        workdir,
+        user,
+        preload,
+        gateway,
+    } = args;
+    let path = path.canonicalize().with_context(|| format!("cannot find {path:?}"))?;
+    let env = env.into_iter().collect();
+    let settings = Settings {
+        vcpu,
+        memory_mib,
+        disk_mib,
+        pids,
+        env,
+        workdir,
+        user,
+        preload,
+        ..Settings::default()
+    };
+    let config = gateway.location.load()?;
+    let names_a_gateway = gateway.url.is_some() && gateway.location.data_dir.is_none();
+    if !names_a_gateway
+        && host::require_root().is_ok()
+        && let Some(dir) = DataDir::try_open(&config.data_dir)?
+    {
+        let opened = host::open(&dir, &config, host::choose_backend(&config)?).await?;
+        let imported = opened.catalog.import(&name, &path, settings).await;
+        opened.close().await;
+        imported?;
+    } else {
+        let mut request = json!(settings);
+        request
+            .as_object_mut()
+            .into_iter()
+            .for_each(|fields| fields.retain(|_, value| !value.is_null()));
+        (request["name"], request["path"]) =
+            (json!(name), json!(path.to_str().context("the path is not UTF-8")?));
+        gateway.call(Method::POST, "/templates/import", Some(request)).await?;
+    }
+    println!("Imported {name}.");
+    Ok(())
+}
+
+async fn list(gateway: &client::Args) -> Result<()> {
+    let templates: Vec<Value> = gateway.call(Method::GET, "/templates", None).await?.json().await?;
+    let columns = ["name", "version", "vcpu", "memory_mib", "disk_mib", "pids"];
+    let mut table = simmer_loadtest::table::Table::new(columns);
+    for template in templates {
+        let cell = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        table.row(columns.map(|column| cell(&template[column])));
+    }
+    print!("{table}");
+    Ok(())
+}

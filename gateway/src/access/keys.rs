@@ -1,0 +1,113 @@
+//! API keys. Only their hashes are kept; being random, they need no slow hash.
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use simmer_pool::Error;
+use simmer_runtime::agent::unix_ms;
+use simmer_store::Document;
+use subtle::ConstantTimeEq;
+
+use super::Access;
+use super::teams::DEFAULT_TEAM;
+
+/// The id of the key that `serve` is given.
+const FIRST_KEY: &str = "first";
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Key {
+    pub id: String,
+    pub team_id: String,
+    pub name: String,
+    pub admin: bool,
+    pub revoked: bool,
+    pub created_ms: u64,
+    hash: String,
+}
+
+impl Document for Key {
+    const TABLE: &'static str = "api_keys";
+
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn team_id(&self) -> &str {
+        &self.team_id
+    }
+}
+
+fn hash(secret: &str) -> String {
+    hex::encode(Sha256::digest(secret))
+}
+
+pub fn generate_key() -> String {
+    format!("simmer_{}", hex::encode(rand::random::<[u8; 24]>()))
+}
+
+impl Key {
+    fn new(id: String, team_id: String, name: String, admin: bool, secret: &str) -> Self {
+        Self { id, team_id, name, admin, revoked: false, created_ms: unix_ms(), hash: hash(secret) }
+    }
+
+    pub(super) fn lookup(&self) -> String {
+        self.hash.chars().take(32).collect()
+    }
+}
+
+impl Access {
+    pub fn find_key(&self, secret: &str) -> Option<Key> {
+        let hash = hash(secret);
+        let matches =
+            |key: &&Key| bool::from(key.hash.as_bytes().ct_eq(hash.as_bytes())) && !key.revoked;
+        self.keys.read().get(&hash[..32]).filter(matches).cloned()
+    }
+
+    /// Oldest first.
+    pub fn keys(&self) -> Vec<Key> {
+        let mut keys: Vec<_> = self.keys.read().values().cloned().collect();
+        keys.sort_by(|a, b| (a.created_ms, &a.id).cmp(&(b.created_ms, &b.id)));
+        keys
+    }
+
+    async fn save_key(&self, key: &Key) -> anyhow::Result<()> {
+        self.store.put(key).await?;
+        let mut keys = self.keys.write();
+        keys.retain(|_, other| other.id != key.id);
+        keys.insert(key.lookup(), key.clone());
+        Ok(())
+    }
+
+    /// A key that is known already stays as it is, revoked or not.
+    pub(super) async fn set_first_key(&self, secret: &str) -> anyhow::Result<()> {
+        let key =
+            Key::new(FIRST_KEY.into(), DEFAULT_TEAM.into(), "first admin key".into(), true, secret);
+        if self.keys.read().contains_key(&key.lookup()) {
+            return Ok(());
+        }
+        self.save_key(&key).await
+    }
+
+    /// Returns the key's secret too.
+    pub async fn add_key(
+        &self,
+        team_id: String,
+        name: String,
+        admin: bool,
+    ) -> Result<(Key, String), Error> {
+        self.team(&team_id)?;
+        let secret = generate_key();
+        let key = Key::new(uuid::Uuid::new_v4().to_string(), team_id, name, admin, &secret);
+        self.save_key(&key).await?;
+        Ok((key, secret))
+    }
+
+    pub async fn revoke_key(&self, id: &str) -> Result<(), Error> {
+        let _changing = self.changing.lock().await;
+        let keys = self.keys();
+        let key = keys.iter().find(|key| key.id == id).ok_or_else(|| Error::no_such("key", id))?;
+        if !keys.iter().any(|other| other.admin && !other.revoked && other.id != id) {
+            return Err(Error::Conflict("this is the last admin key".into()));
+        }
+        Ok(self.save_key(&Key { revoked: true, ..key.clone() }).await?)
+    }
+}

@@ -1,0 +1,158 @@
+//! A request that has passed its guard, and the ways to read it within limits.
+
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::body::Body;
+use axum::http::request::Parts;
+use axum::http::{StatusCode, header};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+use simmer_pool::{Owner, Sandbox};
+
+use crate::App;
+use crate::error::{ApiError, Result, require};
+
+pub const MAX_JSON: usize = 8 << 20;
+const MAX_PAGE: usize = 1000;
+const STALL: Duration = Duration::from_secs(30);
+
+pub struct Call {
+    pub app: Arc<App>,
+    pub owner: Owner,
+    pub is_admin: bool,
+    pub arrived: Instant,
+    pub head: Parts,
+    /// Wrapped so that handlers can hold a reference to the call across an `await`.
+    pub body: Mutex<Body>,
+    /// The values of the route's `{…}` parts, in order.
+    pub params: Vec<String>,
+    pub query: Vec<(String, String)>,
+}
+
+impl Call {
+    /// The id, key or name that the route is about.
+    pub fn subject(&self) -> &str {
+        self.params.first().map_or("", String::as_str)
+    }
+
+    pub fn team_id(&self) -> String {
+        self.owner.team_id.clone()
+    }
+
+    pub fn sandbox(&self) -> Result<Arc<Sandbox>> {
+        Ok(self.app.engine.sandbox(&self.owner.team_id, self.subject())?)
+    }
+
+    pub fn query<T: FromStr>(&self, name: &str) -> Result<Option<T>> {
+        let value = self.query.iter().rfind(|(key, _)| key == name).map(|(_, value)| value);
+        let invalid = |value| ApiError::bad_request(format!("{value:?} is not a valid {name}"));
+        value.map(|value| value.parse().map_err(|_| invalid(value))).transpose()
+    }
+
+    pub fn limit(&self, default: usize) -> Result<usize> {
+        let limit = self.query("limit")?;
+        require(
+            limit.is_none_or(|limit| (1..=MAX_PAGE).contains(&limit)),
+            "limit must be 1 to 1000",
+        )?;
+        Ok(limit.unwrap_or(default))
+    }
+
+    pub fn offset(&self) -> Result<usize> {
+        Ok(self.query("offset")?.unwrap_or(0))
+    }
+
+    /// The `limit` items from `offset` on.
+    pub fn page<T, U: From<T>>(&self, all: impl IntoIterator<Item = T>) -> Result<Vec<U>> {
+        Ok(all.into_iter().skip(self.offset()?).take(self.limit(100)?).map(U::from).collect())
+    }
+
+    fn chunks(
+        &mut self,
+        limit: u64,
+        in_words: &'static str,
+    ) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
+        let declared = self.head.headers.get(header::CONTENT_LENGTH);
+        if declared.and_then(|length| length.to_str().ok()?.parse().ok()) > Some(limit) {
+            return Err(ApiError::too_large("the body", in_words));
+        }
+        let body = std::mem::take(self.body.get_mut()).into_data_stream();
+        Ok(stream::try_unfold((body, 0), move |(mut body, size)| async move {
+            let stalled = |_| {
+                ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body stalled for 30 s")
+            };
+            let Some(chunk) = tokio::time::timeout(STALL, body.next()).await.map_err(stalled)?
+            else {
+                return Ok(None);
+            };
+            let chunk = chunk.map_err(|_| ApiError::bad_request("the body was cut off"))?;
+            match size + chunk.len() as u64 {
+                size if size > limit => Err(ApiError::too_large("the body", in_words)),
+                size => Ok(Some((chunk, (body, size)))),
+            }
+        }))
+    }
+
+    pub fn upload(&mut self) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
+        self.chunks(4 << 30, "4 GiB")
+    }
+
+    /// An empty body reads as `{}`.
+    pub async fn json<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let append = |mut all: Vec<u8>, chunk: Bytes| async move {
+            all.extend_from_slice(&chunk);
+            Ok(all)
+        };
+        parse_json(&self.chunks(MAX_JSON as u64, "8 MiB")?.try_fold(Vec::new(), append).await?)
+    }
+}
+
+pub fn parse_json<T: DeserializeOwned>(text: &[u8]) -> Result<T> {
+    let text = match text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text).trim_ascii() {
+        [] => b"{}",
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [b'{', 0, ..] => {
+            return Err(ApiError::bad_request("the body is UTF-16, and JSON must be UTF-8"));
+        }
+        text @ [b'{', ..] => text,
+        _ => return Err(ApiError::bad_request("the body must be a JSON object")),
+    };
+    let mut reader = serde_json::Deserializer::from_slice(text);
+    let malformed = |error| ApiError::bad_request(format!("malformed JSON: {error}"));
+    let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
+        match error.inner().is_data() {
+            true => ApiError::bad_request(error.to_string()),
+            false => malformed(error.into_inner()),
+        }
+    })?;
+    reader.end().map_err(malformed)?;
+    Ok(value)
+}
+
+/// Tells `null`, as `Some(None)`, from an absent field. Use with `#[serde(default)]`.
+pub fn nullable<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
+    value: D,
+) -> std::result::Result<Option<Option<T>>, D::Error> {
+    Option::deserialize(value).map(Some)
+}
+
+pub fn check_label(field: &str, text: Option<&str>) -> Result<()> {
+    require(
+        text.is_none_or(|text| text.chars().count() <= 64),
+        &format!("{field} is longer than 64 characters"),
+    )
+}
+
+pub fn check_key(field: &str, key: &str) -> Result<()> {
+    require((1..=256).contains(&key.len()), &format!("{field} must be 1 to 256 bytes"))?;
+    require(!key.contains('\0'), &format!("{field} contains a NUL byte"))
+}
+
+pub fn timestamp(unix_ms: u64) -> String {
+    humantime::format_rfc3339_millis(std::time::UNIX_EPOCH + Duration::from_millis(unix_ms))
+        .to_string()
+}

@@ -1,0 +1,192 @@
+//! Running code: buffered, as server-sent events, and over a WebSocket.
+
+mod output;
+mod request;
+mod socket;
+
+use std::convert::Infallible;
+
+use axum::Json;
+use axum::response::IntoResponse;
+use axum::response::sse::{self, KeepAlive, Sse};
+use futures_util::stream;
+use serde::Serialize;
+use simmer_pool::{Activation, Execution, NewSandbox, Origin, Session};
+use simmer_protocol::{Exit, Language};
+use simmer_runtime::agent::Event;
+use utoipa::ToSchema;
+
+use self::output::{Capture, Encoding, Piecewise};
+pub use self::request::{ExecRequest, Network};
+pub use self::socket::connect;
+use crate::call::{Call, check_key};
+use crate::error::{ApiError, Result, require};
+
+/// Which sandbox a data-plane route is about.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Target {
+    Fresh,
+    Sandbox,
+    Tenant,
+}
+
+impl Target {
+    pub fn of(call: &Call) -> Self {
+        match call.head.uri.path().split('/').nth(1) {
+            Some("run") => Self::Fresh,
+            Some("tenants") => Self::Tenant,
+            _ => Self::Sandbox,
+        }
+    }
+}
+
+/// Claims, creates or wakes the call's sandbox.
+pub async fn open_session(
+    call: &Call,
+    template: Option<String>,
+    language: Option<Language>,
+) -> Result<Session> {
+    let engine = call.app.engine.clone();
+    Ok(match Target::of(call) {
+        Target::Fresh => {
+            engine.run(&call.owner, template.as_deref(), language, call.arrived).await?
+        }
+        Target::Sandbox => {
+            require(!call.params.is_empty(), "name the sandbox in X-Superserve-Sandbox-Id")?;
+            let sandbox = call.sandbox()?;
+            engine.enter(&sandbox, call.arrived).await?
+        }
+        Target::Tenant => {
+            check_key("a tenant's key", call.subject())?;
+            let tenant = Some(call.subject().into());
+            let new =
+                NewSandbox { tenant, language, ..NewSandbox::new(Origin::Template(template)) };
+            engine.enter_tenant(&call.owner, new, call.arrived).await?
+        }
+    })
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Activation)]
+pub struct ActivationReply {
+    /// `warm`, `cold`, `resume` or `active`.
+    source: &'static str,
+    /// From the request's arrival to a ready sandbox.
+    ms: f64,
+    /// `memory` or `disk`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    woken_from: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    memory_preserved: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prestarted: Option<bool>,
+}
+
+impl From<Activation> for ActivationReply {
+    fn from(Activation { source, took, woken_from, memory_preserved }: Activation) -> Self {
+        let (ms, woken_from) =
+            (took.as_micros() as f64 / 1000.0, woken_from.map(|place| place.name()));
+        Self { source: source.name(), ms, woken_from, memory_preserved, prestarted: None }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+struct Outcome {
+    exit_code: i32,
+    timed_out: bool,
+    out_of_memory: bool,
+    activation: ActivationReply,
+}
+
+impl Outcome {
+    fn new(execution: &Execution, Exit { code, timed_out, out_of_memory }: Exit) -> Self {
+        let prestarted = Some(execution.prestarted());
+        let activation = ActivationReply { prestarted, ..execution.session.activation.into() };
+        Self { exit_code: code, timed_out, out_of_memory, activation }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ExecResult {
+    stdout: String,
+    stderr: String,
+    truncated: bool,
+    #[serde(flatten)]
+    outcome: Outcome,
+}
+
+/// A stream's last event.
+fn finished(outcome: Result<Outcome>) -> String {
+    let mut event = match outcome {
+        Ok(outcome) => serde_json::json!(outcome),
+        Err(ApiError { code, message, .. }) => {
+            serde_json::json!({"exit_code": -1, "error": message, "code": code})
+        }
+    };
+    event["finished"] = true.into();
+    event.to_string()
+}
+
+/// What to add to standard error, since a killed program cannot say why itself.
+fn epitaph(execution: &Execution, exit: Exit) -> Vec<u8> {
+    let limit = execution.session.resources.memory_mib;
+    match exit.out_of_memory {
+        true => {
+            format!("simmer: out of memory: killed at the sandbox's limit of {limit} MiB\n").into()
+        }
+        false => Vec::new(),
+    }
+}
+
+async fn start(mut call: Call) -> Result<(Execution, Encoding)> {
+    let mut request: ExecRequest = call.json().await?;
+    request.check(Target::of(&call), false)?;
+    let session = open_session(&call, request.template.take(), request.language()).await?;
+    let encoding = request.output_encoding.unwrap_or_default();
+    Ok((request.start(session, None).await?, encoding))
+}
+
+pub async fn buffered(call: Call) -> Result<Json<ExecResult>> {
+    let (mut execution, encoding) = start(call).await?;
+    let mut capture = Capture::default();
+    let exit = loop {
+        match execution.next().await? {
+            Event::Stdout(data) => capture.stdout(&data),
+            Event::Stderr(data) => capture.stderr(&data),
+            Event::Exit(exit) => break exit,
+        }
+    };
+    capture.stderr(&epitaph(&execution, exit));
+    let (stdout, stderr, truncated) = capture.finish(encoding);
+    Ok(Json(ExecResult { stdout, stderr, truncated, outcome: Outcome::new(&execution, exit) }))
+}
+
+pub async fn streamed(call: Call) -> Result<impl IntoResponse> {
+    let (execution, encoding) = start(call).await?;
+    let text = |stream: &str, text: String| {
+        (!text.is_empty()).then(|| serde_json::json!({stream: text}).to_string())
+    };
+    let begin = Some((execution, Piecewise::new(encoding), Piecewise::new(encoding)));
+    let batches = stream::unfold(begin, move |state| async move {
+        let (mut execution, mut stdout, mut stderr) = state?;
+        let event = match execution.next().await {
+            Ok(Event::Stdout(data)) => text("stdout", stdout.push(&data)),
+            Ok(Event::Stderr(data)) => text("stderr", stderr.push(&data)),
+            Ok(Event::Exit(exit)) => {
+                let last_words = stderr.push(&epitaph(&execution, exit)) + &stderr.finish();
+                let end = finished(Ok(Outcome::new(&execution, exit)));
+                return Some((
+                    vec![text("stdout", stdout.finish()), text("stderr", last_words), Some(end)],
+                    None,
+                ));
+            }
+            Err(error) => return Some((vec![Some(finished(Err(error.into())))], None)),
+        };
+        Some((vec![event], Some((execution, stdout, stderr))))
+    });
+    let frame = |data| Ok::<_, Infallible>(sse::Event::default().data::<String>(data));
+    let events = futures_util::StreamExt::flat_map(batches, move |batch| {
+        stream::iter(batch.into_iter().flatten().map(frame))
+    });
+    Ok(Sse::new(events).keep_alive(KeepAlive::new()))
+}

@@ -1,0 +1,171 @@
+//! An exec as clients send it: checking it, and starting it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures_util::stream;
+use serde::Deserialize;
+use simmer_pool::{Execution, Overrides, Session};
+use simmer_protocol::{Language, Program, WindowSize};
+use simmer_runtime::agent::{Command, Input};
+use simmer_snapshotter::{check_env, check_path};
+use tokio::sync::mpsc;
+use utoipa::ToSchema;
+
+use super::{Encoding, Target};
+use crate::error::{ApiError, Result, require};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ExecRequest {
+    /// For `sh -c`.
+    command: Option<String>,
+    /// With `code`, in place of `command`.
+    language: Option<LanguageName>,
+    code: Option<String>,
+    stdin: Option<String>,
+    env: Option<BTreeMap<String, String>>,
+    working_dir: Option<String>,
+    user: Option<String>,
+    timeout_s: Option<f64>,
+    pub output_encoding: Option<Encoding>,
+    /// Only for `/run` and tenants.
+    pub template: Option<String>,
+    /// Only for `/run`: paths, and the text to write there first.
+    files: Option<BTreeMap<String, String>>,
+    /// Only for `/run`.
+    network: Option<Network>,
+    /// Only over a WebSocket.
+    pty: Option<Size>,
+}
+
+#[derive(Clone, Copy, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[schema(as = Language)]
+enum LanguageName {
+    Python,
+    Javascript,
+    Bash,
+}
+
+#[derive(Clone, Copy, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Size {
+    cols: u16,
+    rows: u16,
+}
+
+/// Sandboxes have only loopback, so nothing can be allowed.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Network {
+    allow_out: Option<Vec<String>>,
+    deny_out: Option<Vec<String>>,
+}
+
+impl Network {
+    pub fn check(&self) -> Result<()> {
+        let is_empty = self.allow_out.iter().chain(&self.deny_out).all(Vec::is_empty);
+        require(is_empty, "network rules are not supported: sandboxes have only loopback")
+    }
+}
+
+fn check_source(field: &str, text: &str, limit: usize, in_words: &str) -> Result<()> {
+    if text.len() > limit {
+        return Err(ApiError::too_large(field, in_words));
+    }
+    require(!text.contains('\0'), &format!("{field} contains a NUL byte"))
+}
+
+impl ExecRequest {
+    pub fn language(&self) -> Option<Language> {
+        self.language.map(|name| match name {
+            LanguageName::Python => Language::Python,
+            LanguageName::Javascript => Language::Javascript,
+            LanguageName::Bash => Language::Bash,
+        })
+    }
+
+    /// Everything that can be refused without a sandbox.
+    pub fn check(&self, target: Target, over_socket: bool) -> Result<()> {
+        for (field, given, applies) in [
+            ("template", self.template.is_some(), target != Target::Sandbox && !over_socket),
+            ("files", self.files.is_some(), target == Target::Fresh),
+            ("network", self.network.is_some(), target == Target::Fresh),
+            ("pty", self.pty.is_some(), over_socket),
+        ] {
+            if given && !applies {
+                return Err(ApiError::bad_request(format!(
+                    "unknown field `{field}` for this route"
+                )));
+            }
+        }
+        match (&self.command, self.language(), &self.code) {
+            (Some(command), None, None) => check_source("command", command, 127 << 10, "127 KiB")?,
+            (None, Some(Language::Bash), Some(code)) => {
+                check_source("code", code, 127 << 10, "127 KiB")?
+            }
+            (None, Some(_), Some(code)) => check_source("code", code, 1 << 20, "1 MiB")?,
+            _ => return Err(ApiError::bad_request("give either command, or language with code")),
+        }
+        let timeout_fits =
+            self.timeout_s.is_none_or(|seconds| seconds > 0.0 && seconds <= 86_400.0);
+        require(timeout_fits, "timeout_s must be above 0 and at most 86400")?;
+        self.user.iter().try_for_each(|user| check_source("user", user, 256, "256 bytes"))?;
+        self.env.iter().try_for_each(|env| check_env("env", env))?;
+        self.working_dir.iter().try_for_each(|path| check_path("working_dir", path))?;
+        self.network.iter().try_for_each(Network::check)?;
+        require(
+            self.files.iter().all(|files| files.len() <= 256),
+            "files has more than 256 entries",
+        )?;
+        let mut paths = self.files.iter().flat_map(BTreeMap::keys);
+        Ok(paths.try_for_each(|path| check_path("files: the path", &resolve("", path)))?)
+    }
+
+    /// `live_input` comes from a WebSocket, where there is no default timeout.
+    pub async fn start(
+        mut self,
+        session: Session,
+        live_input: Option<mpsc::Receiver<Input>>,
+    ) -> Result<Execution> {
+        let program = match (self.language(), self.code.take()) {
+            (Some(language), Some(code)) => {
+                let code = code.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(code);
+                Program::Code { language, code }
+            }
+            _ => Program::Shell(self.command.unwrap_or_default()),
+        };
+        let env = self.env.unwrap_or_default();
+        let context =
+            session.context(Overrides { user: self.user, working_dir: self.working_dir, env });
+        for (path, text) in self.files.unwrap_or_default() {
+            let content = stream::iter([Ok::<_, ApiError>(text.into())]);
+            session
+                .write_file(
+                    resolve(&context.working_dir, &path),
+                    Some(context.user.clone()),
+                    content,
+                )
+                .await?;
+        }
+        let default_timeout = live_input.is_none().then_some(DEFAULT_TIMEOUT);
+        let timeout = self.timeout_s.map(Duration::from_secs_f64).or(default_timeout);
+        let terminal = self.pty.map(|Size { cols, rows }| WindowSize { cols, rows });
+        let input = live_input.or_else(|| {
+            let (sender, receiver) = mpsc::channel(1);
+            sender.try_send(Input::Data(self.stdin?.into())).ok().map(|()| receiver)
+        });
+        Ok(session.exec(Command { program, context, terminal, timeout }, input).await?)
+    }
+
+    pub fn take_stdin(&mut self) -> Option<String> {
+        self.stdin.take()
+    }
+}
+
+fn resolve(folder: &str, path: &str) -> String {
+    if path.starts_with('/') { path.into() } else { format!("{folder}/{path}") }
+}

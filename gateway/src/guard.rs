@@ -1,0 +1,172 @@
+//! What surrounds every handler: authentication, rate limits, the audit log, logs and metrics.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::extract::{FromRequestParts, Query, RawPathParams, Request};
+use axum::http::request::Parts;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use simmer_pool::Owner;
+use simmer_store::{AuditEntry, AuditLog};
+
+use crate::App;
+use crate::call::Call;
+use crate::error::{ApiError, Result};
+use crate::table::{Audit, Route, Who};
+
+/// What a request that the client abandoned is recorded as.
+const HUNG_UP: u16 = 499;
+
+/// Set on a response to name, for the audit log, the object that the call created.
+#[derive(Clone)]
+pub struct Made(pub String);
+
+struct Caller {
+    team_id: String,
+    actor: String,
+    is_admin: bool,
+}
+
+/// Reaches the audit log even if the client hangs up, since the work may go on without it.
+struct Pending(AuditLog, Option<AuditEntry>);
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        if let Some(entry) = self.1.take() {
+            let log = self.0.clone();
+            tokio::spawn(async move { log.append(entry).await });
+        }
+    }
+}
+
+fn header_text<'a>(head: &'a Parts, name: &str) -> Option<&'a str> {
+    head.headers.get(name)?.to_str().ok()
+}
+
+pub async fn handle(app: Arc<App>, route: Arc<Route>, request: Request) -> Response {
+    let arrived = Instant::now();
+    let request_id = request.headers().get("x-request-id").and_then(|id| id.to_str().ok());
+    let request_id = request_id.map(|id| id[..id.len().min(128)].to_owned());
+    let mut pending = Pending(app.audit.clone(), None);
+    let answered = match admit(&app, &route, request, arrived, &mut pending).await {
+        Ok(call) => {
+            pending.1.iter_mut().for_each(|entry| entry.request_id.clone_from(&request_id));
+            (route.handler)(call).await
+        }
+        Err(refusal) => Err(refusal),
+    };
+    let response = answered.unwrap_or_else(|error| {
+        if error.status.is_server_error() && error.status != StatusCode::SERVICE_UNAVAILABLE {
+            let cause = error.cause.as_ref().unwrap_or(&error.message);
+            tracing::error!(request_id, route = route.path, cause, "a request failed");
+        }
+        error.into_response()
+    });
+    let status = response.status();
+    if let Some(entry) = pending.1.take() {
+        let made = response.extensions().get::<Made>().map(|made| made.0.clone());
+        let (status, target) = (status.as_u16().into(), entry.target.clone().or(made));
+        app.audit.append(AuditEntry { status, target, ..entry }).await;
+        if route.audit == Audit::BeforeReply {
+            app.audit.flush().await;
+        }
+    }
+    let labels = [("route", route.path.clone()), ("status", status.as_str().to_owned())];
+    metrics::counter!("simmer_http_requests_total", &labels).increment(1);
+    if !matches!(route.who, Who::Anyone | Who::Monitor) {
+        let (method, ms) = (route.method.as_str(), arrived.elapsed().as_micros() as f64 / 1000.0);
+        tracing::info!(
+            request_id,
+            method,
+            route = route.path,
+            status = status.as_u16(),
+            ms,
+            "request"
+        );
+    }
+    response
+}
+
+async fn admit(
+    app: &Arc<App>,
+    route: &Route,
+    request: Request,
+    arrived: Instant,
+    pending: &mut Pending,
+) -> Result<Call> {
+    let (mut head, body) = request.into_parts();
+    let decoded = RawPathParams::from_request_parts(&mut head, &()).await;
+    let mut params: Vec<_> = decoded.iter().flatten().map(|(_, value)| value.to_owned()).collect();
+    if route.who == Who::KeyOrToken && params.is_empty() {
+        params.extend(header_text(&head, "x-superserve-sandbox-id").map(str::to_owned));
+    }
+    let is_open = route.who == Who::Anyone || (route.who == Who::Monitor && app.on_loopback);
+    let (owner, is_admin) = if is_open {
+        (Owner { team_id: String::new(), max_sandboxes: None }, false)
+    } else {
+        let Caller { team_id, actor, is_admin } =
+            authenticate(app, route.who, &head, params.first())?;
+        // Before the audit log, so that a flood cannot fill that.
+        let owner = app.access.count_request(&team_id)?;
+        if route.audit != Audit::Never {
+            let entry = AuditEntry::new(
+                &team_id,
+                &actor,
+                format!("{} {}", route.method, route.path),
+                HUNG_UP,
+            );
+            let target =
+                params.first().map(|name| name[..name.floor_char_boundary(256)].to_owned());
+            pending.1 = Some(AuditEntry { target, ..entry });
+        }
+        if matches!(route.who, Who::Admin | Who::Monitor) && !is_admin {
+            return Err(ApiError::forbidden());
+        }
+        (owner, is_admin)
+    };
+    decoded.map_err(|_| ApiError::bad_request("the path is not percent-encoded UTF-8"))?;
+    let Query::<Vec<(String, String)>>(query) =
+        Query::try_from_uri(&head.uri).map_err(|error| ApiError::bad_request(error.body_text()))?;
+    let is_known = |name: &str| {
+        route.query.iter().any(|k| *k == name || (k.ends_with('.') && name.starts_with(k)))
+    };
+    if let Some((name, _)) = query.iter().find(|(name, _)| !is_open && !is_known(name)) {
+        return Err(ApiError::bad_request(format!("unknown query parameter {name:?}")));
+    }
+    Ok(Call { app: app.clone(), owner, is_admin, arrived, head, body: body.into(), params, query })
+}
+
+fn authenticate(app: &App, who: Who, head: &Parts, sandbox_id: Option<&String>) -> Result<Caller> {
+    let failed = |message| ApiError::new(StatusCode::UNAUTHORIZED, "auth_failed", message);
+    let bearer = || header_text(head, "authorization")?.strip_prefix("Bearer ");
+    if let Some(secret) = header_text(head, "x-api-key").or_else(bearer) {
+        let key =
+            app.access.find_key(secret).ok_or_else(|| failed("the API key is wrong or revoked"))?;
+        return Ok(Caller { team_id: key.team_id, actor: key.id, is_admin: key.admin });
+    }
+    // A browser's WebSocket can send no header but this one.
+    let as_protocol = || {
+        let offers = head
+            .headers
+            .get_all(header::SEC_WEBSOCKET_PROTOCOL)
+            .iter()
+            .flat_map(|value| value.to_str());
+        offers
+            .flat_map(|list| list.split(','))
+            .find_map(|offer| offer.trim().strip_prefix("token."))
+    };
+    let token =
+        header_text(head, "x-access-token").or_else(as_protocol).filter(|_| who == Who::KeyOrToken);
+    let token = token.ok_or_else(|| failed("send an API key as X-API-Key"))?;
+    let sandbox = sandbox_id.and_then(|id| app.engine.any_sandbox(id));
+    let sandbox = sandbox.filter(|sandbox| app.access.token_opens(token, sandbox));
+    let sandbox = sandbox.ok_or_else(|| failed("the access token does not open this sandbox"))?;
+    Ok(Caller { team_id: sandbox.team_id.clone(), actor: "token".into(), is_admin: false })
+}
+
+impl ApiError {
+    pub fn forbidden() -> Self {
+        Self::new(StatusCode::FORBIDDEN, "forbidden", "this needs an admin key")
+    }
+}

@@ -1,0 +1,90 @@
+//! Execs and file transfers, under each way of naming a sandbox.
+
+use axum::Json;
+use axum::body::Body;
+use axum::http::header;
+use axum::response::IntoResponse;
+use futures_util::stream;
+use serde::Serialize;
+use simmer_snapshotter::check_path;
+use utoipa::ToSchema;
+
+use crate::call::Call;
+use crate::error::{ApiError, Result};
+use crate::exec::{self, ExecRequest, ExecResult, Target, open_session};
+use crate::table::{Table, Who};
+
+pub fn routes(table: &mut Table) {
+    add_execs(table, "/run", Who::Key, "Run code in a fresh sandbox");
+    for (prefix, who) in
+        [("/sandboxes/{id}", Who::KeyOrToken), ("/tenants/{key}", Who::Key), ("", Who::KeyOrToken)]
+    {
+        add_execs(table, &format!("{prefix}/exec"), who, "Run code, waking the sandbox if need be");
+        table
+            .add(
+                &format!("GET {prefix}/exec/connect"),
+                who,
+                "Run code over a WebSocket",
+                exec::connect,
+            )
+            .audited_soon()
+            .gives_nothing("101");
+        table
+            .add(&format!("POST {prefix}/files"), who, "Write a file", upload)
+            .audited_soon()
+            .query(&["path"])
+            .takes_bytes()
+            .gives::<Uploaded>("200");
+        table
+            .add(&format!("GET {prefix}/files"), who, "Read a file", download)
+            .audited_soon()
+            .query(&["path"])
+            .gives_media("application/octet-stream");
+    }
+}
+
+fn add_execs(table: &mut Table, path: &str, who: Who, summary: &str) {
+    let buffered = table.add(&format!("POST {path}"), who, summary, exec::buffered);
+    buffered.audited_soon().takes::<ExecRequest>().gives::<ExecResult>("200");
+    let streamed = table.add(&format!("POST {path}/stream"), who, summary, exec::streamed);
+    streamed.audited_soon().takes::<ExecRequest>().gives_media("text/event-stream");
+}
+
+#[derive(Serialize, ToSchema)]
+struct Uploaded {
+    path: String,
+    size: u64,
+}
+
+fn path(call: &Call) -> Result<String> {
+    let path: String =
+        call.query("path")?.ok_or_else(|| ApiError::bad_request("path is missing"))?;
+    check_path("path", &path)?;
+    Ok(path)
+}
+
+async fn upload(mut call: Call) -> Result<Json<Uploaded>> {
+    let (path, content) = (path(&call)?, call.upload()?);
+    let size =
+        open_session(&call, None, None).await?.write_file(path.clone(), None, content).await?;
+    Ok(Json(Uploaded { path, size }))
+}
+
+async fn download(call: Call) -> Result<impl IntoResponse> {
+    let path = path(&call)?;
+    let session = if Target::of(&call) == Target::Tenant {
+        let sandbox = call.app.engine.tenant(&call.owner.team_id, call.subject())?;
+        call.app.engine.enter(&sandbox, call.arrived).await?
+    } else {
+        open_session(&call, None, None).await?
+    };
+    // An error on the way aborts the connection, so a cut file cannot pass for a whole one.
+    let chunks = stream::try_unfold(session.read_file(path).await?, |mut file| async move {
+        file.next().await.map(|chunk| chunk.map(|chunk| (chunk, file)))
+    });
+    let headers = [
+        (header::CONTENT_TYPE, "application/octet-stream"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    ];
+    Ok((headers, Body::from_stream(chunks)))
+}

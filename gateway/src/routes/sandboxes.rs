@@ -1,0 +1,205 @@
+//! Lasting sandboxes and their lifecycle.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::http::StatusCode;
+use serde::Serialize;
+use sha2::{Digest, Sha256};
+use simmer_pool::{Activation, Changes, Filter, NewSandbox, Origin, Sandbox, Status, View};
+use utoipa::ToSchema;
+
+use super::settings::{CreateSandbox, PatchSandbox};
+use super::{Created, created};
+use crate::App;
+use crate::call::{Call, check_key, timestamp};
+use crate::error::{ApiError, Result};
+use crate::exec::ActivationReply;
+use crate::table::{Table, Who};
+
+pub fn routes(table: &mut Table) {
+    table
+        .add("POST /sandboxes", Who::Key, "Create a sandbox", create)
+        .takes::<CreateSandbox>()
+        .gives::<SandboxReply>("201");
+    table
+        .add("GET /sandboxes", Who::Key, "List sandboxes; filter with metadata.KEY=value", list)
+        .query(&["metadata.", "status", "limit", "offset"])
+        .gives_list::<SandboxReply>("200");
+    table.add("GET /sandboxes/{id}", Who::Key, "Get a sandbox", get).gives::<SandboxReply>("200");
+    table
+        .add("PATCH /sandboxes/{id}", Who::Key, "Change a sandbox", patch)
+        .takes::<PatchSandbox>()
+        .gives_nothing("204");
+    table.add("DELETE /sandboxes/{id}", Who::Key, "Delete a sandbox", delete).gives_nothing("204");
+    table.add("POST /sandboxes/{id}/pause", Who::Key, "Pause", pause).gives_nothing("204");
+    table
+        .add("POST /sandboxes/{id}/resume", Who::Key, "Resume", resume)
+        .gives::<SandboxReply>("200");
+    table
+        .add("POST /sandboxes/{id}/activate", Who::Key, "Resume if paused", activate)
+        .gives::<SandboxReply>("200");
+    table
+        .add("POST /sandboxes/{id}/token/rotate", Who::Key, "Replace the access token", rotate)
+        .gives::<Token>("200");
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Sandbox)]
+pub struct SandboxReply {
+    pub id: String,
+    name: String,
+    /// `active`, `pausing`, `paused` or `resuming`.
+    status: &'static str,
+    backend: &'static str,
+    template: String,
+    created_at: String,
+    vcpu_count: u32,
+    memory_mib: u32,
+    disk_mib: u32,
+    metadata: BTreeMap<String, String>,
+    pub tenant: Option<String>,
+    workspace: Option<String>,
+    source_snapshot_id: Option<String>,
+    idle_pause_seconds: Option<f64>,
+    timeout_seconds: Option<u64>,
+    auto_delete_seconds: Option<u64>,
+    auto_delete_at: Option<String>,
+    /// `memory` or `disk`.
+    paused_in: Option<&'static str>,
+    warning: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    access_token: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    activation: Option<ActivationReply>,
+}
+
+impl SandboxReply {
+    pub fn new(app: &App, View { record, status, paused_in }: View) -> Self {
+        Self {
+            auto_delete_at: record.auto_delete_at_ms().map(timestamp),
+            id: record.id,
+            name: record.name,
+            status: status.name(),
+            backend: app.engine.backend().name(),
+            template: record.pin.template,
+            created_at: timestamp(record.created_us / 1000),
+            vcpu_count: record.pin.resources.vcpu,
+            memory_mib: record.pin.resources.memory_mib,
+            disk_mib: record.pin.resources.disk_mib,
+            metadata: record.metadata,
+            tenant: record.tenant,
+            workspace: record.workspace,
+            source_snapshot_id: record.source_snapshot_id,
+            idle_pause_seconds: record.timers.idle_pause_seconds,
+            timeout_seconds: record.timers.timeout_seconds,
+            auto_delete_seconds: record.timers.auto_delete_seconds,
+            paused_in: paused_in.map(|place| place.name()),
+            warning: record.warning,
+            access_token: None,
+            activation: None,
+        }
+    }
+
+    /// With what a client needs to start using it.
+    pub fn opened(app: &App, sandbox: &Arc<Sandbox>, activation: Option<Activation>) -> Self {
+        let (access_token, activation) =
+            (Some(app.access.token(sandbox)), activation.map(Into::into));
+        Self { access_token, activation, ..Self::new(app, sandbox.view()) }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+struct Token {
+    access_token: String,
+}
+
+async fn create(mut call: Call) -> Result<Created<SandboxReply>> {
+    let request: CreateSandbox = call.json().await?;
+    let mut idempotency = None;
+    if let Some(key) = call.head.headers.get("idempotency-key") {
+        let key = String::from_utf8_lossy(key.as_bytes()).into_owned();
+        check_key("Idempotency-Key", &key)?;
+        idempotency =
+            Some((key, hex::encode(Sha256::digest(serde_json::json!(request).to_string()))));
+    }
+    let settings = request.changes()?;
+    let origin = match (request.from_template, request.from_snapshot) {
+        (template, None) => Origin::Template(template),
+        (None, Some(snapshot)) => Origin::Snapshot(snapshot),
+        _ => return Err(ApiError::bad_request("give from_template or from_snapshot, not both")),
+    };
+    let new = NewSandbox {
+        settings,
+        idempotency,
+        workspace: request.workspace,
+        ..NewSandbox::new(origin)
+    };
+    let made = call.app.engine.create(&call.owner, new, call.arrived).await?;
+    Ok(created(
+        made.sandbox.id.clone(),
+        SandboxReply::opened(&call.app, &made.sandbox, made.activation),
+    ))
+}
+
+/// Statuses of the Superserve API that no sandbox of ours is ever in.
+const NEVER: [&str; 4] = ["starting", "migrating", "failed", "deleted"];
+
+async fn list(call: Call) -> Result<Json<Vec<SandboxReply>>> {
+    let parse = |name: &str| {
+        let status = Status::ALL.into_iter().find(|status| status.name() == name);
+        status.ok_or_else(|| ApiError::bad_request(format!("unknown status {name:?}")))
+    };
+    let parse_all =
+        |names: String| names.split(',').filter(|name| !NEVER.contains(name)).map(parse).collect();
+    let statuses = call.query("status")?.map(parse_all).transpose()?;
+    let pair = |(name, value): &(String, String)| {
+        Some((name.strip_prefix("metadata.")?.into(), value.clone()))
+    };
+    let metadata = call.query.iter().filter_map(pair).collect();
+    let filter =
+        Filter { metadata, statuses, offset: call.offset()?, limit: call.limit(usize::MAX)? };
+    let views = call.app.engine.list(&call.owner.team_id, &filter);
+    Ok(Json(views.into_iter().map(|view| SandboxReply::new(&call.app, view)).collect()))
+}
+
+async fn get(call: Call) -> Result<Json<SandboxReply>> {
+    Ok(Json(SandboxReply::new(&call.app, call.sandbox()?.view())))
+}
+
+async fn patch(mut call: Call) -> Result<StatusCode> {
+    let (sandbox, request) = (call.sandbox()?, call.json::<PatchSandbox>().await?);
+    call.app.engine.update(&sandbox, request.changes()?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn delete(call: Call) -> Result<StatusCode> {
+    let sandbox = call.sandbox()?;
+    call.app.engine.delete(&sandbox).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn pause(call: Call) -> Result<StatusCode> {
+    let sandbox = call.sandbox()?;
+    call.app.engine.pause(&sandbox).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+async fn resume(call: Call) -> Result<Json<SandboxReply>> {
+    let sandbox = call.sandbox()?;
+    let activation = call.app.engine.resume(&sandbox, call.arrived).await?;
+    Ok(Json(SandboxReply::opened(&call.app, &sandbox, Some(activation))))
+}
+
+async fn activate(call: Call) -> Result<Json<SandboxReply>> {
+    let sandbox = call.sandbox()?;
+    let session = call.app.engine.enter(&sandbox, call.arrived).await?;
+    Ok(Json(SandboxReply::opened(&call.app, &sandbox, Some(session.activation))))
+}
+
+async fn rotate(call: Call) -> Result<Json<Token>> {
+    let sandbox = call.sandbox()?;
+    call.app.engine.update(&sandbox, Changes { rotate_token: true, ..Changes::default() }).await?;
+    Ok(Json(Token { access_token: call.app.access.token(&sandbox) }))
+}

@@ -1,0 +1,64 @@
+//! Health, readiness, metrics and the API's description.
+
+use std::sync::LazyLock;
+
+use axum::Json;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::call::Call;
+use crate::error::{ApiError, Result};
+use crate::table::{Table, Who};
+
+pub fn routes(table: &mut Table) {
+    table
+        .add("GET /health", Who::Anyone, "Whether the gateway is up", health)
+        .gives::<Health>("200");
+    table
+        .add("GET /ready", Who::Anyone, "Whether the pools have first filled", ready)
+        .gives::<Health>("200");
+    table
+        .add("GET /metrics", Who::Monitor, "Prometheus metrics", metrics)
+        .gives_media("text/plain");
+    table
+        .add("GET /openapi.json", Who::Anyone, "This document", openapi)
+        .gives_media("application/json");
+}
+
+#[derive(Serialize, ToSchema)]
+struct Health {
+    status: &'static str,
+    version: &'static str,
+    backend: &'static str,
+}
+
+async fn health(call: Call) -> Result<Json<Health>> {
+    let backend = call.app.engine.backend().name();
+    Ok(Json(Health { status: "ok", version: env!("CARGO_PKG_VERSION"), backend }))
+}
+
+async fn ready(call: Call) -> Result<Json<Health>> {
+    if !call.app.engine.is_ready() {
+        return Err(ApiError::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "not_ready",
+            "the pools have not filled yet",
+        ));
+    }
+    health(call).await
+}
+
+async fn metrics(call: Call) -> Result<impl IntoResponse> {
+    call.app.engine.report_gauges();
+    Ok((
+        [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
+        call.app.telemetry.render(),
+    ))
+}
+
+async fn openapi(_: Call) -> Result<impl IntoResponse> {
+    static DOCUMENT: LazyLock<String> = LazyLock::new(|| super::table().openapi().to_string());
+    Ok(([(header::CONTENT_TYPE, "application/json")], DOCUMENT.as_str()))
+}

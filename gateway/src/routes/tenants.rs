@@ -1,0 +1,98 @@
+//! Tenants: sandboxes that are called by their owner's own keys.
+
+use axum::Json;
+use axum::http::StatusCode;
+use serde::Serialize;
+use simmer_pool::{Error, NewSandbox, Origin};
+use utoipa::ToSchema;
+
+use super::sandboxes::SandboxReply;
+use super::settings::PutTenant;
+use crate::call::{Call, check_key};
+use crate::error::Result;
+use crate::table::{Table, Who};
+
+pub fn routes(table: &mut Table) {
+    table
+        .add("GET /tenants", Who::Key, "List tenants", list)
+        .query(&["limit", "after"])
+        .gives::<TenantPage>("200");
+    table
+        .add("PUT /tenants/{key}", Who::Key, "Create or change a tenant", put)
+        .takes::<PutTenant>()
+        .gives::<Tenant>("200");
+    table.add("GET /tenants/{key}", Who::Key, "Get a tenant", get).gives::<Tenant>("200");
+    table.add("DELETE /tenants/{key}", Who::Key, "Delete a tenant", delete).gives_nothing("204");
+}
+
+#[derive(Serialize, ToSchema)]
+struct Tenant {
+    key: String,
+    sandbox_id: String,
+    #[serde(flatten)]
+    sandbox: SandboxReply,
+}
+
+impl From<SandboxReply> for Tenant {
+    fn from(sandbox: SandboxReply) -> Self {
+        Self {
+            key: sandbox.tenant.clone().unwrap_or_default(),
+            sandbox_id: sandbox.id.clone(),
+            sandbox,
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+struct TenantPage {
+    tenants: Vec<Tenant>,
+    /// The `after` of the next page, if there is one.
+    next: Option<String>,
+}
+
+async fn list(call: Call) -> Result<Json<TenantPage>> {
+    let (limit, after) = (call.limit(100)?, call.query::<String>("after")?);
+    let views = call.app.engine.list_tenants(&call.owner.team_id, after.as_deref(), limit + 1);
+    let next = views.get(limit).and_then(|_| views[limit - 1].record.tenant.clone());
+    let tenants =
+        views.into_iter().take(limit).map(|view| SandboxReply::new(&call.app, view).into());
+    Ok(Json(TenantPage { tenants: tenants.collect(), next }))
+}
+
+async fn put(mut call: Call) -> Result<Json<Tenant>> {
+    check_key("a tenant's key", call.subject())?;
+    let request: PutTenant = call.json().await?;
+    let (settings, tenant) = (request.changes()?, Some(call.subject().to_owned()));
+    let new = NewSandbox {
+        settings,
+        tenant,
+        workspace: request.workspace,
+        ..NewSandbox::new(Origin::Template(request.template))
+    };
+    let made = call.app.engine.create(&call.owner, new.clone(), call.arrived).await?;
+    if made.activation.is_none() {
+        // Going on without it would put the user's files where they are not kept.
+        if new.workspace.is_some() && new.workspace != made.sandbox.view().record.workspace {
+            return Err(Error::Conflict(
+                "a workspace can be attached only when a tenant is created".into(),
+            )
+            .into());
+        }
+        call.app.engine.update(&made.sandbox, new.settings).await.map_err(|error| match error {
+            Error::NotFound(_) => Error::Interrupted,
+            other => other,
+        })?;
+    }
+    Ok(Json(SandboxReply::opened(&call.app, &made.sandbox, made.activation).into()))
+}
+
+async fn get(call: Call) -> Result<Json<Tenant>> {
+    let sandbox = call.app.engine.tenant(&call.owner.team_id, call.subject())?;
+    Ok(Json(SandboxReply::new(&call.app, sandbox.view()).into()))
+}
+
+async fn delete(call: Call) -> Result<StatusCode> {
+    let sandbox = call.app.engine.tenant(&call.owner.team_id, call.subject())?;
+    call.app.engine.delete(&sandbox).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,167 @@
+//! Deciding whether the host has room for one more sandbox.
+//!
+//! Two sums must stay within the budget. One is what sandboxes use, which is sampled and so
+//! lags a burst. The other is what the awake ones were promised: each one's limit, divided by
+//! the overcommit.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::time::Duration;
+
+use serde::Deserialize;
+use simmer_runtime::{Host, Resources};
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use crate::{Engine, Error, Result};
+
+/// Enough for a burst, and short enough that its last request waits about a second.
+const MAX_WAITING: usize = 128;
+const MAX_WAIT: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct MemorySettings {
+    pub budget_mib: Option<u64>,
+    pub overcommit: f64,
+}
+
+impl Default for MemorySettings {
+    fn default() -> Self {
+        Self { budget_mib: None, overcommit: 16.0 }
+    }
+}
+
+pub struct Admission {
+    budget: u64,
+    overcommit: f64,
+    promised: Arc<AtomicU64>,
+    used: AtomicU64,
+    /// Whether the host as a whole is short of memory, whoever uses it.
+    host_is_short: AtomicBool,
+    starts: Semaphore,
+    waiting: AtomicUsize,
+}
+
+/// An awake sandbox's share of the budget.
+pub struct Ticket {
+    share: u64,
+    promised: Arc<AtomicU64>,
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.promised.fetch_sub(self.share, Relaxed);
+    }
+}
+
+pub fn cores() -> usize {
+    static CORES: std::sync::LazyLock<usize> =
+        std::sync::LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    *CORES
+}
+
+/// The host's total and available bytes.
+fn host_memory() -> (u64, u64) {
+    let info = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let field = |name: &str| -> Option<u64> {
+        let line = info.lines().find_map(|line| line.strip_prefix(name))?;
+        Some(line.trim_end_matches("kB").trim().parse::<u64>().ok()? << 10)
+    };
+    (field("MemTotal:").unwrap_or(0), field("MemAvailable:").unwrap_or(0))
+}
+
+impl Admission {
+    pub fn new(settings: &MemorySettings) -> Self {
+        let of_host = || host_memory().0 / 10 * 9;
+        Self {
+            budget: settings.budget_mib.map_or_else(of_host, |mib| mib.saturating_mul(1 << 20)),
+            overcommit: settings.overcommit,
+            promised: Arc::default(),
+            used: AtomicU64::new(0),
+            host_is_short: AtomicBool::new(false),
+            starts: Semaphore::new(2 * cores()),
+            waiting: AtomicUsize::new(0),
+        }
+    }
+
+    pub fn sample(&self, host: &Host) {
+        let (used, (total, available)) = (host.memory_used(), host_memory());
+        self.used.store(used, Relaxed);
+        self.host_is_short.store(available < total / 25, Relaxed);
+    }
+
+    pub fn report(&self) {
+        let (used, promised) = (self.used.load(Relaxed), self.promised.load(Relaxed));
+        for (kind, bytes) in [("budget", self.budget), ("used", used), ("promised", promised)] {
+            metrics::gauge!("simmer_memory_bytes", "kind" => kind).set(bytes as f64);
+        }
+    }
+
+    /// Whether paused sandboxes should give their memory back early.
+    pub fn is_under_pressure(&self) -> bool {
+        self.host_is_short.load(Relaxed) || self.used.load(Relaxed) > self.budget / 10 * 9
+    }
+
+    fn share(&self, resources: &Resources) -> u64 {
+        (f64::from(resources.memory_mib) * f64::from(1 << 20) / self.overcommit) as u64
+    }
+
+    pub fn try_admit(&self, resources: &Resources) -> Option<Ticket> {
+        if self.host_is_short.load(Relaxed) || self.used.load(Relaxed) >= self.budget {
+            return None;
+        }
+        let share = self.share(resources);
+        let add = |promised: u64| Some(promised + share).filter(|sum| *sum <= self.budget);
+        self.promised.fetch_update(Relaxed, Relaxed, add).ok()?;
+        Some(Ticket { share, promised: self.promised.clone() })
+    }
+
+    /// For a sandbox that is running already.
+    pub fn admit_anyway(&self, resources: &Resources) -> Ticket {
+        let share = self.share(resources);
+        self.promised.fetch_add(share, Relaxed);
+        Ticket { share, promised: self.promised.clone() }
+    }
+
+    /// A turn to start a sandbox that a request waits for. More at once would only be slower.
+    pub async fn turn_to_start(&self) -> Result<SemaphorePermit<'_>> {
+        struct InLine<'a>(&'a AtomicUsize);
+        impl Drop for InLine<'_> {
+            fn drop(&mut self) {
+                self.0.fetch_sub(1, Relaxed);
+            }
+        }
+        let (ahead, _in_line) = (self.waiting.fetch_add(1, Relaxed), InLine(&self.waiting));
+        if ahead < MAX_WAITING
+            && let Ok(Ok(turn)) = tokio::time::timeout(MAX_WAIT, self.starts.acquire()).await
+        {
+            return Ok(turn);
+        }
+        Err(Error::Overloaded("too many requests are waiting for a sandbox to start")
+            .refused("queue"))
+    }
+}
+
+impl Engine {
+    /// Admits a sandbox that a request needs, at the expense of those that nobody is using.
+    pub(crate) async fn admit(self: &Arc<Self>, resources: &Resources) -> Result<Ticket> {
+        for _ in 0..8 {
+            if let Some(ticket) = self.admission.try_admit(resources) {
+                return Ok(ticket);
+            }
+            let can_ever_fit = self.admission.share(resources) <= self.admission.budget;
+            if !(can_ever_fit && self.make_room().await) {
+                break;
+            }
+            self.admission.sample(self.backend.host());
+        }
+        Err(Error::Overloaded("the host has no memory for another sandbox").refused("memory"))
+    }
+
+    async fn make_room(self: &Arc<Self>) -> bool {
+        self.reaper.wait_for_one().await
+            || self.retire_a_warm_member().await
+            || self.step_down_least_recent().await
+    }
+}

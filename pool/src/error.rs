@@ -1,0 +1,95 @@
+//! Why an operation was refused or failed. The gateway turns these into HTTP statuses.
+
+use simmer_protocol::FailureKind;
+use simmer_runtime::agent::AgentError;
+use simmer_runtime::disk;
+use simmer_runtime::saved::Damaged;
+use simmer_snapshotter::Invalid;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0}")]
+    Conflict(String),
+    #[error("the sandbox was paused, snapshotted, rolled back or deleted during this call")]
+    Interrupted,
+    #[error("{0}")]
+    Exhausted(String),
+    #[error("{0}")]
+    Damaged(String),
+    #[error("{0}")]
+    Overloaded(&'static str),
+    #[error("the team is at its quota of {0} sandboxes")]
+    Quota(u32),
+    #[error("{0}")]
+    DiskFull(String),
+    #[error("{0}")]
+    SandboxFailed(String),
+    #[error("the gateway is shutting down")]
+    ShuttingDown,
+    #[error("{0}")]
+    Internal(String),
+}
+
+impl Error {
+    pub fn no_such(kind: &str, name: &str) -> Self {
+        Self::NotFound(format!("there is no {kind} {:?}", &name[..name.floor_char_boundary(256)]))
+    }
+
+    /// For a failure of the backend to start a sandbox.
+    pub(crate) fn starting(error: anyhow::Error) -> Self {
+        match Self::from(error) {
+            Self::Internal(cause) => {
+                Self::SandboxFailed(format!("cannot start the sandbox: {cause}"))
+            }
+            other => other,
+        }
+    }
+
+    /// Counts a refusal.
+    pub(crate) fn refused(self, reason: &'static str) -> Self {
+        metrics::counter!("simmer_refused_total", "reason" => reason).increment(1);
+        self
+    }
+}
+
+impl From<anyhow::Error> for Error {
+    fn from(error: anyhow::Error) -> Self {
+        let text = format!("{error:#}");
+        if disk::is_full(&error) {
+            tracing::error!(cause = text, "the host's disk is full");
+            Self::DiskFull("the host's disk is full".into())
+        } else if error.is::<Damaged>() {
+            Self::Damaged(text)
+        } else if error.is::<Invalid>() {
+            Self::Invalid(text)
+        } else {
+            Self::Internal(text)
+        }
+    }
+}
+
+impl From<Invalid> for Error {
+    fn from(error: Invalid) -> Self {
+        Self::Invalid(error.0)
+    }
+}
+
+impl From<AgentError> for Error {
+    fn from(error: AgentError) -> Self {
+        let AgentError::Refused(failure) = error else {
+            return Self::SandboxFailed(error.to_string());
+        };
+        match failure.kind {
+            FailureKind::Invalid => Self::Invalid(failure.message),
+            FailureKind::NotFound => Self::NotFound(failure.message),
+            FailureKind::DiskFull => Self::DiskFull(failure.message),
+            FailureKind::Exhausted => Self::Exhausted(failure.message),
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! Making lasting sandboxes, from a pool or from a snapshot.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
+
+use futures_util::future::join_all;
+use simmer_protocol::{Env, Language};
+use simmer_runtime::{Start, blocking, saved};
+
+use super::{Changes, Phase, Pin, Record, Sandbox};
+use crate::{Activation, Engine, Error, Owner, Result, Source, new_id};
+
+#[derive(Debug, Clone)]
+pub enum Origin {
+    /// `None` is the default template.
+    Template(Option<String>),
+    Snapshot(String),
+}
+
+#[derive(Debug, Clone)]
+pub struct NewSandbox {
+    pub origin: Origin,
+    pub settings: Changes,
+    pub tenant: Option<String>,
+    pub workspace: Option<String>,
+    /// A key, and a digest of the request that used it.
+    pub idempotency: Option<(String, String)>,
+    /// What its first exec will run.
+    pub language: Option<Language>,
+}
+
+impl NewSandbox {
+    pub fn new(origin: Origin) -> Self {
+        Self {
+            origin,
+            settings: Changes::default(),
+            tenant: None,
+            workspace: None,
+            idempotency: None,
+            language: None,
+        }
+    }
+
+    fn record(&self, id: String, owner: &Owner, pin: Pin) -> Record {
+        let mut record = Record {
+            id,
+            team_id: owner.team_id.clone(),
+            created_us: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros()
+                as u64,
+            pin,
+            name: String::new(),
+            tenant: self.tenant.clone(),
+            metadata: Default::default(),
+            env_vars: Env::new(),
+            timers: Default::default(),
+            workspace: self.workspace.clone(),
+            source_snapshot_id: None,
+            idempotency: self.idempotency.clone(),
+            token_version: 0,
+            paused: None,
+            warning: None,
+        };
+        self.settings.apply(&mut record);
+        record
+    }
+}
+
+pub struct Created {
+    pub sandbox: Arc<Sandbox>,
+    /// `None` if the tenant or the idempotency key had a sandbox already.
+    pub activation: Option<Activation>,
+}
+
+impl Engine {
+    pub async fn create(
+        self: &Arc<Self>,
+        owner: &Owner,
+        new: NewSandbox,
+        arrived: Instant,
+    ) -> Result<Created> {
+        let owner = owner.clone();
+        self.finish(|engine| async move {
+            let _name = match new.tenant.as_ref().or(new.idempotency.as_ref().map(|(key, _)| key)) {
+                Some(name) => Some(engine.names.lock(&owner.team_id, name).await),
+                None => None,
+            };
+            if let Some(sandbox) = engine.existing(&owner, &new).await? {
+                return Ok(Created { sandbox, activation: None });
+            }
+            match &new.origin {
+                Origin::Template(template) => {
+                    engine.create_fresh(&owner, &new, template.as_deref(), arrived).await
+                }
+                Origin::Snapshot(id) => {
+                    engine.create_from_snapshot(&owner, &new, id, arrived).await
+                }
+            }
+        })
+        .await
+    }
+
+    async fn existing(&self, owner: &Owner, new: &NewSandbox) -> Result<Option<Arc<Sandbox>>> {
+        let team = self.team(&owner.team_id);
+        loop {
+            let found = match (&new.tenant, &new.idempotency) {
+                (Some(key), _) => team.index.lock().tenants.get(key).cloned(),
+                (_, Some((key, _))) => team.index.lock().by_idempotency_key.get(key).cloned(),
+                _ => None,
+            };
+            let Some(sandbox) = found else { return Ok(None) };
+            if sandbox.check_exists().is_err() {
+                // Its delete is in the queue, and frees the name.
+                drop(sandbox.turn.lock().await);
+                tokio::task::yield_now().await;
+            } else if new.idempotency.is_some()
+                && sandbox.view().record.idempotency != new.idempotency
+            {
+                return Err(Error::Conflict(
+                    "this Idempotency-Key was used with another body".into(),
+                ));
+            } else {
+                return Ok(Some(sandbox));
+            }
+        }
+    }
+
+    async fn create_fresh(
+        self: &Arc<Self>,
+        owner: &Owner,
+        new: &NewSandbox,
+        template: Option<&str>,
+        arrived: Instant,
+    ) -> Result<Created> {
+        let slot = self.team(&owner.team_id).take_slot(owner.max_sandboxes)?;
+        let workspace = match &new.workspace {
+            Some(name) => Some(self.hold_free_workspace(&owner.team_id, name).await?),
+            None => None,
+        };
+        let (member, source) = self.claim(template, new.language).await?;
+        let record = new.record(member.id.clone(), owner, Pin::from(&*member.template));
+        let machine = member.machine.clone();
+        let make_lasting = async {
+            if let Some(workspace) = &workspace {
+                machine.attach_workspace(&workspace.image()).await?;
+            }
+            machine.make_durable().await?;
+            self.store.put(&record).await
+        };
+        if let Err(error) = make_lasting.await {
+            // The workspace must be unmounted before anyone else may have it.
+            machine.process().stop().await?;
+            return Err(error.into());
+        }
+        let activation = Some(Activation::new(source).finish(&record.pin.template, arrived));
+        let ticket =
+            member.keep().unwrap_or_else(|| self.admission.admit_anyway(&record.pin.resources));
+        let sandbox = Sandbox::new(record, Phase::active(machine, ticket), slot);
+        self.index(&sandbox);
+        workspace.inspect(|workspace| workspace.attach(&sandbox));
+        Ok(Created { sandbox, activation })
+    }
+
+    async fn create_from_snapshot(
+        self: &Arc<Self>,
+        owner: &Owner,
+        new: &NewSandbox,
+        id: &str,
+        arrived: Instant,
+    ) -> Result<Created> {
+        if new.workspace.is_some() {
+            return Err(Error::Invalid(
+                "a sandbox made from a snapshot cannot take a workspace".into(),
+            ));
+        }
+        let _reading = self.snapshot_files.read().await;
+        let snapshot = self.snapshot(&owner.team_id, id)?;
+        let dir = self.verified_snapshot(id).await?;
+        let mut record = new.record(String::new(), owner, snapshot.pin);
+        record.env_vars = snapshot.env_vars.into_iter().chain(record.env_vars).collect();
+        record.source_snapshot_id = Some(snapshot.id);
+        let mut created = self.clone_snapshot(owner, &dir, record, 1, arrived).await?;
+        created.pop().ok_or_else(|| Error::Internal("no clone was made".into()))
+    }
+
+    pub async fn fork(
+        self: &Arc<Self>,
+        owner: &Owner,
+        parent: &Arc<Sandbox>,
+        count: usize,
+        arrived: Instant,
+    ) -> Result<Vec<Created>> {
+        let (owner, parent) = (owner.clone(), parent.clone());
+        self.finish(|engine| async move {
+            let draft = engine.capture(&parent).await?;
+            let Record { pin, name, metadata, env_vars, timers, .. } = parent.view().record;
+            let blank = NewSandbox::new(Origin::Template(None)).record(String::new(), &owner, pin);
+            let record = Record { name, metadata, env_vars, timers, ..blank };
+            engine.clone_snapshot(&owner, &draft, record, count, arrived).await
+        })
+        .await
+    }
+
+    /// Starts `count` sandboxes like `model` from the snapshot in `dir`: all of them, or none.
+    async fn clone_snapshot(
+        self: &Arc<Self>,
+        owner: &Owner,
+        dir: &Path,
+        model: Record,
+        count: usize,
+        arrived: Instant,
+    ) -> Result<Vec<Created>> {
+        let team = self.team(&owner.team_id);
+        let slots =
+            (0..count).map(|_| team.take_slot(owner.max_sandboxes)).collect::<Result<Vec<_>>>()?;
+        let mut records: Vec<_> =
+            (0..count).map(|_| Record { id: new_id(), ..model.clone() }).collect();
+        let outcomes =
+            join_all(records.iter_mut().map(|record| self.start_clone(dir, record))).await;
+        let (mut started, mut failure) = (Vec::new(), None);
+        for outcome in outcomes {
+            outcome.map(|clone| started.push(clone)).unwrap_or_else(|error| failure = Some(error));
+        }
+        if failure.is_none() {
+            failure = self.store.put_all(&records).await.err().map(Error::from);
+        }
+        if let Some(failure) = failure {
+            for machine in started.iter().filter_map(|(phase, _)| phase.machine()) {
+                machine.process().stop().await?;
+            }
+            for record in &records {
+                self.backend.host().destroy(&record.id).await?;
+            }
+            return Err(failure);
+        }
+        let clones = records.into_iter().zip(started).zip(slots);
+        let created = clones.map(|((record, (phase, preserved)), slot)| {
+            let activation =
+                Activation { memory_preserved: Some(preserved), ..Activation::new(Source::Cold) };
+            let activation = Some(activation.finish(&record.pin.template, arrived));
+            let sandbox = Sandbox::new(record, phase, slot);
+            self.index(&sandbox);
+            Created { sandbox, activation }
+        });
+        Ok(created.collect())
+    }
+
+    async fn start_clone(
+        self: &Arc<Self>,
+        snapshot: &Path,
+        record: &mut Record,
+    ) -> Result<(Phase, bool)> {
+        let _turn = self.admission.turn_to_start().await?;
+        let ticket = self.admit(&record.pin.resources).await?;
+        let (from, to) = (snapshot.to_owned(), self.backend.host().dir(&record.id));
+        blocking(move || saved::instantiate(&from, &to)).await?;
+        let image = self.image(&record.pin)?;
+        let started =
+            self.backend.start(&record.id, &image, Start::Again).await.map_err(Error::starting)?;
+        record.warning = started.warning;
+        Ok((Phase::active(started.machine, ticket), started.memory_preserved))
+    }
+}

@@ -1,0 +1,228 @@
+//! What happens to sandboxes when nobody calls: idle pauses, timers and memory pressure.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use simmer_protocol::{Reply, Request};
+use simmer_runtime::agent::unix_ms;
+use simmer_store::AuditEntry;
+use tokio::sync::Semaphore;
+
+use super::{Phase, Place, Reason, Sandbox, State};
+use crate::admission::cores;
+use crate::{Engine, Error, Result, Settings};
+
+const TICK: Duration = Duration::from_millis(100);
+const AFTER_FAILURE: Duration = Duration::from_secs(30);
+/// The share of a core above which background processes count as work.
+const NOTABLE_CPU: f64 = 0.02;
+/// CPU time that a look at the counter can itself account for.
+const OWN_CPU: Duration = Duration::from_millis(2);
+
+/// The sandbox's CPU time when it was last read. Cleared by every call.
+#[derive(Default)]
+pub struct CpuWatch {
+    last: Option<(Instant, u64)>,
+    /// Whether the last two readings showed no work between them.
+    was_quiet: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Chore {
+    Bury,
+    TimeOut,
+    WatchCpu,
+    PauseIdle,
+    StepDown,
+    Delete,
+}
+
+impl State {
+    fn is_due_for_deletion(&self) -> bool {
+        self.closed_as.is_none()
+            && self.record.auto_delete_at_ms().is_some_and(|at| at <= unix_ms())
+    }
+
+    fn chore(&self, settings: &Settings, now: Instant) -> Option<Chore> {
+        if self.deleted || self.closed_as.is_some() {
+            return None;
+        }
+        let has_passed = |since: Instant, limit: Duration| now.duration_since(since) >= limit;
+        match &self.phase {
+            Phase::Active { machine, since, .. } => {
+                if machine.process().has_ended() {
+                    return Some(Chore::Bury);
+                }
+                let timeout = self.record.timers.timeout_seconds.map(Duration::from_secs);
+                if timeout.is_some_and(|limit| has_passed(*since, limit)) {
+                    return Some(Chore::TimeOut);
+                }
+                let limit =
+                    self.record.idle_limit(settings.idle_pause).filter(|_| self.calls == 0)?;
+                let last_look = self.cpu.last.map_or(self.last_active, |(at, _)| at);
+                if self.cpu.was_quiet && has_passed(self.last_active, limit) {
+                    return Some(Chore::PauseIdle);
+                }
+                has_passed(last_look, (limit / 4).min(Duration::from_secs(2)))
+                    .then_some(Chore::WatchCpu)
+            }
+            _ if self.is_due_for_deletion() => Some(Chore::Delete),
+            Phase::Frozen { since, place: Place::Memory, .. } => {
+                has_passed(*since, settings.idle_to_disk?).then_some(Chore::StepDown)
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Sandbox {
+    /// Reads the CPU time, and counts notable use since the last reading as activity.
+    async fn watch_cpu(&self) {
+        let Some(machine) = self.state.lock().phase.machine() else { return };
+        let reply = machine.agent().call(&Request::Usage, Duration::from_secs(5)).await;
+        let (state, now) = (&mut *self.state.lock(), Instant::now());
+        // An agent that cannot answer is most likely starved by its own programs.
+        let Ok(Reply::Usage { cpu_us }) = reply else {
+            (state.last_active, state.cpu) = (now, CpuWatch::default());
+            return;
+        };
+        if let Some((then, before)) = state.cpu.last.replace((now, cpu_us)) {
+            let used = Duration::from_micros(cpu_us.saturating_sub(before));
+            state.cpu.was_quiet = used <= OWN_CPU + (now - then).mul_f64(NOTABLE_CPU);
+            if !state.cpu.was_quiet {
+                state.last_active = now;
+            }
+        }
+    }
+}
+
+pub async fn keep_house(engine: Arc<Engine>) {
+    // A thousand tenants that go idle together must not all write at once.
+    let lanes = Arc::new(Semaphore::new(2 * cores()));
+    let mut last_sample = Instant::now();
+    while engine.closing.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
+        let now = Instant::now();
+        for sandbox in &engine.sandboxes {
+            let mut state = sandbox.state.lock();
+            if state.leave_until.is_none_or(|until| until <= now)
+                && state.chore(&engine.settings, now).is_some()
+            {
+                state.leave_until = Some(now + Duration::from_secs(3600));
+                engine.tasks.spawn(attend(engine.clone(), sandbox.clone(), lanes.clone()));
+            }
+        }
+        if now - last_sample >= Duration::from_secs(1) {
+            last_sample = now;
+            engine.admission.sample(engine.backend.host());
+            if engine.admission.is_under_pressure()
+                && let Ok(lane) = lanes.clone().try_acquire_owned()
+            {
+                engine.tasks.spawn(relieve(engine.clone()).map(|()| drop(lane)));
+            }
+        }
+    }
+}
+
+async fn relieve(engine: Arc<Engine>) {
+    while engine.admission.is_under_pressure() && engine.step_down_least_recent().await {
+        engine.admission.sample(engine.backend.host());
+    }
+}
+
+async fn attend(engine: Arc<Engine>, sandbox: Arc<Sandbox>, lanes: Arc<Semaphore>) {
+    let chore = sandbox.state.lock().chore(&engine.settings, Instant::now());
+    let done = match chore {
+        None => Ok(()),
+        Some(Chore::WatchCpu) => {
+            sandbox.watch_cpu().await;
+            Ok(())
+        }
+        Some(Chore::Delete) => auto_delete(&engine, &sandbox).await,
+        Some(_) => {
+            let _lane = lanes.acquire().await;
+            engine.transition(&sandbox, in_turn).await
+        }
+    };
+    sandbox.state.lock().leave_until = match done {
+        Ok(()) | Err(Error::NotFound(_) | Error::ShuttingDown) => None,
+        Err(error) => {
+            tracing::error!(sandbox = sandbox.id, %error, "cannot pause or delete a sandbox");
+            Some(Instant::now() + AFTER_FAILURE)
+        }
+    };
+}
+
+/// Decides again, since a call may have come while this waited for its turn.
+async fn in_turn(engine: Arc<Engine>, sandbox: Arc<Sandbox>) -> Result<()> {
+    let (chore, idle_since) = {
+        let state = sandbox.state.lock();
+        (state.chore(&engine.settings, Instant::now()), state.last_active)
+    };
+    match chore {
+        Some(Chore::TimeOut) => engine.pause_now(&sandbox, Reason::Asked).await,
+        Some(Chore::StepDown) => engine.step_down(&sandbox).await.map(drop),
+        Some(Chore::PauseIdle) => {
+            sandbox.watch_cpu().await;
+            engine.pause_idle(&sandbox, idle_since).await.map(drop)
+        }
+        _ => Ok(()),
+    }
+}
+
+async fn auto_delete(engine: &Arc<Engine>, sandbox: &Arc<Sandbox>) -> Result<()> {
+    engine.delete_if(sandbox, State::is_due_for_deletion).await?;
+    let entry = AuditEntry::new(&sandbox.team_id, "gateway", "DELETE /sandboxes/{id}".into(), 204);
+    engine.audit.append(AuditEntry { target: Some(sandbox.id.clone()), ..entry }).await;
+    Ok(())
+}
+
+impl Engine {
+    /// Moves the least recently used sandbox that can go one step down. Returns whether one did.
+    ///
+    /// Boxed because waking calls this, and this takes part in transitions.
+    pub(crate) fn step_down_least_recent(self: &Arc<Self>) -> BoxFuture<'_, bool> {
+        let short_of_ram = self.admission.is_under_pressure();
+        let candidate = |sandbox: &Arc<Sandbox>| {
+            let state = sandbox.state.lock();
+            let eligible = match state.phase {
+                Phase::Active { .. } => {
+                    state.calls == 0 && state.record.idle_limit(self.settings.idle_pause).is_some()
+                }
+                Phase::Frozen { place, .. } => short_of_ram && place == Place::Memory,
+                Phase::Stopped => false,
+            };
+            (eligible && !state.deleted).then(|| (state.last_active, sandbox.clone()))
+        };
+        let mut candidates: Vec<_> =
+            self.sandboxes.iter().filter_map(|sandbox| candidate(&sandbox)).collect();
+        candidates.sort_by_key(|(last_active, _)| *last_active);
+        Box::pin(async move {
+            // Never waiting for a turn keeps two waking sandboxes from waiting for each other.
+            for (idle_since, sandbox) in candidates.iter().take(16) {
+                let Ok(_turn) = sandbox.turn.try_lock() else { continue };
+                match self.evict(sandbox, *idle_since).await {
+                    Ok(true) => return true,
+                    Ok(false) => {}
+                    Err(error) => {
+                        tracing::warn!(sandbox = sandbox.id, %error, "cannot free a sandbox's memory")
+                    }
+                }
+            }
+            false
+        })
+    }
+
+    async fn evict(&self, sandbox: &Sandbox, idle_since: Instant) -> Result<bool> {
+        if sandbox.state.lock().phase.place().is_some() {
+            return self.step_down(sandbox).await;
+        }
+        if !sandbox.state.lock().cpu.was_quiet {
+            sandbox.watch_cpu().await;
+            tokio::time::sleep(TICK).await;
+        }
+        sandbox.watch_cpu().await;
+        self.pause_idle(sandbox, idle_since).await
+    }
+}

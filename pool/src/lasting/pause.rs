@@ -1,0 +1,123 @@
+//! Stepping a sandbox down: frozen in memory, then on disk. All but `pause` run during a turn.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use simmer_protocol::Request;
+use simmer_runtime::Machine;
+
+use super::{Paused, Phase, Place, Reason, Sandbox, State, Status};
+use crate::{Engine, Error, Result};
+
+fn record_pause(to: Place, began: Instant) {
+    metrics::histogram!("simmer_pause_seconds", "to" => to.name()).record(began.elapsed());
+}
+
+pub(crate) async fn drop_spares(machine: &dyn Machine) {
+    // An agent that does not answer costs only the memory that it would have freed.
+    let _ = machine.agent().call(&Request::DropSpares, Duration::from_secs(5)).await;
+}
+
+impl Engine {
+    pub async fn pause(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<()> {
+        self.transition(sandbox, |engine, sandbox| async move {
+            // Its owner cannot know of a pause that the gateway chose.
+            if sandbox.view().record.paused.is_some_and(|paused| paused.reason == Reason::Asked) {
+                return Err(Error::Conflict("the sandbox is already paused".into()));
+            }
+            engine.pause_now(&sandbox, Reason::Asked).await
+        })
+        .await
+    }
+
+    /// Cuts off calls, and puts on disk all that the backend can. On failure it stays as it was.
+    pub(crate) async fn pause_now(&self, sandbox: &Sandbox, reason: Reason) -> Result<()> {
+        let began = Instant::now();
+        let (status, machine) = {
+            let state = sandbox.state.lock();
+            (state.status(), state.phase.machine())
+        };
+        let was_active = status == Status::Active;
+        let _closed = was_active.then(|| sandbox.close_as(Status::Pausing));
+        if let Some(machine) = machine {
+            if was_active {
+                sandbox.state.lock().interrupt();
+                drop_spares(&*machine).await;
+            }
+            if self.backend.saves_memory() {
+                self.send_to_disk(sandbox, machine, began).await?;
+            } else if was_active {
+                machine.process().set_frozen(true)?;
+                if let Err(error) = machine.flush().await {
+                    machine.process().set_frozen(false)?;
+                    return Err(error.into());
+                }
+                sandbox.state.lock().phase = Phase::frozen(machine, Place::Memory);
+                record_pause(Place::Memory, began);
+            }
+        }
+        if was_active || reason == Reason::Asked {
+            self.note_pause(sandbox, reason).await;
+        }
+        Ok(())
+    }
+
+    /// Freezes an idle sandbox, unless a call comes first. Returns whether it did.
+    pub(super) async fn pause_idle(&self, sandbox: &Sandbox, idle_since: Instant) -> Result<bool> {
+        let began = Instant::now();
+        let still_idle = |state: &State| state.calls == 0 && state.last_active == idle_since;
+        let machine = match &*sandbox.state.lock() {
+            state @ State { phase: Phase::Active { machine, .. }, .. } if still_idle(state) => {
+                machine.clone()
+            }
+            _ => return Ok(false),
+        };
+        // Calls are still let in during the slow part.
+        drop_spares(&*machine).await;
+        machine.flush().await?;
+        {
+            let mut state = sandbox.state.lock();
+            if !still_idle(&state) {
+                return Ok(false);
+            }
+            machine.process().set_frozen(true)?;
+            state.phase = Phase::frozen(machine, Place::Memory);
+        }
+        record_pause(Place::Memory, began);
+        self.note_pause(sandbox, Reason::Idle).await;
+        Ok(true)
+    }
+
+    /// Moves a sandbox that is frozen in memory to disk.
+    pub(super) async fn step_down(&self, sandbox: &Sandbox) -> Result<bool> {
+        let machine = match &sandbox.state.lock().phase {
+            Phase::Frozen { machine, place: Place::Memory, .. } => machine.clone(),
+            _ => return Ok(false),
+        };
+        self.send_to_disk(sandbox, machine, Instant::now()).await.map(|()| true)
+    }
+
+    async fn send_to_disk(
+        &self,
+        sandbox: &Sandbox,
+        machine: Arc<dyn Machine>,
+        began: Instant,
+    ) -> Result<()> {
+        machine.hibernate().await?;
+        sandbox.state.lock().phase = match self.backend.saves_memory() {
+            true => Phase::Stopped,
+            false => Phase::frozen(machine, Place::Disk),
+        };
+        record_pause(Place::Disk, began);
+        Ok(())
+    }
+
+    /// The pause holds even if this write fails: the next gateway believes the sandbox itself.
+    async fn note_pause(&self, sandbox: &Sandbox, reason: Reason) {
+        sandbox.state.lock().record.paused = Some(Paused::now(reason));
+        match self.save(sandbox, |_| {}).await {
+            Ok(()) | Err(Error::NotFound(_)) => {}
+            Err(error) => tracing::error!(sandbox = sandbox.id, %error, "cannot record a pause"),
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! What is stored about a lasting sandbox.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use simmer_protocol::{Context, Env};
+use simmer_runtime::Resources;
+use simmer_runtime::agent::unix_ms;
+use simmer_snapshotter::Template;
+use simmer_store::Document;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub id: String,
+    pub team_id: String,
+    pub created_us: u64,
+    pub pin: Pin,
+    pub name: String,
+    pub tenant: Option<String>,
+    pub metadata: BTreeMap<String, String>,
+    pub env_vars: Env,
+    pub timers: Timers,
+    pub workspace: Option<String>,
+    pub source_snapshot_id: Option<String>,
+    /// The create's `Idempotency-Key`, and a digest of its request.
+    pub idempotency: Option<(String, String)>,
+    pub token_version: u32,
+    /// After a crash this can lag the sandbox, which is then the one to believe.
+    pub paused: Option<Paused>,
+    pub warning: Option<String>,
+}
+
+/// The template as it was when the sandbox was made.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Pin {
+    pub template: String,
+    pub version: String,
+    pub resources: Resources,
+    pub context: Context,
+}
+
+impl From<&Template> for Pin {
+    fn from(Template { version, image }: &Template) -> Self {
+        let (resources, context) = (image.resources, image.prestart.context.clone());
+        Self { template: image.name.clone(), version: version.clone(), resources, context }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Timers {
+    pub idle_pause_seconds: Option<f64>,
+    pub timeout_seconds: Option<u64>,
+    pub auto_delete_seconds: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Paused {
+    pub since_ms: u64,
+    pub reason: Reason,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    Idle,
+    /// By a call, or by `timeout_seconds`.
+    Asked,
+    /// A shutdown, a reboot or a crash.
+    Host,
+}
+
+impl Paused {
+    pub fn now(reason: Reason) -> Self {
+        Self { since_ms: unix_ms(), reason }
+    }
+}
+
+impl Record {
+    /// The host's own troubles never start the clock.
+    pub fn auto_delete_at_ms(&self) -> Option<u64> {
+        let paused = self.paused.filter(|paused| paused.reason != Reason::Host)?;
+        Some(paused.since_ms + self.timers.auto_delete_seconds? * 1000)
+    }
+
+    pub(crate) fn idle_limit(&self, default: Option<Duration>) -> Option<Duration> {
+        match self.timers.idle_pause_seconds {
+            Some(seconds) => {
+                Duration::try_from_secs_f64(seconds).ok().filter(|limit| !limit.is_zero())
+            }
+            // Its owner did not ask for idle pauses, and one would lead to its deletion.
+            None if self.tenant.is_none() && self.timers.auto_delete_seconds.is_some() => None,
+            None => default,
+        }
+    }
+}
+
+impl Document for Record {
+    const TABLE: &'static str = "sandboxes";
+
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn team_id(&self) -> &str {
+        &self.team_id
+    }
+
+    fn unique_name(&self) -> Option<&str> {
+        self.tenant.as_deref()
+    }
+}
+
+/// `None` keeps a value, and `Some(None)` clears it.
+#[derive(Debug, Clone, Default)]
+pub struct Changes {
+    pub name: Option<String>,
+    pub metadata: Option<BTreeMap<String, String>>,
+    pub env_vars: Option<Env>,
+    pub idle_pause_seconds: Option<Option<f64>>,
+    pub timeout_seconds: Option<Option<u64>>,
+    pub auto_delete_seconds: Option<Option<u64>>,
+    pub rotate_token: bool,
+}
+
+impl Changes {
+    pub(crate) fn apply(&self, record: &mut Record) {
+        fn set<T: Clone>(field: &mut T, change: &Option<T>) {
+            change.iter().for_each(|value| field.clone_from(value));
+        }
+        set(&mut record.name, &self.name);
+        set(&mut record.metadata, &self.metadata);
+        set(&mut record.env_vars, &self.env_vars);
+        set(&mut record.timers.idle_pause_seconds, &self.idle_pause_seconds);
+        set(&mut record.timers.timeout_seconds, &self.timeout_seconds);
+        set(&mut record.timers.auto_delete_seconds, &self.auto_delete_seconds);
+        record.token_version += u32::from(self.rotate_token);
+        // Set on a paused sandbox, it counts from now.
+        if let (Some(Some(_)), Some(paused)) = (self.auto_delete_seconds, &mut record.paused) {
+            *paused = Paused::now(if paused.reason == Reason::Asked {
+                Reason::Asked
+            } else {
+                Reason::Idle
+            });
+        }
+    }
+}

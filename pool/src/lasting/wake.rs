@@ -1,0 +1,194 @@
+//! Letting calls into a sandbox, waking it if need be.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use simmer_runtime::{Image, Start};
+
+use super::{Call, NewSandbox, Phase, Pin, Sandbox, Status};
+use crate::session::Hold;
+use crate::{Activation, Engine, Error, Owner, Result, Session, Source};
+
+const MAX_CALLS: usize = 128;
+
+impl Sandbox {
+    /// `None` unless the sandbox is ready for a call now.
+    fn try_enter(self: &Arc<Self>, arrived: Instant) -> Result<Option<Session>> {
+        let state = &mut *self.state.lock();
+        let Phase::Active { machine, interrupt, .. } = &state.phase else { return Ok(None) };
+        if state.deleted || state.closed_as.is_some() || machine.process().has_ended() {
+            return Ok(None);
+        }
+        if state.calls >= MAX_CALLS {
+            return Err(Error::Overloaded("the sandbox has 128 calls in progress").refused("queue"));
+        }
+        state.calls += 1;
+        let mut defaults = state.record.pin.context.clone();
+        defaults.env.extend(state.record.env_vars.clone());
+        Ok(Some(Session {
+            activation: Activation::new(Source::Active),
+            resources: state.record.pin.resources,
+            template: state.record.pin.template.clone(),
+            defaults,
+            machine: machine.clone(),
+            interrupt: interrupt.clone(),
+            arrived,
+            hold: Hold::Lasting { _call: Call(self.clone()) },
+        }))
+    }
+}
+
+impl Engine {
+    /// Callers that arrive during a wake share it.
+    pub async fn enter(
+        self: &Arc<Self>,
+        sandbox: &Arc<Sandbox>,
+        arrived: Instant,
+    ) -> Result<Session> {
+        let mut session = self.admit_call(sandbox, arrived).await?;
+        session.activation = session.activation.finish(&session.template, arrived);
+        Ok(session)
+    }
+
+    async fn admit_call(
+        self: &Arc<Self>,
+        sandbox: &Arc<Sandbox>,
+        arrived: Instant,
+    ) -> Result<Session> {
+        if let Some(session) = sandbox.try_enter(arrived)? {
+            return Ok(session);
+        }
+        let was_awake = sandbox.state.lock().status() == Status::Active;
+        self.transition(sandbox, move |engine, sandbox| async move {
+            let woke = engine.wake(&sandbox).await?;
+            let Some(mut session) = sandbox.try_enter(arrived)? else {
+                sandbox.check_exists()?;
+                return Err(Error::SandboxFailed("the sandbox died as it woke".into()));
+            };
+            if woke || !was_awake {
+                session.activation = sandbox.state.lock().last_wake;
+            }
+            Ok(session)
+        })
+        .await
+    }
+
+    /// Creates or wakes the one sandbox of `new.tenant`.
+    pub async fn enter_tenant(
+        self: &Arc<Self>,
+        owner: &Owner,
+        new: NewSandbox,
+        arrived: Instant,
+    ) -> Result<Session> {
+        let key = new.tenant.as_deref().unwrap_or_default();
+        // Each further round means that another caller deleted the tenant in between.
+        for _ in 0..16 {
+            let (sandbox, created) = match self.tenant(&owner.team_id, key) {
+                Ok(sandbox) => (sandbox, None),
+                Err(_) => self
+                    .create(owner, new.clone(), arrived)
+                    .await
+                    .map(|c| (c.sandbox, c.activation))?,
+            };
+            let entered = match created {
+                None => self.enter(&sandbox, arrived).await,
+                Some(activation) => self
+                    .admit_call(&sandbox, arrived)
+                    .await
+                    .map(|session| Session { activation, ..session }),
+            };
+            if !matches!(entered, Err(Error::NotFound(_))) {
+                return entered;
+            }
+        }
+        Err(Error::Interrupted)
+    }
+
+    /// Like `enter`, but only for a paused sandbox.
+    pub async fn resume(
+        self: &Arc<Self>,
+        sandbox: &Arc<Sandbox>,
+        arrived: Instant,
+    ) -> Result<Activation> {
+        self.transition(sandbox, move |engine, sandbox| async move {
+            if !engine.wake(&sandbox).await? {
+                return Err(Error::Conflict("the sandbox is not paused".into()));
+            }
+            Ok(sandbox.report_wake(arrived))
+        })
+        .await
+    }
+
+    pub(crate) fn image(&self, pin: &Pin) -> Result<Image> {
+        Ok(self.catalog.pinned(&pin.template, &pin.version, pin.resources)?)
+    }
+
+    /// Only during a turn. Returns whether the sandbox needed waking.
+    pub(crate) async fn wake(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<bool> {
+        let began = Instant::now();
+        let (place, frozen, resources, may_be_deleted) = {
+            let state = sandbox.state.lock();
+            let Some(place) = state.phase.place() else { return Ok(false) };
+            let timers = state.record.timers;
+            (
+                place,
+                state.phase.machine(),
+                state.record.pin.resources,
+                timers.auto_delete_seconds.is_some(),
+            )
+        };
+        let _closed = sandbox.close_as(Status::Resuming);
+        let ticket = self.admit(&resources).await?;
+        // A stale time of pausing on disk could get a sandbox in use deleted after a crash.
+        if may_be_deleted {
+            self.save(sandbox, |record| record.paused = None).await?;
+        }
+        let (machine, memory_preserved) = match frozen {
+            Some(machine) => machine.process().set_frozen(false).map(|()| (machine, true))?,
+            None => self.start_stopped(sandbox).await?,
+        };
+        metrics::histogram!("simmer_wake_seconds", "from" => place.name()).record(began.elapsed());
+        let mut state = sandbox.state.lock();
+        state.phase = Phase::active(machine, ticket);
+        (state.last_active, state.cpu, state.record.paused) =
+            (Instant::now(), Default::default(), None);
+        let (woken_from, memory_preserved) = (Some(place), Some(memory_preserved));
+        state.last_wake =
+            Activation { woken_from, memory_preserved, ..Activation::new(Source::Resume) };
+
+        let (engine, sandbox) = (self.clone(), sandbox.clone());
+        self.tasks.spawn(async move {
+            // The record only has to catch up, and the call that woke the sandbox goes first.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            engine.save(&sandbox, |_| {}).await
+        });
+        Ok(true)
+    }
+
+    async fn start_stopped(
+        &self,
+        sandbox: &Sandbox,
+    ) -> Result<(Arc<dyn simmer_runtime::Machine>, bool)> {
+        let _turn = self.admission.turn_to_start().await?;
+        let image = self.image(&sandbox.view().record.pin)?;
+        let started = match self.backend.start(&sandbox.id, &image, Start::Again).await {
+            Ok(started) => started,
+            Err(error) => {
+                self.backend.host().clear(&sandbox.id).await?;
+                return Err(Error::starting(error));
+            }
+        };
+        if let Some(warning) = started.warning {
+            tracing::warn!(sandbox = sandbox.id, warning, "a sandbox has lost its memory");
+            sandbox.state.lock().record.warning = Some(warning);
+        }
+        Ok((started.machine, started.memory_preserved))
+    }
+}
+
+impl Sandbox {
+    pub(crate) fn report_wake(&self, arrived: Instant) -> Activation {
+        let state = self.state.lock();
+        state.last_wake.finish(&state.record.pin.template, arrived)
+    }
+}

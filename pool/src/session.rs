@@ -1,0 +1,195 @@
+//! One call's use of an awake sandbox.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::Stream;
+use simmer_protocol::{Context, Env, WriteFile};
+use simmer_runtime::agent::{self, AgentError, Command, Event, Input, Running, Signaller};
+use simmer_runtime::{Machine, Resources};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use crate::lasting::{Call, Place};
+use crate::team::Slot;
+use crate::warm::Member;
+use crate::{Error, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Source {
+    Warm,
+    Cold,
+    Resume,
+    Active,
+}
+
+impl Source {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Warm => "warm",
+            Self::Cold => "cold",
+            Self::Resume => "resume",
+            Self::Active => "active",
+        }
+    }
+}
+
+/// How a sandbox came to be ready for a call.
+#[derive(Debug, Clone, Copy)]
+pub struct Activation {
+    pub source: Source,
+    pub took: Duration,
+    pub woken_from: Option<Place>,
+    pub memory_preserved: Option<bool>,
+}
+
+impl Activation {
+    pub(crate) fn new(source: Source) -> Self {
+        Self { source, took: Duration::ZERO, woken_from: None, memory_preserved: None }
+    }
+
+    /// Stops the clock that started when the request `arrived`.
+    pub(crate) fn finish(self, template: &str, arrived: Instant) -> Self {
+        let took = arrived.elapsed();
+        record("simmer_activation_seconds", template, self.source, took);
+        Self { took, ..self }
+    }
+}
+
+fn record(histogram: &'static str, template: &str, source: Source, took: Duration) {
+    metrics::histogram!(histogram, "template" => template.to_owned(), "source" => source.name())
+        .record(took);
+}
+
+/// What an exec sets for itself.
+#[derive(Debug, Clone, Default)]
+pub struct Overrides {
+    pub user: Option<String>,
+    pub working_dir: Option<String>,
+    pub env: Env,
+}
+
+/// What ends with a session.
+pub(crate) enum Hold {
+    /// The sandbox itself.
+    Ephemeral { _member: Member, _slot: Slot },
+    /// A lasting sandbox's reason to stay awake.
+    Lasting { _call: Call },
+}
+
+pub struct Session {
+    pub activation: Activation,
+    pub resources: Resources,
+    pub(crate) template: String,
+    pub(crate) defaults: Context,
+    pub(crate) machine: Arc<dyn Machine>,
+    pub(crate) interrupt: CancellationToken,
+    pub(crate) arrived: Instant,
+    pub(crate) hold: Hold,
+}
+
+impl Session {
+    pub fn context(&self, overrides: Overrides) -> Context {
+        let Context { user, working_dir, mut env } = self.defaults.clone();
+        env.extend(overrides.env);
+        let user = overrides.user.unwrap_or(user);
+        Context { user, working_dir: overrides.working_dir.unwrap_or(working_dir), env }
+    }
+
+    fn is_lasting(&self) -> bool {
+        matches!(self.hold, Hold::Lasting { .. })
+    }
+
+    /// A pause cuts calls off, because a frozen sandbox would leave them hanging.
+    async fn guard<T, E: From<Error>>(
+        &self,
+        work: impl Future<Output = std::result::Result<T, E>>,
+    ) -> std::result::Result<T, E> {
+        tokio::select! {
+            biased;
+            () = self.interrupt.cancelled() => Err(Error::Interrupted.into()),
+            done = work => done,
+        }
+    }
+
+    pub async fn exec(
+        self,
+        command: Command,
+        input: Option<mpsc::Receiver<Input>>,
+    ) -> Result<Execution> {
+        let start = async { Ok::<_, Error>(self.machine.agent().exec(command, input).await?) };
+        let mut running = self.guard(start).await?;
+        if !self.is_lasting() {
+            running.detach(); // Destroying the sandbox ends it.
+        }
+        Ok(Execution { running, session: self, has_printed: false })
+    }
+
+    /// `user` owns a new file. Returns the size.
+    pub async fn write_file<E: From<Error> + From<AgentError>>(
+        &self,
+        path: String,
+        user: Option<String>,
+        content: impl Stream<Item = std::result::Result<Bytes, E>>,
+    ) -> std::result::Result<u64, E> {
+        let user = user.unwrap_or_else(|| self.defaults.user.clone());
+        let request = WriteFile { path, user, durable: self.is_lasting() };
+        self.guard(self.machine.agent().write_file(request, content)).await
+    }
+
+    pub async fn read_file(self, path: String) -> Result<Download> {
+        let open = async { Ok::<_, Error>(self.machine.agent().read_file(path).await?) };
+        Ok(Download { file: self.guard(open).await?, session: self })
+    }
+}
+
+/// Dropped before its exit, this ends the program and everything that it started.
+pub struct Execution {
+    running: Running,
+    pub session: Session,
+    has_printed: bool,
+}
+
+impl Execution {
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> Result<Event> {
+        let Self { running, session, has_printed } = self;
+        let event = session.guard(async { Ok::<_, Error>(running.next().await?) }).await;
+        if matches!(event, Ok(Event::Stdout(_) | Event::Stderr(_)))
+            && !std::mem::replace(has_printed, true)
+        {
+            let Session { template, activation, arrived, .. } = session;
+            record("simmer_first_output_seconds", template, activation.source, arrived.elapsed());
+        }
+        event
+    }
+
+    pub fn prestarted(&self) -> bool {
+        self.running.prestarted
+    }
+
+    pub fn signaller(&self) -> Signaller {
+        self.running.signaller()
+    }
+}
+
+impl Drop for Execution {
+    fn drop(&mut self) {
+        // A pause keeps processes.
+        if self.session.interrupt.is_cancelled() {
+            self.running.detach();
+        }
+    }
+}
+
+pub struct Download {
+    file: agent::Download,
+    session: Session,
+}
+
+impl Download {
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        self.session.guard(async { Ok(self.file.next().await?) }).await
+    }
+}

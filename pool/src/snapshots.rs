@@ -1,0 +1,218 @@
+//! Snapshots of lasting sandboxes, and rolling back to them.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::Context;
+use rustix::fs::{CWD, RenameFlags};
+use serde::{Deserialize, Serialize};
+use simmer_protocol::Env;
+use simmer_runtime::agent::unix_ms;
+use simmer_runtime::saved::{self, Manifest};
+use simmer_runtime::{Scratch, blocking, disk};
+use simmer_store::Document;
+
+use crate::lasting::{Phase, Pin, drop_spares};
+use crate::{Activation, Engine, Error, Result, Sandbox, Status, new_id};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub id: String,
+    pub team_id: String,
+    pub sandbox_id: String,
+    pub name: Option<String>,
+    pub created_ms: u64,
+    pub size_bytes: u64,
+    pub memory_preserved: bool,
+    pub pin: Pin,
+    pub(crate) env_vars: Env,
+    idempotency_key: Option<String>,
+}
+
+impl Document for Snapshot {
+    const TABLE: &'static str = "snapshots";
+
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn team_id(&self) -> &str {
+        &self.team_id
+    }
+}
+
+impl Engine {
+    pub(crate) fn snapshots_dir(&self) -> PathBuf {
+        self.settings.data_dir.join("snapshots")
+    }
+
+    pub fn snapshot(&self, team_id: &str, id: &str) -> Result<Snapshot> {
+        let found = self.team(team_id).index.lock().snapshots.get(id).cloned();
+        found.ok_or_else(|| Error::no_such("snapshot", id))
+    }
+
+    /// Newest first.
+    pub fn snapshots(&self, team_id: &str, of_sandbox: Option<&str>) -> Vec<Snapshot> {
+        let wanted = |snapshot: &&Snapshot| of_sandbox.is_none_or(|id| snapshot.sandbox_id == id);
+        let mut all: Vec<_> =
+            self.team(team_id).index.lock().snapshots.values().filter(wanted).cloned().collect();
+        all.sort_by(|a, b| (b.created_ms, &b.id).cmp(&(a.created_ms, &a.id)));
+        all
+    }
+
+    pub(crate) fn index_snapshot(&self, snapshot: Snapshot) {
+        self.team(&snapshot.team_id).index.lock().snapshots.insert(snapshot.id.clone(), snapshot);
+    }
+
+    /// The caller holds `snapshot_files`.
+    pub(crate) async fn verified_snapshot(&self, id: &str) -> Result<PathBuf> {
+        let (dir, id) = (self.snapshots_dir().join(id), id.to_owned());
+        let verify = move || {
+            saved::verify(&dir).map(|_| dir).context(format!("cannot use the snapshot {id}"))
+        };
+        Ok(blocking(verify).await?)
+    }
+
+    /// A snapshot of the sandbox that has no record yet. It does not wake a paused one.
+    pub(crate) async fn capture(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<Scratch> {
+        self.transition(sandbox, |engine, sandbox| async move {
+            let draft = engine.backend.host().scratch();
+            std::fs::create_dir(&*draft).context("cannot create a folder")?;
+            let (status, machine) = {
+                let state = sandbox.state.lock();
+                (state.status(), state.phase.machine())
+            };
+            let _closed = sandbox.close_as(status);
+            let Some(machine) = machine else {
+                let dir = engine.backend.host().dir(&sandbox.id);
+                return Ok(
+                    blocking(move || saved::snapshot_stopped(&dir, &draft).map(|()| draft)).await?
+                );
+            };
+            if engine.backend.saves_memory() && status == Status::Active {
+                sandbox.state.lock().interrupt();
+                // Clones would share a waiting interpreter's random state.
+                drop_spares(&*machine).await;
+            }
+            machine.snapshot(&draft).await?;
+            Ok(draft)
+        })
+        .await
+    }
+
+    pub async fn take_snapshot(
+        self: &Arc<Self>,
+        sandbox: &Arc<Sandbox>,
+        name: Option<String>,
+        idempotency_key: Option<String>,
+    ) -> Result<Snapshot> {
+        let sandbox = sandbox.clone();
+        self.finish(|engine| async move {
+            let _name = engine.names.lock(&sandbox.team_id, &sandbox.id).await;
+            if idempotency_key.is_some() {
+                let mut earlier = engine.snapshots(&sandbox.team_id, Some(&sandbox.id)).into_iter();
+                if let Some(same) =
+                    earlier.find(|snapshot| snapshot.idempotency_key == idempotency_key)
+                {
+                    return Ok(same);
+                }
+            }
+            let (draft, id) = (engine.capture(&sandbox).await?, new_id());
+            let (dir, record) = (engine.snapshots_dir().join(&id), sandbox.view().record);
+            let manifest = Manifest::read(&draft)?.unwrap_or_default();
+            let snapshot = Snapshot {
+                id,
+                team_id: record.team_id,
+                sandbox_id: record.id,
+                name,
+                created_ms: unix_ms(),
+                size_bytes: manifest
+                    .checksums
+                    .keys()
+                    .map(|file| disk::allocated_bytes(&draft.join(file)))
+                    .sum(),
+                memory_preserved: manifest.fingerprint.is_some(),
+                pin: record.pin,
+                env_vars: record.env_vars,
+                idempotency_key,
+            };
+            blocking(move || disk::commit(&draft, &dir)).await?;
+            engine.store.put(&snapshot).await?;
+            engine.index_snapshot(snapshot.clone());
+            Ok(snapshot)
+        })
+        .await
+    }
+
+    pub async fn rename_snapshot(
+        self: &Arc<Self>,
+        team_id: String,
+        id: String,
+        name: Option<String>,
+    ) -> Result<Snapshot> {
+        self.finish(|engine| async move {
+            let _changing = engine.snapshot_files.write().await;
+            let snapshot = Snapshot { name, ..engine.snapshot(&team_id, &id)? };
+            engine.store.put(&snapshot).await?;
+            engine.index_snapshot(snapshot.clone());
+            Ok(snapshot)
+        })
+        .await
+    }
+
+    pub async fn delete_snapshot(self: &Arc<Self>, team_id: String, id: String) -> Result<()> {
+        self.finish(|engine| async move {
+            let _changing = engine.snapshot_files.write().await;
+            engine.store.delete::<Snapshot>(&engine.snapshot(&team_id, &id)?.id).await?;
+            engine.team(&team_id).index.lock().snapshots.remove(&id);
+            let dir = engine.snapshots_dir().join(id);
+            Ok(blocking(move || disk::remove(&dir)).await?)
+        })
+        .await
+    }
+
+    /// The sandbox is untouched until its replacement is whole on disk.
+    pub async fn roll_back(
+        self: &Arc<Self>,
+        sandbox: &Arc<Sandbox>,
+        snapshot_id: &str,
+        arrived: Instant,
+    ) -> Result<Activation> {
+        let staged = {
+            let _reading = self.snapshot_files.read().await;
+            if self.snapshot(&sandbox.team_id, snapshot_id)?.sandbox_id != sandbox.id {
+                return Err(Error::Invalid("snapshot_id names another sandbox's snapshot".into()));
+            }
+            if let Some(name) = sandbox.view().record.workspace {
+                return Err(Error::Conflict(format!(
+                    "a rollback would undo writes to the workspace {name:?}"
+                )));
+            }
+            let (from, staged) =
+                (self.verified_snapshot(snapshot_id).await?, self.backend.host().scratch());
+            blocking(move || saved::instantiate(&from, &staged).map(|()| staged)).await?
+        };
+        self.transition(sandbox, move |engine, sandbox| async move {
+            let _closed = sandbox.close_as(Status::Resuming);
+            let phase = {
+                let mut state = sandbox.state.lock();
+                state.interrupt();
+                std::mem::replace(&mut state.phase, Phase::Stopped)
+            };
+            if let Some(machine) = phase.machine() {
+                machine.process().stop().await?;
+            }
+            drop(phase);
+            let dir = engine.backend.host().dir(&sandbox.id);
+            blocking(move || {
+                rustix::fs::renameat_with(CWD, &*staged, CWD, &dir, RenameFlags::EXCHANGE)?;
+                saved::sync_disks(&dir)
+            })
+            .await?;
+            engine.wake(&sandbox).await?;
+            Ok(sandbox.report_wake(arrived))
+        })
+        .await
+    }
+}

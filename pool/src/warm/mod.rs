@@ -1,0 +1,284 @@
+//! One pool of ready sandboxes per template, and claiming from it.
+
+mod member;
+mod refill;
+#[cfg(test)]
+mod replay;
+mod sizer;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use simmer_protocol::Language;
+use simmer_runtime::{Phases, Start};
+use simmer_snapshotter::{HOST, Settings, Template};
+use tokio::sync::{Notify, OnceCell};
+use tokio_util::sync::CancellationToken;
+
+pub use self::member::{Member, Reaper};
+use self::sizer::Sizer;
+use crate::admission::{Ticket, cores};
+use crate::session::Hold;
+use crate::{Activation, Engine, Error, Owner, Result, Session, Source, new_id};
+
+const DEFAULT_MIN: u32 = 4;
+const DEFAULT_MAX: u32 = 32;
+
+pub struct Pool {
+    epoch: Instant,
+    state: Mutex<State>,
+    /// Wakes the task that refills it.
+    changed: Notify,
+}
+
+struct State {
+    template: Arc<Template>,
+    /// Set once the backend has prepared the template.
+    prepared: Arc<OnceCell<()>>,
+    ready: VecDeque<Member>,
+    starting: usize,
+    min: usize,
+    max: usize,
+    sizer: Sizer,
+    last_claim: Option<Instant>,
+    last_asked: BTreeMap<Language, Instant>,
+    has_filled: bool,
+    trouble: Option<Trouble>,
+}
+
+struct Trouble {
+    error: String,
+    wait: Duration,
+    retry_at: Instant,
+}
+
+pub struct PoolStatus {
+    pub template: Arc<Template>,
+    pub ready: usize,
+    pub starting: usize,
+    pub target: usize,
+    pub min: usize,
+    pub max: usize,
+    pub error: Option<String>,
+}
+
+impl Pool {
+    pub fn status(&self) -> PoolStatus {
+        let state = &mut *self.state.lock();
+        PoolStatus {
+            template: state.template.clone(),
+            ready: state.ready.len(),
+            starting: state.starting,
+            target: state.sizer.target(self.epoch.elapsed(), state.min, state.max),
+            min: state.min,
+            max: state.max,
+            error: state.trouble.as_ref().map(|trouble| trouble.error.clone()),
+        }
+    }
+
+    /// A bound that is left out moves only as far as it must to make room for the other.
+    pub fn set_bounds(&self, min: Option<u32>, max: Option<u32>) -> Result<()> {
+        Settings { min, max, ..Settings::default() }.check()?;
+        let mut state = self.state.lock();
+        let (min, max) = (min.map(|min| min as usize), max.map(|max| max as usize));
+        state.max = max.unwrap_or(state.max.max(min.unwrap_or(0)));
+        state.min = min.unwrap_or(state.min.min(state.max));
+        self.changed.notify_one();
+        Ok(())
+    }
+
+    fn note_demand(&self, language: Option<Language>) {
+        let (state, now) = (&mut *self.state.lock(), Instant::now());
+        state.sizer.claimed(now - self.epoch, state.max);
+        state.last_claim = Some(now);
+        state.last_asked.extend(language.map(|language| (language, now)));
+    }
+
+    /// Takes the longest-waiting member, preferring one that has `language` started.
+    fn take(&self, language: Option<Language>) -> Option<Member> {
+        let mut state = self.state.lock();
+        self.changed.notify_one();
+        loop {
+            let suits = |member: &Member| language.is_some_and(|l| member.languages.contains(&l));
+            let index = state.ready.iter().position(suits).unwrap_or(0);
+            let member = state.ready.remove(index)?;
+            if !member.machine.process().has_ended() {
+                return Some(member);
+            }
+        }
+    }
+}
+
+impl Engine {
+    /// Makes `template` the current version of its name, with a pool.
+    pub(crate) fn serve_template(
+        self: &Arc<Self>,
+        template: Template,
+        is_default: bool,
+    ) -> Result<Arc<Pool>> {
+        let (name, template) = (template.image.name.clone(), Arc::new(template));
+        let vacancy = match self.pools.entry(name.clone()) {
+            dashmap::Entry::Vacant(vacancy) => vacancy,
+            dashmap::Entry::Occupied(pool) => {
+                let mut state = pool.get().state.lock();
+                (state.template, state.prepared, state.trouble) = (template, Arc::default(), None);
+                state.ready.clear();
+                pool.get().changed.notify_one();
+                return Ok(pool.get().clone());
+            }
+        };
+        let (min, max) =
+            if is_default { (DEFAULT_MIN as usize, DEFAULT_MAX as usize) } else { (0, 0) };
+        let state = State {
+            template,
+            prepared: Arc::default(),
+            ready: VecDeque::new(),
+            starting: 0,
+            min,
+            max,
+            sizer: Sizer::new(cores()),
+            last_claim: None,
+            last_asked: BTreeMap::new(),
+            has_filled: false,
+            trouble: None,
+        };
+        let pool =
+            Arc::new(Pool { epoch: Instant::now(), state: state.into(), changed: Notify::new() });
+        let Settings { min, max, .. } = self.catalog.overrides(&name);
+        pool.set_bounds(min, max)?;
+        metrics::counter!("simmer_pool_failures_total", "template" => name).increment(0);
+        self.tasks.spawn(refill::keep_full(self.clone(), pool.clone()));
+        Ok(vacancy.insert(pool).clone())
+    }
+
+    pub async fn import_template(
+        self: &Arc<Self>,
+        name: String,
+        source: PathBuf,
+        settings: Settings,
+    ) -> Result<Arc<Template>> {
+        self.finish(|engine| async move {
+            let template =
+                engine.catalog.import(&name, &source, settings).await.map_err(Error::starting)?;
+            let is_default = engine
+                .default_template()
+                .map_or(engine.pools.is_empty(), |default| default == name);
+            Ok(engine.serve_template(template, is_default)?.status().template)
+        })
+        .await
+    }
+
+    pub(crate) fn default_template(&self) -> Option<String> {
+        let host = || self.backend.shares_host_files().then(|| HOST.to_owned());
+        let only =
+            || self.pools.iter().next().filter(|_| self.pools.len() == 1).map(|p| p.key().clone());
+        self.settings.default_template.clone().or_else(host).or_else(only)
+    }
+
+    pub fn pool(&self, template: Option<&str>) -> Result<Arc<Pool>> {
+        let name =
+            template.map(str::to_owned).or_else(|| self.default_template()).ok_or_else(|| {
+                Error::Invalid("name a template, or import one and set default_template".into())
+            })?;
+        self.pools
+            .get(&name)
+            .map(|pool| pool.clone())
+            .ok_or_else(|| Error::no_such("template", &name))
+    }
+
+    /// Whether the pools have first filled. Templates that come later do not take that back.
+    pub fn is_ready(&self) -> bool {
+        if self.pools.iter().all(|pool| pool.state.lock().has_filled) {
+            self.was_ready.store(true, Relaxed);
+        }
+        self.was_ready.load(Relaxed)
+    }
+
+    /// By name.
+    pub fn pools(&self) -> Vec<PoolStatus> {
+        let mut pools: Vec<_> = self.pools.iter().map(|pool| pool.status()).collect();
+        pools.sort_by(|a, b| a.template.image.name.cmp(&b.template.image.name));
+        pools
+    }
+
+    pub(crate) async fn retire_a_warm_member(&self) -> bool {
+        let fullest = self.pools.iter().max_by_key(|pool| pool.state.lock().ready.len());
+        let retired = fullest.is_some_and(|pool| pool.state.lock().ready.pop_back().is_some());
+        retired && self.reaper.wait_for_one().await
+    }
+
+    /// A sandbox for one call, destroyed with the session.
+    pub async fn run(
+        self: &Arc<Self>,
+        owner: &Owner,
+        template: Option<&str>,
+        language: Option<Language>,
+        arrived: Instant,
+    ) -> Result<Session> {
+        let slot = self.team(&owner.team_id).take_slot(owner.max_sandboxes)?;
+        let (member, source) = self.claim(template, language).await?;
+        let image = &member.template.image;
+        Ok(Session {
+            activation: Activation::new(source).finish(&image.name, arrived),
+            resources: image.resources,
+            template: image.name.clone(),
+            defaults: image.prestart.context.clone(),
+            machine: member.machine.clone(),
+            interrupt: CancellationToken::new(),
+            arrived,
+            hold: Hold::Ephemeral { _member: member, _slot: slot },
+        })
+    }
+
+    pub(crate) async fn claim(
+        self: &Arc<Self>,
+        template: Option<&str>,
+        language: Option<Language>,
+    ) -> Result<(Member, Source)> {
+        let pool = self.pool(template)?;
+        pool.note_demand(language);
+        if let Some(member) = pool.take(language) {
+            return Ok((member, Source::Warm));
+        }
+        let _turn = self.admission.turn_to_start().await?;
+        // The pool may have caught up meanwhile, but this request has waited all the same.
+        let start = |engine: Arc<Self>| async move {
+            if let Some(member) = pool.take(language) {
+                return Ok(member);
+            }
+            let template = engine.prepared(&pool).await.map_err(Error::starting)?;
+            let ticket = engine.admit(&template.image.resources).await?;
+            engine.start_member(template, ticket, Start::Cold).await.map_err(Error::starting)
+        };
+        Ok((self.finish(start).await?, Source::Cold))
+    }
+
+    async fn prepared(&self, pool: &Pool) -> anyhow::Result<Arc<Template>> {
+        let (template, prepared) = {
+            let state = pool.state.lock();
+            (state.template.clone(), state.prepared.clone())
+        };
+        prepared.get_or_try_init(|| self.backend.prepare(&template.image)).await?;
+        Ok(template)
+    }
+
+    async fn start_member(
+        &self,
+        template: Arc<Template>,
+        ticket: Ticket,
+        how: Start,
+    ) -> anyhow::Result<Member> {
+        let (id, mut whole) = (new_id(), Phases::new(&template.image.name));
+        match self.backend.start(&id, &template.image, how).await {
+            Ok(started) => {
+                whole.finish("total");
+                Ok(Member::new(id, started.machine, template, ticket, self.reaper.clone()))
+            }
+            Err(error) => self.backend.host().destroy(&id).await.and(Err(error)),
+        }
+    }
+}

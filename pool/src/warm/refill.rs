@@ -1,0 +1,120 @@
+//! The task that keeps a pool at its target.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use simmer_protocol::{Language, Prestart};
+use simmer_runtime::{Phases, Start};
+
+use super::{Member, Pool, State, Trouble};
+use crate::Engine;
+use crate::admission::{Ticket, cores};
+
+/// After this long with no claim, there is CPU to spare for every interpreter.
+const QUIET: Duration = Duration::from_secs(2);
+/// Under traffic, only languages that were asked for this recently are started.
+const IN_DEMAND: Duration = Duration::from_secs(10);
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const LAST_RETRY: Duration = Duration::from_secs(30);
+
+pub async fn keep_full(engine: Arc<Engine>, pool: Arc<Pool>) {
+    loop {
+        for (ticket, languages) in plan(&engine, &pool) {
+            engine.tasks.spawn(refill(engine.clone(), pool.clone(), ticket, languages));
+        }
+        tokio::select! {
+            () = pool.changed.notified() => {}
+            () = tokio::time::sleep(FIRST_RETRY) => {}
+            () = engine.closing.cancelled() => return pool.state.lock().ready.clear(),
+        }
+    }
+}
+
+impl State {
+    fn is_quiet(&self) -> bool {
+        self.last_claim.is_none_or(|claim| claim.elapsed() > QUIET)
+    }
+
+    fn languages_to_start(&self) -> Vec<Language> {
+        let in_demand =
+            |language| self.last_asked.get(language).is_some_and(|at| at.elapsed() < IN_DEMAND);
+        let all = self.template.image.prestart.languages.iter();
+        all.filter(|language| self.is_quiet() || in_demand(*language)).copied().collect()
+    }
+}
+
+/// Drops the members that should go, and returns what to start now.
+fn plan(engine: &Engine, pool: &Pool) -> Vec<(Ticket, Vec<Language>)> {
+    let state = &mut *pool.state.lock();
+    let target = state.sizer.target(pool.epoch.elapsed(), state.min, state.max);
+    let languages = state.languages_to_start();
+    state.ready.truncate(target);
+    if state.is_quiet() {
+        state.ready.retain(|member| !member.machine.process().has_ended());
+        // One at a time, members made in a hurry give way to complete ones.
+        let lacking = state.ready.iter().position(|member| member.languages != languages);
+        if let Some(index) =
+            lacking.filter(|_| state.ready.len() == target && state.trouble.is_none())
+        {
+            state.ready.remove(index);
+        }
+    }
+    let lanes = match &state.trouble {
+        None => cores(),
+        Some(trouble) => usize::from(trouble.retry_at <= Instant::now()),
+    };
+    let mut starts = Vec::new();
+    while state.starting < lanes && state.ready.len() + state.starting < target {
+        let Some(ticket) = engine.admission.try_admit(&state.template.image.resources) else {
+            break;
+        };
+        state.starting += 1;
+        starts.push((ticket, languages.clone()));
+    }
+    state.has_filled |= state.starting == 0 && state.trouble.is_none();
+    starts
+}
+
+async fn refill(engine: Arc<Engine>, pool: Arc<Pool>, ticket: Ticket, languages: Vec<Language>) {
+    let made = make_member(&engine, &pool, ticket, languages).await;
+    let state = &mut *pool.state.lock();
+    state.starting -= 1;
+    match made {
+        Ok((member, took)) => {
+            state.sizer.refilled_in(took);
+            state.trouble = None;
+            if Arc::ptr_eq(&member.template, &state.template) && !engine.closing.is_cancelled() {
+                state.ready.push_back(member);
+            }
+        }
+        Err(error) => {
+            let (template, error) = (state.template.image.name.clone(), format!("{error:#}"));
+            let wait =
+                state.trouble.as_ref().map_or(FIRST_RETRY, |last| (last.wait * 2).min(LAST_RETRY));
+            tracing::error!(template, error, retry_in = ?wait, "cannot refill the pool");
+            metrics::counter!("simmer_pool_failures_total", "template" => template).increment(1);
+            state.trouble = Some(Trouble { error, wait, retry_at: Instant::now() + wait });
+        }
+    }
+    pool.changed.notify_one();
+}
+
+async fn make_member(
+    engine: &Engine,
+    pool: &Pool,
+    ticket: Ticket,
+    languages: Vec<Language>,
+) -> anyhow::Result<(Member, Duration)> {
+    let template = engine.prepared(pool).await?;
+    let began = Instant::now();
+    // The request that made this gap is running now, and most are done in a moment.
+    tokio::time::sleep(Duration::from_millis(2)).await;
+    let mut member = engine.start_member(template.clone(), ticket, Start::Refill).await?;
+    let mut phases = Phases::new(&template.image.name);
+    let prestart = Prestart { languages, ..template.image.prestart.clone() };
+    member.machine.warm(&prestart).await?;
+    member.machine.process().set_background(false)?;
+    member.languages = prestart.languages;
+    phases.finish("warm");
+    Ok((member, began.elapsed()))
+}

@@ -1,0 +1,138 @@
+//! A workspace's versions: checksummed copies of its image.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use simmer_runtime::agent::unix_ms;
+use simmer_runtime::saved::Damaged;
+use simmer_runtime::{Scratch, blocking, disk};
+
+use super::{Held, Record};
+use crate::{Engine, Error, Result};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Version {
+    pub number: u32,
+    pub label: Option<String>,
+    pub size_bytes: u64,
+    pub created_ms: u64,
+    checksum: String,
+}
+
+impl Held {
+    fn version_file(&self, number: u32) -> PathBuf {
+        self.dir.join(format!("version-{number}"))
+    }
+
+    fn version(&self, number: u32) -> Result<Version> {
+        let found =
+            self.record.lock().versions.iter().find(|version| version.number == number).cloned();
+        found.ok_or_else(|| Error::no_such("version", &number.to_string()))
+    }
+
+    /// Makes `image` the workspace's contents. It must not be attached.
+    pub(super) async fn replace_image(self, image: Scratch) -> Result<()> {
+        Ok(blocking(move || disk::commit(&image, &self.image())).await?)
+    }
+}
+
+impl Engine {
+    /// A private copy of a version, or of the workspace as it is now, attached or not.
+    pub(super) async fn copy_of(&self, workspace: &Held, version: Option<u32>) -> Result<Scratch> {
+        let copy = self.backend.host().scratch();
+        if let Some(number) = version {
+            let (version, file) = (workspace.version(number)?, workspace.version_file(number));
+            let verify_and_copy = move || {
+                anyhow::ensure!(
+                    disk::checksum(&file)? == version.checksum,
+                    Damaged(format!("version-{number}"))
+                );
+                disk::copy(&file, &copy).map(|()| copy)
+            };
+            return Ok(blocking(verify_and_copy).await?);
+        }
+        let writer = workspace.writer.lock().clone();
+        let mut _turn = None;
+        if let Some(sandbox) = &writer {
+            _turn = Some(sandbox.turn.lock().await);
+            let machine = sandbox.state.lock().phase.machine();
+            if let Some(machine) = machine.filter(|machine| !machine.process().has_ended()) {
+                machine.copy_workspace(&copy).await?;
+                return Ok(copy);
+            }
+        }
+        let image = workspace.image();
+        Ok(blocking(move || disk::copy(&image, &copy).map(|()| copy)).await?)
+    }
+
+    async fn save_workspace(
+        &self,
+        workspace: &Held,
+        change: impl FnOnce(&mut Record),
+    ) -> Result<()> {
+        let mut record = workspace.view().record;
+        change(&mut record);
+        self.store.put(&record).await?;
+        *workspace.record.lock() = record;
+        Ok(())
+    }
+
+    pub async fn add_version(
+        self: &Arc<Self>,
+        team_id: String,
+        name: String,
+        label: Option<String>,
+    ) -> Result<Version> {
+        self.finish(|engine| async move {
+            let held = engine.hold_workspace(&team_id, &name).await?;
+            let copy = engine.copy_of(&held, None).await?;
+            let number = held.record.lock().last_version + 1;
+            let file = held.version_file(number);
+            let version = blocking(move || {
+                let (checksum, size_bytes) = (disk::checksum(&copy)?, disk::allocated_bytes(&copy));
+                disk::commit(&copy, &file)?;
+                Ok(Version { number, label, size_bytes, created_ms: unix_ms(), checksum })
+            })
+            .await?;
+            let add = |record: &mut Record| {
+                record.last_version = number;
+                record.versions.push(version.clone());
+            };
+            engine.save_workspace(&held, add).await?;
+            Ok(version)
+        })
+        .await
+    }
+
+    pub async fn delete_version(
+        self: &Arc<Self>,
+        team_id: String,
+        name: String,
+        number: u32,
+    ) -> Result<()> {
+        self.finish(|engine| async move {
+            let held = engine.hold_workspace(&team_id, &name).await?;
+            held.version(number)?;
+            engine
+                .save_workspace(&held, |record| record.versions.retain(|v| v.number != number))
+                .await?;
+            Ok(blocking(move || disk::remove(&held.version_file(number))).await?)
+        })
+        .await
+    }
+
+    pub async fn restore_version(
+        self: &Arc<Self>,
+        team_id: String,
+        name: String,
+        number: u32,
+    ) -> Result<()> {
+        self.finish(|engine| async move {
+            let held = engine.hold_free_workspace(&team_id, &name).await?;
+            let copy = engine.copy_of(&held, Some(number)).await?;
+            held.replace_image(copy).await
+        })
+        .await
+    }
+}

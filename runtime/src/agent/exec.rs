@@ -1,0 +1,184 @@
+//! A program running in a sandbox.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use simmer_protocol::{Context, Exec, Exit, Frame, Program, Reply, Request, WindowSize};
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+
+use super::connection::{Connection, Reader, Writer};
+use super::{Agent, AgentError, PATIENCE, Result, unexpected, unix_ms, within};
+
+/// More frames than the buffers between a killed program and us can hold.
+const FRAMES_AFTER_TIMEOUT: u32 = 4096;
+
+#[derive(Debug, Clone)]
+pub struct Command {
+    pub program: Program,
+    pub context: Context,
+    pub terminal: Option<WindowSize>,
+    pub timeout: Option<Duration>,
+}
+
+impl Command {
+    pub fn new(program: Program, context: Context) -> Self {
+        Self { program, context, terminal: None, timeout: None }
+    }
+}
+
+/// Closing the channel closes standard input too.
+pub enum Input {
+    Data(Bytes),
+    Close,
+    Resize(WindowSize),
+}
+
+pub enum Event {
+    Stdout(Bytes),
+    Stderr(Bytes),
+    Exit(Exit),
+}
+
+enum Outgoing {
+    Feeding(Pin<Box<dyn Future<Output = Option<Writer>> + Send>>),
+    Finished(Option<Writer>),
+}
+
+/// Dropped before its exit, this ends the program and everything that it started.
+pub struct Running {
+    pub prestarted: bool,
+    handle: KillOnDrop,
+    reader: Option<Reader>,
+    outgoing: Outgoing,
+    era: u64,
+    deadline: Option<Instant>,
+    late_frames: u32,
+}
+
+#[derive(Clone)]
+pub struct Signaller {
+    agent: Arc<Agent>,
+    exec: u64,
+}
+
+struct KillOnDrop {
+    target: Signaller,
+    armed: bool,
+}
+
+impl Agent {
+    /// Returns once the program has started. Without `input` it reads end-of-file.
+    pub async fn exec(
+        self: &Arc<Self>,
+        command: Command,
+        input: Option<mpsc::Receiver<Input>>,
+    ) -> Result<Running> {
+        let Command { program, context, terminal, timeout } = command;
+        let (id, stdin) = (rand::random(), input.is_some());
+        let timeout_ms = timeout.map(|limit| limit.as_millis() as u64);
+        let exec = Exec { id, program, context, stdin, terminal, timeout_ms, unix_ms: unix_ms() };
+        let mut handle =
+            KillOnDrop { target: Signaller { agent: self.clone(), exec: id }, armed: true };
+        let started = within(PATIENCE, async {
+            let mut connection = self.open(&Request::Exec(exec)).await?;
+            match connection.reader.next().await? {
+                Some(Frame::Message(Reply::Started { prestarted })) => Ok((connection, prestarted)),
+                other => Err(unexpected(other)),
+            }
+        });
+        let (Connection { reader, writer, era }, prestarted) =
+            started.await.inspect_err(|_| handle.armed = false)?;
+        let outgoing = match input {
+            Some(input) => Outgoing::Feeding(Box::pin(feed(writer, input))),
+            None => Outgoing::Finished(Some(writer)),
+        };
+        let deadline = timeout.map(|limit| Instant::now() + limit);
+        let reader = Some(reader);
+        Ok(Running { prestarted, handle, reader, outgoing, era, deadline, late_frames: 0 })
+    }
+}
+
+async fn feed(mut writer: Writer, mut input: mpsc::Receiver<Input>) -> Option<Writer> {
+    while let Some(input) = input.recv().await {
+        match input {
+            Input::Data(data) => writer.data(&data).await,
+            Input::Close => writer.message(&Request::CloseStdin).await,
+            Input::Resize(size) => writer.message(&Request::Resize(size)).await,
+        }
+        .ok()?;
+    }
+    writer.message(&Request::CloseStdin).await.ok()?;
+    Some(writer)
+}
+
+impl Running {
+    /// Also passes input on, so it must be called for input to flow. Safe to cancel.
+    pub async fn next(&mut self) -> Result<Event> {
+        let frame = match self.deadline {
+            None => self.next_frame().await?,
+            Some(deadline) => {
+                let left = deadline.saturating_duration_since(Instant::now());
+                self.late_frames += u32::from(left.is_zero());
+                if self.late_frames > FRAMES_AFTER_TIMEOUT {
+                    return Err(AgentError::Lost("output went on after the timeout".into()));
+                }
+                within(left + PATIENCE, self.next_frame()).await?
+            }
+        };
+        match frame {
+            Some(Frame::Data(data)) => Ok(Event::Stdout(data)),
+            Some(Frame::Stderr(data)) => Ok(Event::Stderr(data)),
+            Some(Frame::Message(Reply::Exited(exit))) => {
+                self.detach();
+                let outgoing = std::mem::replace(&mut self.outgoing, Outgoing::Finished(None));
+                if let (Some(reader), Outgoing::Finished(Some(writer))) =
+                    (self.reader.take(), outgoing)
+                {
+                    self.handle.target.agent.keep(Connection { reader, writer, era: self.era });
+                }
+                Ok(Event::Exit(exit))
+            }
+            other => Err(unexpected(other)),
+        }
+    }
+
+    async fn next_frame(&mut self) -> Result<Option<Frame<Reply>>> {
+        let Some(reader) = &mut self.reader else { return Ok(None) };
+        if let Outgoing::Feeding(feeding) = &mut self.outgoing {
+            tokio::select! {
+                biased;
+                writer = feeding => self.outgoing = Outgoing::Finished(writer),
+                frame = reader.next() => return Ok(frame?),
+            }
+        }
+        Ok(reader.next().await?)
+    }
+
+    /// Lets the program go on after this is dropped.
+    pub fn detach(&mut self) {
+        self.handle.armed = false;
+    }
+
+    pub fn signaller(&self) -> Signaller {
+        self.handle.target.clone()
+    }
+}
+
+impl Signaller {
+    /// Goes by another connection, so that unread input cannot hold it up.
+    pub async fn signal(&self, signal: i32) -> Result<()> {
+        self.agent.tell(&Request::Signal { exec: self.exec, signal }).await
+    }
+}
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        if let (true, Ok(runtime)) = (self.armed, tokio::runtime::Handle::try_current()) {
+            let Signaller { agent, exec } = self.target.clone();
+            runtime.spawn(async move { agent.tell(&Request::Kill { exec }).await });
+        }
+    }
+}

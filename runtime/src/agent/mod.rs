@@ -1,0 +1,166 @@
+//! The host's side of the agent protocol.
+//!
+//! The agent is untrusted: every frame has a bound, and every wait a deadline.
+
+mod connection;
+mod exec;
+mod files;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use parking_lot::Mutex;
+use simmer_protocol::{Context, Failure, Frame, Prestart, Program, Renewal, Reply, Request};
+
+use self::connection::Connection;
+pub use self::connection::{Transport, connect_unix};
+pub use self::exec::{Command, Event, Input, Running, Signaller};
+pub use self::files::Download;
+
+/// How long an agent may take to answer, which a full disk or a spinning neighbour stretches.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// Importing large libraries takes minutes on a loaded host.
+const PRESTART_PATIENCE: Duration = Duration::from_secs(600);
+
+#[derive(Debug, thiserror::Error)]
+pub enum AgentError {
+    #[error("{}", .0.message)]
+    Refused(Failure),
+    #[error("the sandbox stopped answering: {0}")]
+    Lost(String),
+}
+
+impl From<std::io::Error> for AgentError {
+    fn from(error: std::io::Error) -> Self {
+        Self::Lost(error.to_string())
+    }
+}
+
+type Result<T> = std::result::Result<T, AgentError>;
+
+pub struct Agent {
+    socket: PathBuf,
+    transport: Transport,
+    idle: Mutex<Idle>,
+}
+
+#[derive(Default)]
+struct Idle {
+    connection: Option<Connection>,
+    /// Counts resets, so that a connection from before one is not kept.
+    era: u64,
+}
+
+pub(crate) fn hostname(id: &str) -> String {
+    format!("sandbox-{}", &id[..8])
+}
+
+pub fn unix_ms() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64
+}
+
+async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = |_| AgentError::Lost(format!("no answer in {limit:?}"));
+    tokio::time::timeout(limit, work).await.map_err(late)?
+}
+
+/// The error for a frame that is not the one expected.
+fn unexpected(frame: Option<Frame<Reply>>) -> AgentError {
+    match frame {
+        Some(Frame::Message(Reply::Failed(mut failure))) => {
+            failure.message.truncate(failure.message.floor_char_boundary(8192));
+            AgentError::Refused(failure)
+        }
+        Some(_) => AgentError::Lost("its answer made no sense".into()),
+        None => AgentError::Lost("the connection closed".into()),
+    }
+}
+
+impl Agent {
+    pub(crate) fn new(socket: PathBuf, transport: Transport) -> Arc<Self> {
+        Arc::new(Self { socket, transport, idle: Mutex::default() })
+    }
+
+    /// Sends a request on the open connection, or on a new one if that is in use.
+    async fn open(&self, request: &Request) -> Result<Connection> {
+        let (idle, era) = {
+            let mut idle = self.idle.lock();
+            (idle.connection.take(), idle.era)
+        };
+        let mut connection = match idle {
+            Some(connection) => connection,
+            None => Connection::open(&self.socket, self.transport, era).await?,
+        };
+        connection.writer.message(request).await?;
+        Ok(connection)
+    }
+
+    fn keep(&self, mut connection: Connection) {
+        connection.reader.shrink();
+        let mut idle = self.idle.lock();
+        if connection.era == idle.era {
+            idle.connection.get_or_insert(connection);
+        }
+    }
+
+    /// Forgets connections that a snapshot has broken.
+    pub(crate) fn reset(&self) {
+        let mut idle = self.idle.lock();
+        *idle = Idle { connection: None, era: idle.era + 1 };
+    }
+
+    /// Sends a request that has one reply.
+    pub async fn call(&self, request: &Request, limit: Duration) -> Result<Reply> {
+        within(limit, async {
+            let mut connection = self.open(request).await?;
+            match connection.reader.next().await? {
+                Some(Frame::Message(reply @ (Reply::Done | Reply::Usage { .. }))) => {
+                    self.keep(connection);
+                    Ok(reply)
+                }
+                other => Err(unexpected(other)),
+            }
+        })
+        .await
+    }
+
+    pub(crate) async fn tell(&self, request: &Request) -> Result<()> {
+        self.call(request, PATIENCE).await.map(drop)
+    }
+
+    /// `same_boot` keeps the boot id that the sandbox had when its memory was last restored.
+    pub(crate) async fn renew(&self, id: &str, same_boot: bool) -> Result<()> {
+        // Connecting first keeps its time out of the clock that we send.
+        if self.transport == Transport::Vsock {
+            self.tell(&Request::Ping).await?;
+        }
+        self.tell(&Request::Renew(Renewal {
+            hostname: hostname(id),
+            machine_id: id.replace('-', ""),
+            boot_id: if same_boot { id.into() } else { uuid::Uuid::new_v4().to_string() },
+            entropy: rand::random(),
+            unix_ms: unix_ms(),
+        }))
+        .await
+    }
+
+    pub(crate) async fn prestart(&self, prestart: &Prestart) -> Result<()> {
+        self.call(&Request::Prestart(prestart.clone()), PRESTART_PATIENCE).await.map(drop)
+    }
+
+    /// Runs a program only for the pages that it touches. One that the template lacks is skipped.
+    pub(crate) async fn rehearse(
+        self: &Arc<Self>,
+        program: Program,
+        context: &Context,
+    ) -> Result<()> {
+        let command = Command { timeout: Some(PATIENCE), ..Command::new(program, context.clone()) };
+        match self.exec(command, None).await {
+            Ok(mut running) => while !matches!(running.next().await?, Event::Exit(_)) {},
+            Err(AgentError::Refused(_)) => self.tell(&Request::Ping).await?,
+            Err(lost) => return Err(lost),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,262 @@
+//! Limits, freezing and killing, on pure v2 and on hybrid hosts.
+//!
+//! ```text
+//! simmer-<hash>/          one per data folder
+//!   <sandbox id>/         limits (on a hybrid host, a folder in each v1 controller instead)
+//!     run/                the processes; frozen and killed as one
+//! ```
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+use simmer_protocol::launch::Placement;
+
+use crate::Resources;
+
+const PERIOD_US: u32 = 100_000;
+
+/// The same cgroup in each hierarchy.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Cgroup {
+    unified: PathBuf,
+    legacy: Option<Legacy>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Legacy {
+    cpu: PathBuf,
+    memory: PathBuf,
+    pids: PathBuf,
+}
+
+/// Says which kind of hierarchy this host has, or why it will not do.
+pub fn check_cgroups() -> Result<&'static str> {
+    Ok(if Cgroup::of_host(None)?.legacy.is_some() { "hybrid" } else { "v2" })
+}
+
+fn write(folder: &Path, file: &str, value: impl ToString) -> Result<()> {
+    let path = folder.join(file);
+    let write = |mut file: fs::File| io::Write::write_all(&mut file, value.to_string().as_bytes());
+    fs::File::options()
+        .write(true)
+        .open(&path)
+        .and_then(write)
+        .with_context(|| format!("cannot write {path:?}"))
+}
+
+impl Cgroup {
+    /// Where a gateway's cgroups go: below `parent` in v2, and below its own in v1.
+    fn of_host(parent: Option<&Path>) -> Result<Self> {
+        let mounts = fs::read_to_string("/proc/self/mounts")?;
+        let own = fs::read_to_string("/proc/self/cgroup")?;
+        let mounts: Vec<Vec<&str>> = mounts.lines().map(|row| row.split(' ').collect()).collect();
+        let lists = |list: &str, name: &str| list.split(',').any(|item| item == name);
+        let root =
+            mounts.iter().find(|row| row[2] == "cgroup2").context("no cgroup2 is mounted")?;
+        let parent = parent.map_or(Path::new(""), |path| path.strip_prefix("/").unwrap_or(path));
+        let unified = Path::new(root[1]).join(parent);
+        let offered = fs::read_to_string(unified.join("cgroup.controllers"))
+            .with_context(|| format!("{unified:?} is not a cgroup"))?;
+        if ["cpu", "memory", "pids"].iter().all(|c| offered.split_whitespace().any(|o| o == *c)) {
+            return Ok(Self { unified, legacy: None });
+        }
+        let legacy = |name: &str| -> Result<PathBuf> {
+            let Some(mount) = mounts.iter().find(|row| row[2] == "cgroup" && lists(row[3], name))
+            else {
+                bail!("the {name} cgroup controller is not available");
+            };
+            let own = own.lines().find_map(|line| {
+                let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
+                lists(controllers, name).then(|| Path::new(mount[1]).join(path))
+            });
+            Ok(own.filter(|path| path.exists()).unwrap_or_else(|| mount[1].into()))
+        };
+        let legacy =
+            Legacy { cpu: legacy("cpu")?, memory: legacy("memory")?, pids: legacy("pids")? };
+        Ok(Self { unified, legacy: Some(legacy) })
+    }
+
+    /// The root of one data folder's cgroups.
+    pub fn open_root(data_dir: &Path, parent: Option<&Path>) -> Result<Self> {
+        let hash = xxhash_rust::xxh64::xxh64(data_dir.as_os_str().as_encoded_bytes(), 0);
+        let name = format!("simmer-{hash:016x}");
+        // The last gateway's sandboxes are still where it put them, whatever our settings say.
+        let note = data_dir.join("cgroups.json");
+        let earlier =
+            fs::read(&note).ok().and_then(|text| serde_json::from_slice::<Self>(&text).ok());
+        let root = match earlier.filter(|root| root.unified.ends_with(&name) && root.exists()) {
+            Some(root) => root,
+            None => {
+                let parent = Self::of_host(parent)?;
+                parent.delegate()?;
+                let root = parent.child(&name);
+                fs::write(&note, serde_json::to_vec(&root)?)?;
+                fs::write(data_dir.join("cgroup-name"), &name)?;
+                root
+            }
+        };
+        for folder in root.folders() {
+            fs::create_dir_all(folder).with_context(|| format!("cannot create {folder:?}"))?;
+        }
+        root.delegate()?;
+        Ok(root)
+    }
+
+    fn delegate(&self) -> Result<()> {
+        match self.legacy {
+            Some(_) => Ok(()),
+            None => write(&self.unified, "cgroup.subtree_control", "+cpu +memory +pids"),
+        }
+    }
+
+    pub fn child(&self, name: &str) -> Self {
+        let legacy = self.legacy.as_ref().map(|Legacy { cpu, memory, pids }| Legacy {
+            cpu: cpu.join(name),
+            memory: memory.join(name),
+            pids: pids.join(name),
+        });
+        Self { unified: self.unified.join(name), legacy }
+    }
+
+    pub fn children(&self) -> Vec<String> {
+        let entries = self.folders().flat_map(subfolders);
+        entries.filter_map(|path| Some(path.file_name()?.to_str()?.to_owned())).collect()
+    }
+
+    fn legacy_folders(&self) -> impl Iterator<Item = &Path> {
+        self.legacy.iter().flat_map(|legacy| [&*legacy.cpu, &*legacy.memory, &*legacy.pids])
+    }
+
+    fn folders(&self) -> impl Iterator<Item = &Path> {
+        self.legacy_folders().chain([&*self.unified])
+    }
+
+    fn exists(&self) -> bool {
+        self.unified.exists()
+    }
+
+    fn run(&self) -> PathBuf {
+        self.unified.join("run")
+    }
+
+    pub fn create(&self, limits: &Resources) -> Result<Placement> {
+        for folder in self.folders().chain([&*self.run()]) {
+            fs::create_dir(folder).with_context(|| format!("cannot create {folder:?}"))?;
+        }
+        let (bytes, quota) = (u64::from(limits.memory_mib) << 20, limits.vcpu * PERIOD_US);
+        // Swap, where there is any, may hold one more copy: that is what frees a paused sandbox.
+        let oom_counter = match &self.legacy {
+            Some(Legacy { cpu, memory, pids }) => {
+                write(cpu, "cpu.cfs_quota_us", quota)?;
+                write(pids, "pids.max", limits.pids)?;
+                write(memory, "memory.limit_in_bytes", bytes)?;
+                let _ = write(memory, "memory.memsw.limit_in_bytes", 2 * bytes);
+                memory.join("memory.oom_control")
+            }
+            None => {
+                write(&self.unified, "cpu.max", format!("{quota} {PERIOD_US}"))?;
+                write(&self.unified, "pids.max", limits.pids)?;
+                write(&self.unified, "memory.max", bytes)?;
+                let _ = write(&self.unified, "memory.swap.max", bytes);
+                self.unified.join("memory.events")
+            }
+        };
+        // The agent makes a cgroup per exec, and each of those has a process or is about to go.
+        write(&self.unified, "cgroup.max.descendants", limits.pids + 1024)?;
+        let legacy = self.legacy_folders().map(|folder| folder.join("tasks")).collect();
+        Ok(Placement { unified: self.run(), legacy, oom_counter })
+    }
+
+    /// A background cgroup gets the CPU only when nothing else wants it.
+    pub fn set_background(&self, background: bool) -> Result<()> {
+        let folder = self.legacy.as_ref().map_or(&self.unified, |legacy| &legacy.cpu);
+        write(folder, "cpu.idle", u8::from(background))
+    }
+
+    pub fn set_frozen(&self, frozen: bool) -> Result<()> {
+        write(&self.run(), "cgroup.freeze", u8::from(frozen))
+    }
+
+    fn has_line(&self, file: &str, line: &str) -> bool {
+        fs::read_to_string(self.run().join(file)).is_ok_and(|text| text.lines().any(|l| l == line))
+    }
+
+    /// Whether it has been told to freeze.
+    pub fn is_frozen(&self) -> bool {
+        self.has_line("cgroup.freeze", "1")
+    }
+
+    /// Whether every thread has come to rest since.
+    pub fn is_still(&self) -> bool {
+        self.has_line("cgroup.events", "frozen 1")
+    }
+
+    pub fn holds(&self, pid: i32) -> bool {
+        self.has_line("cgroup.procs", &pid.to_string())
+    }
+
+    /// Charges a kernel thread to the sandbox, outside the part that freezes.
+    pub fn charge(&self, pid: i32) -> Result<()> {
+        self.folders().try_for_each(|folder| write(folder, "cgroup.procs", pid))
+    }
+
+    /// Drops the page cache, and swaps out the rest if the host can.
+    pub fn reclaim(&self) {
+        // Both report an error when something had to stay, which is the usual case.
+        let _ = match &self.legacy {
+            Some(legacy) => write(&legacy.memory, "memory.force_empty", 0),
+            None => write(&self.unified, "memory.reclaim", "1T"),
+        };
+    }
+
+    /// Bytes in use, less page cache that the kernel can drop.
+    pub fn memory_used(&self) -> Option<u64> {
+        let (folder, usage, prefix) = match &self.legacy {
+            Some(legacy) => (&legacy.memory, "memory.usage_in_bytes", "total_"),
+            None => (&self.unified, "memory.current", ""),
+        };
+        let usage: u64 = fs::read_to_string(folder.join(usage)).ok()?.trim().parse().ok()?;
+        let stat = fs::read_to_string(folder.join("memory.stat")).ok()?;
+        let cached =
+            stat.lines().filter_map(|line| match line.strip_prefix(prefix)?.split_once(' ')? {
+                ("active_file" | "inactive_file", bytes) => bytes.parse::<u64>().ok(),
+                _ => None,
+            });
+        Some(usage.saturating_sub(cached.sum()))
+    }
+
+    pub fn kill(&self) {
+        // It fails only if the cgroup is gone.
+        let _ = write(&self.unified, "cgroup.kill", 1);
+    }
+
+    /// Fails with `ResourceBusy` while a process remains.
+    pub fn remove(&self) -> io::Result<()> {
+        self.folders().try_for_each(remove_tree)
+    }
+
+    pub fn remove_if_empty(&self) {
+        if self.children().is_empty() {
+            let _ = self.remove();
+        }
+    }
+}
+
+fn subfolders(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|e| e.path())
+}
+
+fn remove_tree(folder: &Path) -> io::Result<()> {
+    match fs::remove_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        Err(error) if error.kind() == ErrorKind::ResourceBusy => {
+            subfolders(folder).try_for_each(|child| remove_tree(&child))?;
+            fs::remove_dir(folder)
+        }
+        other => other,
+    }
+}

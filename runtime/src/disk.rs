@@ -1,0 +1,174 @@
+//! Sparse files: making, copying and checking disk and memory images.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::SeekFrom;
+use rustix::io::Errno;
+use xxhash_rust::xxh64::Xxh64;
+
+const BLOCK: usize = 4096;
+static ZEROS: [u8; BLOCK] = [0; BLOCK];
+
+/// Calls `visit` with the offset and bytes of each run of blocks that are not all zero.
+pub fn scan(file: &File, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
+    let mut buffer = vec![0; 64 * BLOCK];
+    let mut offset = 0;
+    loop {
+        offset = match rustix::fs::seek(file, SeekFrom::Data(offset)) {
+            Err(Errno::NXIO) => return Ok(()),
+            found => found? / BLOCK as u64 * BLOCK as u64,
+        };
+        let hole = rustix::fs::seek(file, SeekFrom::Hole(offset + 1)).unwrap_or(0);
+        let end = hole.max(offset + 1).next_multiple_of(BLOCK as u64).min(file.metadata()?.len());
+        while offset < end {
+            let length = buffer.len().min((end - offset) as usize);
+            file.read_exact_at(&mut buffer[..length], offset)?;
+            let mut rest = &buffer[..length];
+            while let Some(first) = rest.chunks(BLOCK).next() {
+                let is_zero = |block: &[u8]| block == &ZEROS[..block.len()];
+                let zero = is_zero(first);
+                let alike = rest.chunks(BLOCK).take_while(|block| is_zero(block) == zero);
+                let (run, after) = rest.split_at(alike.map(<[u8]>::len).sum());
+                if !zero {
+                    visit(offset, run)?;
+                }
+                offset += run.len() as u64;
+                rest = after;
+            }
+        }
+    }
+}
+
+pub fn create(path: &Path) -> Result<File> {
+    let mut options = File::options();
+    let file = options.read(true).write(true).create(true).truncate(true).mode(0o600).open(path);
+    file.with_context(|| format!("cannot create {path:?}"))
+}
+
+/// Shares blocks if the file system can, and otherwise copies only those that hold data.
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
+    let source = File::open(from).with_context(|| format!("cannot open {from:?}"))?;
+    let target = create(to)?;
+    if rustix::fs::ioctl_ficlone(&target, &source).is_ok() {
+        return Ok(());
+    }
+    target
+        .set_len(source.metadata()?.len())
+        .and_then(|()| scan(&source, |offset, data| target.write_all_at(data, offset)))
+        .with_context(|| format!("cannot copy {from:?}"))
+}
+
+/// Detects damage, not tampering. It does not depend on where the file has holes.
+pub fn checksum(path: &Path) -> Result<String> {
+    let file = File::open(path).with_context(|| format!("cannot open {path:?}"))?;
+    let mut hash = Xxh64::new(file.metadata()?.len());
+    scan(&file, |offset, data| {
+        for (offset, block) in (offset..).step_by(BLOCK).zip(data.chunks(BLOCK)) {
+            hash.update(&offset.to_le_bytes());
+            hash.update(block);
+        }
+        Ok(())
+    })
+    .with_context(|| format!("cannot read {path:?}"))?;
+    Ok(format!("{:016x}", hash.digest()))
+}
+
+pub fn allocated_bytes(path: &Path) -> u64 {
+    fs::metadata(path).map_or(0, |metadata| metadata.blocks() * 512)
+}
+
+/// Flushes a file, or a folder's entries.
+pub fn sync(path: &Path) -> Result<()> {
+    File::open(path)
+        .and_then(|file| file.sync_all())
+        .with_context(|| format!("cannot flush {path:?}"))
+}
+
+/// Moves a finished file or folder into place, durably.
+pub fn commit(draft: &Path, path: &Path) -> Result<()> {
+    sync(draft)?;
+    fs::rename(draft, path).with_context(|| format!("cannot create {path:?}"))?;
+    path.parent().map_or(Ok(()), sync)
+}
+
+/// Replaces a small file so that a crash leaves the old one or the new one.
+pub fn write_atomically(path: &Path, contents: &[u8]) -> Result<()> {
+    let draft = path.with_extension("draft");
+    create(&draft)?.write_all(contents).with_context(|| format!("cannot write {path:?}"))?;
+    commit(&draft, path)
+}
+
+/// Removes a file or a tree, if there is one.
+pub fn remove(path: &Path) -> Result<()> {
+    let removed = match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::IsADirectory => fs::remove_dir_all(path),
+        other => other,
+    };
+    match removed {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        other => other.with_context(|| format!("cannot remove {path:?}")),
+    }
+}
+
+/// Runs a host tool, and fails with what it printed.
+pub fn run(command: &mut Command) -> Result<String> {
+    let program = command.get_program().to_owned();
+    let output = command.output().with_context(|| format!("cannot run {program:?}"))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{program:?} failed: {}", complaint.trim());
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// Makes an ext4 image that is nearly all holes, holding a copy of `contents`.
+pub fn format(path: &Path, size_mib: u64, contents: Option<&Path>, extra: &[&str]) -> Result<()> {
+    create(path)?.set_len(size_mib << 20)?;
+    let mut mkfs = Command::new("mkfs.ext4");
+    mkfs.env("PATH", "/usr/sbin:/sbin:/usr/bin:/bin")
+        .args(["-q", "-F", "-T", "default", "-b", "4096", "-m", "0"])
+        .args(["-O", "sparse_super2,^resize_inode"])
+        .args(["-E", "lazy_itable_init=1,lazy_journal_init=1,num_backup_sb=0,nodiscard"])
+        .args(extra);
+    if let Some(contents) = contents {
+        mkfs.arg("-d").arg(contents);
+    }
+    run(mkfs.arg(path)).map(drop).context("cannot make a disk (is e2fsprogs installed?)")
+}
+
+/// An image that a sandbox will write to, and that must survive a power cut.
+pub fn format_journaled(path: &Path, size_mib: u32, contents: Option<&Path>) -> Result<()> {
+    let journal = format!("size={}", (size_mib / 64).clamp(4, 32));
+    format(path, size_mib.into(), contents, &["-J", &journal])
+}
+
+/// Whether an error comes down to a full disk. Other programs can only tell us in words.
+pub fn is_full(error: &anyhow::Error) -> bool {
+    let text = format!("{error:#}");
+    text.contains("No space left on device") || text.contains("Disk quota exceeded")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copies_and_checksums_see_content_and_not_holes() {
+        let folder = tempfile::tempdir().unwrap();
+        let [dense, sparse] = ["dense", "sparse"].map(|name| folder.path().join(name));
+        let mut content = vec![0; (4 << 20) + 5];
+        for at in [0, 4095, 4096, 300_000, (4 << 20) + 4] {
+            content[at] = 7;
+        }
+        fs::write(&dense, &content).unwrap();
+        copy(&dense, &sparse).unwrap();
+        assert_eq!(fs::read(&sparse).unwrap(), content);
+        assert_eq!(checksum(&dense).unwrap(), checksum(&sparse).unwrap());
+
+        File::options().write(true).open(&sparse).unwrap().write_all_at(&[1], 2 << 20).unwrap();
+        assert_ne!(checksum(&dense).unwrap(), checksum(&sparse).unwrap());
+    }
+}

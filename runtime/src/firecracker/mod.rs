@@ -1,0 +1,188 @@
+//! Sandboxes that are Firecracker microVMs, restored from their template's snapshot.
+
+mod api;
+mod jail;
+mod kernel;
+mod pages;
+mod support;
+mod template;
+mod vm;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use futures_util::TryFutureExt;
+use tokio::sync::OnceCell;
+
+pub use self::support::{Settings, Tools, check_hardware};
+use self::vm::Vm;
+use crate::saved::{self, Damaged, MANIFEST, MEMORY, Manifest, SHARED_MEMORY, STATE};
+use crate::{Backend, Host, Image, Machine, Phases, Process, Start, Started, blocking, disk};
+
+pub struct Firecracker {
+    host: Arc<Host>,
+    tools: Arc<Tools>,
+    /// The folder with the unpacked kernel and its initramfs.
+    boot_files: OnceCell<crate::Scratch>,
+}
+
+impl Firecracker {
+    pub fn new(host: Arc<Host>, tools: Tools) -> Self {
+        Self { host, tools: Arc::new(tools), boot_files: OnceCell::new() }
+    }
+
+    async fn boot_files(&self) -> Result<PathBuf> {
+        let (tools, folder) = (self.tools.clone(), self.host.scratch());
+        let unpack = || blocking(move || kernel::unpack(&tools, &folder).map(|()| folder));
+        Ok(self.boot_files.get_or_try_init(unpack).await?.to_path_buf())
+    }
+
+    /// Boots the disk in the sandbox's folder.
+    async fn boot(&self, id: &str, image: &Image) -> Result<Vm> {
+        let boot_files = self.boot_files().await?;
+        let dir = self.host.dir(id);
+        blocking(move || {
+            [MANIFEST, MEMORY, SHARED_MEMORY]
+                .iter()
+                .try_for_each(|name| disk::remove(&dir.join(name)))?;
+            disk::sync(&dir)
+        })
+        .await?;
+        let vm = Vm::launch(self, id, image, Start::Again, Some(boot_files)).await?;
+        match vm.boot(&image.resources).await {
+            Ok(()) => Ok(vm),
+            Err(error) => Err(vm.abandon(error).await),
+        }
+    }
+
+    async fn clone_template(&self, id: &str, image: &Image, how: Start, from: &Path) -> Result<Vm> {
+        let mut phases = Phases::new(&image.name);
+        let (dir, snapshot) = (self.host.dir(id), from.to_owned());
+        blocking(move || {
+            fs::create_dir(&dir).context("cannot create the sandbox's folder")?;
+            saved::clone_files(&snapshot, &dir)
+        })
+        .await?;
+        phases.finish("disk");
+        let vm = Vm::launch(self, id, image, how, None).await?;
+        let restore = async {
+            vm.load().await?;
+            if how == Start::Refill {
+                vm.preload(from).await?;
+            }
+            phases.finish("launch");
+            vm.go_on().await?;
+            phases.finish("agent");
+            Ok(())
+        };
+        match restore.await {
+            Ok(()) => Ok(vm),
+            Err(error) => Err(vm.abandon(error).await),
+        }
+    }
+
+    /// Restores the memory that the sandbox's folder holds, if it holds any.
+    async fn wake(&self, id: &str, image: &Image) -> Result<Woken> {
+        let dir = self.host.dir(id);
+        let Some(manifest) = Manifest::read(&dir)? else { return Ok(Woken::NothingSaved) };
+        if manifest.fingerprint.as_ref() != Some(&self.tools.fingerprint) {
+            return Ok(Woken::Incompatible);
+        }
+        // Reading the memory to check it also brings it into the page cache.
+        let check = blocking(move || manifest.check(&dir));
+        let (checked, vm) = tokio::join!(check, Vm::launch(self, id, image, Start::Again, None));
+        let vm = match (vm, checked) {
+            (Ok(vm), Ok(())) => vm,
+            (Ok(vm), Err(error)) => return Err(vm.abandon(error).await),
+            (Err(error), checked) => return Err(checked.err().unwrap_or(error)),
+        };
+        match vm.load().and_then(|()| vm.go_on()).await {
+            Ok(()) => Ok(Woken::Running(Box::new(vm))),
+            Err(error) => Err(vm.abandon(error).await),
+        }
+    }
+
+    async fn start_again(&self, id: &str, image: &Image) -> Result<Started> {
+        let warning = match self.wake(id, image).await {
+            Ok(Woken::Running(vm)) => {
+                return Ok(Started {
+                    machine: Arc::new(*vm),
+                    memory_preserved: true,
+                    warning: None,
+                });
+            }
+            Ok(Woken::NothingSaved) => None,
+            Ok(Woken::Incompatible) => {
+                Some("its memory was saved under another Firecracker, CPU or host kernel".into())
+            }
+            Err(error) if error.is::<Damaged>() => {
+                self.host.clear(id).await?;
+                let kept = set_aside(&self.host.dir(id))?;
+                Some(format!("{error}; it is kept in the sandbox's folder as {kept}"))
+            }
+            Err(error) => return Err(error),
+        };
+        let machine = Arc::new(self.boot(id, image).await?);
+        Ok(Started { machine, memory_preserved: false, warning })
+    }
+}
+
+enum Woken {
+    Running(Box<Vm>),
+    NothingSaved,
+    Incompatible,
+}
+
+fn set_aside(dir: &Path) -> Result<String> {
+    let name = format!("damaged-{}", crate::agent::unix_ms());
+    fs::create_dir(dir.join(&name))?;
+    for file in [MEMORY, STATE, MANIFEST].iter().filter(|file| dir.join(file).exists()) {
+        fs::rename(dir.join(file), dir.join(&name).join(file))?;
+    }
+    Ok(name)
+}
+
+#[async_trait]
+impl Backend for Firecracker {
+    fn name(&self) -> &'static str {
+        "firecracker"
+    }
+
+    fn saves_memory(&self) -> bool {
+        true
+    }
+
+    fn shares_host_files(&self) -> bool {
+        false
+    }
+
+    fn host(&self) -> &Arc<Host> {
+        &self.host
+    }
+
+    async fn prepare(&self, image: &Image) -> Result<()> {
+        template::prepare(self, image).await
+    }
+
+    async fn start(&self, id: &str, image: &Image, how: Start) -> Result<Started> {
+        if how == Start::Again {
+            return self.start_again(id, image).await;
+        }
+        let vm = self.clone_template(id, image, how, &template::snapshot_dir(self, image)).await?;
+        Ok(Started { machine: Arc::new(vm), memory_preserved: false, warning: None })
+    }
+
+    async fn adopt(&self, id: &str) -> Result<Option<Arc<dyn Machine>>> {
+        let Some(process) = Process::adopt(&self.host, id) else { return Ok(None) };
+        // With a manifest, it has not run since it was saved, and the saved copy will do.
+        if process.dir.join(MANIFEST).exists() {
+            return Ok(None);
+        }
+        let vm = Vm::new(process, &self.tools);
+        vm.recover().await?;
+        Ok(Some(Arc::new(vm)))
+    }
+}

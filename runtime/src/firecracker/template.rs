@@ -1,0 +1,128 @@
+//! A template's base drive and snapshot.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use simmer_protocol::{Language, Prestart, Program};
+
+use super::{Firecracker, pages};
+use crate::helper::agent_version;
+use crate::saved::{self, Manifest};
+use crate::{Image, Machine, Start, blocking, disk};
+
+/// Built once for a version and never again, because saved memory caches its blocks.
+pub fn base_drive(image: &Image) -> PathBuf {
+    image.dir.join("firecracker/base.ext4")
+}
+
+/// Named after the settings that are baked into it.
+pub fn snapshot_dir(backend: &Firecracker, image: &Image) -> PathBuf {
+    let settings = (&image.resources, in_snapshot(&image.prestart), &backend.tools.kernel);
+    let hash = xxhash_rust::xxh64::xxh64(&serde_json::to_vec(&settings).unwrap_or_default(), 0);
+    image.dir.join(format!("firecracker/{hash:016x}"))
+}
+
+/// Node cannot be made to reseed its generators, so each clone starts its own.
+fn in_snapshot(prestart: &Prestart) -> Prestart {
+    let mut prestart = prestart.clone();
+    prestart.languages.retain(|language| *language == Language::Python);
+    prestart
+}
+
+pub async fn prepare(backend: &Firecracker, image: &Image) -> Result<()> {
+    let [root] = &image.layers[..] else { bail!("the template needs the namespace backend") };
+    let (base, root) = (base_drive(image), root.lowers[0].clone());
+    if !base.exists() {
+        let draft = backend.host.scratch();
+        blocking(move || build_base(&root, &draft, &base)).await?;
+    }
+    let target = snapshot_dir(backend, image);
+    let existing = target.clone();
+    let fits = |manifest: Manifest| {
+        manifest.fingerprint.as_ref() == Some(&backend.tools.fingerprint)
+            && manifest.agent.as_deref() == Some(agent_version())
+    };
+    if blocking(move || saved::verify(&existing)).await.is_ok_and(fits) {
+        return Ok(());
+    }
+    tracing::info!(template = image.name, "booting the template to snapshot it");
+    let draft = backend.host.scratch();
+    fs::create_dir(&*draft)?;
+    in_new_sandbox(backend, |id| take_snapshot(backend, id, image, &draft)).await?;
+    in_new_sandbox(backend, |id| record_pages(backend, id, image, &draft)).await?;
+    blocking(move || {
+        // Clones of older snapshots hold their own links to the files that they use.
+        let folders = fs::read_dir(target.parent().context("no parent")?)?.flatten();
+        folders
+            .map(|e| e.path())
+            .filter(|path| path.is_dir())
+            .try_for_each(|old| disk::remove(&old))?;
+        disk::commit(&draft, &target)
+    })
+    .await
+}
+
+async fn in_new_sandbox<F: Future<Output = Result<()>>>(
+    backend: &Firecracker,
+    work: impl FnOnce(String) -> F,
+) -> Result<()> {
+    let id = uuid::Uuid::new_v4().to_string();
+    let done = work(id.clone()).await;
+    done.and(backend.host.destroy(&id).await)
+}
+
+fn build_base(root: &Path, draft: &Path, base: &Path) -> Result<()> {
+    let (mut bytes, mut inodes, mut folders) = (0, 0, vec![root.to_owned()]);
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(folder)? {
+            let (path, metadata) = entry.and_then(|entry| Ok((entry.path(), entry.metadata()?)))?;
+            bytes += metadata.size().next_multiple_of(4096) + 1024;
+            inodes += 1;
+            if metadata.is_dir() {
+                folders.push(path);
+            }
+        }
+    }
+    let (size_mib, inodes) = ((bytes >> 20) * 5 / 4 + 64, (inodes + 1024).to_string());
+    disk::format(draft, size_mib, Some(root), &["-O", "^has_journal", "-N", &inodes])?;
+    fs::set_permissions(draft, fs::Permissions::from_mode(0o444))?;
+    fs::create_dir_all(base.parent().context("no parent")?)?;
+    disk::commit(draft, base)
+}
+
+fn trial(language: Language) -> Program {
+    Program::Code { language, code: "1".into() }
+}
+
+async fn take_snapshot(backend: &Firecracker, id: String, image: &Image, to: &Path) -> Result<()> {
+    let (host, name, disk_mib) = (backend.host.clone(), id.clone(), image.resources.disk_mib);
+    blocking(move || host.create(&name, disk_mib)).await?;
+    let vm = backend.boot(&id, image).await?;
+    let take = async {
+        // What these read stays in the guest's page cache, and so is shared by every clone.
+        let Prestart { context, languages, .. } = &image.prestart;
+        for program in languages.iter().copied().map(trial).chain([Program::Shell(":".into())]) {
+            vm.agent().rehearse(program, context).await?;
+        }
+        vm.agent().prestart(&in_snapshot(&image.prestart)).await?;
+        vm.flush().await?;
+        vm.snapshot(to).await?;
+        let manifest = Manifest::read(to)?.context("no manifest")?;
+        Manifest { agent: Some(agent_version().into()), ..manifest }.seal(to, &[])
+    };
+    take.await.and(vm.process().stop().await)
+}
+
+async fn record_pages(backend: &Firecracker, id: String, image: &Image, of: &Path) -> Result<()> {
+    let vm = backend.clone_template(&id, image, Start::Cold, of).await?;
+    let record = async {
+        let Prestart { context, languages, .. } = in_snapshot(&image.prestart);
+        for program in languages.into_iter().map(trial).chain([Program::Shell("echo".into())]) {
+            vm.agent().rehearse(program, &context).await?;
+        }
+        pages::record(vm.process().note.lock().pid, of)
+    };
+    record.await.and(vm.process().stop().await)
+}

@@ -1,0 +1,116 @@
+//! One microVM: starting it, and its side of the [`Machine`] contract.
+//!
+//! "Stopped in memory" freezes the VMM's cgroup. Firecracker's own pause is used only around a
+//! snapshot, because in 1.16.1 a plain pause and resume leaves vsock hanging.
+
+mod save;
+mod start;
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use serde_json::json;
+use simmer_protocol::{Prestart, Request};
+
+use super::Tools;
+use super::api::Api;
+use super::jail::{API_SOCKET, Jail, VSOCK};
+use crate::agent::{Agent, Transport};
+use crate::saved::{self, WORKSPACE};
+use crate::{Machine, Process, blocking, disk};
+
+/// A guest that takes longer to flush is saved as a power cut would leave it.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(20);
+
+pub struct Vm {
+    process: Process,
+    agent: Arc<Agent>,
+    api: Api,
+    jail: Jail,
+    fingerprint: String,
+    /// The first of what the VMM and the guest's console have printed.
+    log: Option<File>,
+}
+
+impl Vm {
+    pub fn new(process: Process, tools: &Tools) -> Self {
+        let jail = Jail::at(&process.dir, &process.id, tools, process.note.lock().id_base);
+        Self {
+            agent: Agent::new(jail.root.join(VSOCK), Transport::Vsock),
+            api: Api(jail.root.join(API_SOCKET)),
+            fingerprint: tools.fingerprint.clone(),
+            log: None,
+            jail,
+            process,
+        }
+    }
+
+    /// Has the guest write out its caches, unless it is frozen: it did so before that.
+    async fn flush_guest(&self) {
+        if !self.process.is_frozen()
+            && let Err(error) = self.agent.call(&Request::Sync, FLUSH_PATIENCE).await
+        {
+            tracing::warn!(sandbox = self.process.id, %error, "the guest did not flush its disks");
+        }
+    }
+}
+
+#[async_trait]
+impl Machine for Vm {
+    fn agent(&self) -> &Arc<Agent> {
+        &self.agent
+    }
+
+    fn process(&self) -> &Process {
+        &self.process
+    }
+
+    async fn warm(&self, prestart: &Prestart) -> Result<()> {
+        Ok(self.agent.prestart(prestart).await?)
+    }
+
+    async fn make_durable(&self) -> Result<()> {
+        let dir = self.process.dir.clone();
+        blocking(move || saved::sync_disks(&dir)).await
+    }
+
+    async fn attach_workspace(&self, image: &Path) -> Result<()> {
+        let own = self.process.dir.join(WORKSPACE);
+        fs::hard_link(image, &own)?;
+        self.jail.give(&own, WORKSPACE)?;
+        let swap = json!({"drive_id": WORKSPACE, "path_on_host": WORKSPACE});
+        self.api.patch(&format!("/drives/{WORKSPACE}"), swap).await?;
+        Ok(self.agent.tell(&Request::MountWorkspace).await?)
+    }
+
+    async fn flush(&self) -> Result<()> {
+        self.flush_guest().await;
+        self.make_durable().await
+    }
+
+    async fn hibernate(&self) -> Result<()> {
+        self.flush_guest().await;
+        self.process.with_frozen(false, self.save_in_place()).await?;
+        self.process.stop().await
+    }
+
+    async fn snapshot(&self, to: &Path) -> Result<()> {
+        // The snapshot's disk must do alone on a host that cannot restore its memory.
+        self.flush_guest().await;
+        self.process.with_frozen(false, self.save_copy(to)).await
+    }
+
+    async fn copy_workspace(&self, to: &Path) -> Result<()> {
+        self.flush_guest().await;
+        let (from, to) = (self.process.dir.join(WORKSPACE), to.to_owned());
+        let copy = async {
+            self.process.until_still().await?;
+            blocking(move || disk::copy(&from, &to)).await
+        };
+        self.process.with_frozen(true, copy).await
+    }
+}

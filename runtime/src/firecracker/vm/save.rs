@@ -1,0 +1,107 @@
+//! Writing a microVM's memory to disk.
+//!
+//! The sandbox's memory file plus the pages that KVM has marked dirty always equal the guest's
+//! memory. A save merges those pages into the file in place, so it writes only what changed.
+//! That is safe because the file has no manifest, and so no worth, while the guest runs.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+use firecracker_rs_sdk::models::{VM_STATE_PAUSED, VM_STATE_RESUMED};
+use serde_json::json;
+
+use super::Vm;
+use crate::saved::{self, DISK, MEMORY, Manifest, SHARED_MEMORY, STATE, WORKSPACE};
+use crate::{blocking, disk};
+
+/// Exists while a save is unfinished. After one that failed, the dirty marks cannot be trusted.
+const UNFINISHED: &str = "memory.unfinished";
+
+impl Vm {
+    fn manifest(&self) -> Manifest {
+        Manifest { fingerprint: Some(self.fingerprint.clone()), ..Manifest::default() }
+    }
+
+    /// Leaves the guest paused with its folder complete, or else running.
+    pub(super) async fn save_in_place(&self) -> Result<()> {
+        let (dir, manifest) = (self.process.dir.clone(), self.manifest());
+        let save = async {
+            self.save_memory().await?;
+            blocking(move || {
+                saved::sync_disks(&dir)?;
+                manifest.seal(&dir, &[STATE, MEMORY])
+            })
+            .await
+        };
+        match save.await {
+            Ok(()) => Ok(()),
+            Err(error) => self.recover().await.and(Err(error)),
+        }
+    }
+
+    pub(super) async fn save_copy(&self, to: &Path) -> Result<()> {
+        let copy = |names: &'static [&str]| {
+            let (from, to) = (self.process.dir.clone(), to.to_owned());
+            blocking(move || saved::copy_files(&from, &to, names))
+        };
+        let while_paused = async {
+            self.save_memory().await?;
+            copy(&[DISK, WORKSPACE]).await
+        };
+        while_paused.await.and(self.recover().await)?;
+        copy(&[STATE, MEMORY]).await?;
+        let (to, manifest) = (to.to_owned(), self.manifest());
+        blocking(move || saved::seal_snapshot(&to, manifest)).await
+    }
+
+    async fn save_memory(&self) -> Result<()> {
+        let (dir, jail, draft) =
+            (self.process.dir.clone(), self.jail.clone(), self.process.host.scratch());
+        let whole = blocking(move || {
+            if !dir.join(MEMORY).exists() && dir.join(SHARED_MEMORY).exists() {
+                disk::copy(&dir.join(SHARED_MEMORY), &draft)?;
+                fs::rename(&*draft, dir.join(MEMORY))?;
+            }
+            disk::remove(&dir.join(SHARED_MEMORY))?;
+            jail.give(&dir.join(MEMORY), MEMORY)?;
+            let whole = dir.join(UNFINISHED).exists();
+            disk::create(&dir.join(UNFINISHED))?;
+            Ok(whole)
+        })
+        .await?;
+        self.api.patch("/vm", VM_STATE_PAUSED).await?;
+        let before = self.bytes_written();
+        self.write_snapshot(if whole { "Full" } else { "Diff" }, STATE).await?;
+        let written_bytes = self.bytes_written().saturating_sub(before);
+        tracing::info!(sandbox = self.process.id, written_bytes, "saved memory");
+        disk::remove(&self.process.dir.join(UNFINISHED))
+    }
+
+    async fn write_snapshot(&self, kind: &str, state: &str) -> Result<()> {
+        self.agent.reset();
+        let request =
+            json!({"snapshot_type": kind, "snapshot_path": state, "mem_file_path": MEMORY});
+        self.api.put("/snapshot/create", request).await
+    }
+
+    fn bytes_written(&self) -> u64 {
+        let io = fs::read_to_string(format!("/proc/{}/io", self.process.note.lock().pid));
+        let count = |io: String| io.lines().find_map(|l| l.strip_prefix("wchar: ")?.parse().ok());
+        io.ok().and_then(count).unwrap_or(0)
+    }
+
+    /// Sets the guest running again, wherever a save or a start left it paused.
+    pub async fn recover(&self) -> Result<()> {
+        if self.process.is_frozen() || !self.api.is_paused().await? {
+            return Ok(());
+        }
+        self.forget_saved().await?;
+        // After a resume, vsock waits for the guest to acknowledge the reset that a snapshot
+        // sends. This one sends it, then fails on its path before it has touched the memory.
+        let _ = self.write_snapshot("Diff", "/").await;
+        self.api.patch("/vm", VM_STATE_RESUMED).await?;
+        self.reach_agent(1).await?;
+        Ok(self.agent.renew(&self.process.id, true).await?)
+    }
+}

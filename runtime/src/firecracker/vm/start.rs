@@ -1,0 +1,218 @@
+//! Starting a VMM, and booting or restoring its guest.
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use firecracker_rs_sdk::models::{BootSource, MachineConfiguration, VM_STATE_RESUMED, Vsock};
+use rustix::fs::{MemfdFlags, SealFlags};
+use serde_json::json;
+use simmer_protocol::Request;
+use simmer_protocol::launch::Job;
+
+use super::Vm;
+use crate::firecracker::jail::{BASE, Jail, LOADED, VSOCK};
+use crate::firecracker::kernel::{INITRAMFS, KERNEL};
+use crate::firecracker::{Firecracker, pages, template};
+use crate::saved::{DISK, MANIFEST, MEMORY, SHARED_MEMORY, STATE, WORKSPACE};
+use crate::{Image, Process, Resources, Start, blocking, disk};
+
+/// The watchdogs are off because a frozen guest sees its clock leap. Huge pages would make
+/// every first touch, and so every snapshot, 512 times as large.
+const BOOT_ARGS: &str = "console=ttyS0 quiet loglevel=1 reboot=k panic=1 pci=off nowatchdog \
+    rcupdate.rcu_cpu_stall_suppress=1 transparent_hugepage=never i8042.noaux i8042.nomux \
+    i8042.nopnp i8042.dumbkbd audit=0 cryptomgr.notests";
+
+/// What a VMM may use beyond its guest's memory.
+const VMM_MEMORY_MIB: u32 = 128;
+const LOG_BYTES: usize = 32 << 10;
+const START_PATIENCE: Duration = Duration::from_secs(120);
+
+/// A file that cannot grow bounds what a guest prints, and needs no reader.
+fn bounded_log() -> Result<File> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let log = File::from(rustix::fs::memfd_create("firecracker", flags)?);
+    log.set_len(LOG_BYTES as u64)?;
+    rustix::fs::fcntl_add_seals(&log, SealFlags::GROW)?;
+    Ok(log)
+}
+
+fn furnish(jail: &Jail, dir: &Path, base: &Path, boot_files: Option<&Path>) -> Result<()> {
+    fs::create_dir_all(&jail.root)?;
+    jail.share(base, BASE)?;
+    jail.give(&dir.join(DISK), DISK)?;
+    jail.give(&dir.join(STATE), STATE)?;
+    match dir.join(WORKSPACE) {
+        workspace if workspace.exists() => jail.give(&workspace, WORKSPACE)?,
+        _ => jail.give_placeholder(WORKSPACE)?,
+    }
+    match boot_files {
+        Some(files) => [KERNEL, INITRAMFS].iter().try_for_each(|f| jail.share(&files.join(f), f)),
+        None if dir.join(MEMORY).exists() => jail.give(&dir.join(MEMORY), LOADED),
+        None => jail.share(&dir.join(SHARED_MEMORY), LOADED),
+    }
+}
+
+impl Vm {
+    /// Starts a VMM with no guest yet, in a jail that holds `boot_files` or else saved memory.
+    pub async fn launch(
+        backend: &Firecracker,
+        id: &str,
+        image: &Image,
+        how: Start,
+        boot_files: Option<PathBuf>,
+    ) -> Result<Self> {
+        let (host, tools, name) = (backend.host.clone(), backend.tools.clone(), id.to_owned());
+        let (guest, base) = (image.resources, template::base_drive(image));
+        let limits =
+            Resources { memory_mib: guest.memory_mib + VMM_MEMORY_MIB, pids: 128, ..guest };
+        let (uid, cgroup, argv) = blocking(move || {
+            let (uid, cgroup) = host.reserve(&name, &limits, how)?;
+            let dir = host.dir(&name);
+            let jail = Jail::at(&dir, &name, &tools, uid);
+            furnish(&jail, &dir, &base, boot_files.as_deref())?;
+            Ok((uid, cgroup, jail.command(&dir, &name, &tools)?))
+        })
+        .await?;
+        let log = bounded_log()?;
+        let path = format!("/proc/{}/fd/{}", std::process::id(), log.as_raw_fd());
+        let job = Job::Confine { cgroup, argv, log: path.into() };
+        let process = Process::launch(&backend.host, id, uid, job).await?;
+        let vm = Self { log: Some(log), ..Self::new(process, &backend.tools) };
+        match vm.wait_for("the VMM", 1, || vm.api.is_listening()).await {
+            Ok(()) => Ok(vm),
+            Err(error) => Err(vm.abandon(error).await),
+        }
+    }
+
+    async fn wait_for<F: Future<Output = bool>>(
+        &self,
+        what: &str,
+        step_ms: u64,
+        is_up: impl Fn() -> F,
+    ) -> Result<()> {
+        let deadline = tokio::time::Instant::now() + START_PATIENCE;
+        while !is_up().await {
+            if self.process.has_ended() || tokio::time::Instant::now() > deadline {
+                bail!("{what} did not come up");
+            }
+            tokio::time::sleep(Duration::from_millis(step_ms)).await;
+        }
+        Ok(())
+    }
+
+    /// Stops a VM that failed to start, and adds its last words to the cause.
+    pub async fn abandon(&self, cause: anyhow::Error) -> anyhow::Error {
+        let mut log = vec![0; LOG_BYTES];
+        let _ = self.log.as_ref().map(|file| file.read_at(&mut log, 0));
+        let log = String::from_utf8_lossy(&log);
+        let log = log.trim_end_matches('\0').trim();
+        let cause = match log.is_empty() || cause.is::<crate::saved::Damaged>() {
+            true => cause,
+            false => {
+                cause.context(format!("it printed {:?}", &log[..log.floor_char_boundary(2000)]))
+            }
+        };
+        self.process.abandon(cause).await
+    }
+
+    pub async fn boot(&self, resources: &Resources) -> Result<()> {
+        let machine = MachineConfiguration {
+            vcpu_count: resources.vcpu as isize,
+            mem_size_mib: resources.memory_mib as isize,
+            track_dirty_pages: Some(true),
+            cpu_template: None,
+            smt: None,
+            huge_pages: None,
+        };
+        self.api.put("/machine-config", machine).await?;
+        let source = BootSource {
+            kernel_image_path: KERNEL.into(),
+            initrd_path: Some(INITRAMFS.into()),
+            boot_args: Some(format!("{BOOT_ARGS} SIMMER_PIDS={}", resources.pids)),
+        };
+        self.api.put("/boot-source", source).await?;
+        for name in [BASE, DISK, WORKSPACE] {
+            // Only `Writeback`, which the SDK's model misspells, passes a guest's flush on.
+            let drive = json!({
+                "drive_id": name,
+                "path_on_host": name,
+                "is_root_device": false,
+                "is_read_only": name == BASE,
+                "cache_type": "Writeback",
+            });
+            self.api.put(&format!("/drives/{name}"), drive).await?;
+        }
+        self.api
+            .put("/vsock", Vsock { guest_cid: 3, uds_path: VSOCK.into(), vsock_id: None })
+            .await?;
+        self.api.put("/actions", json!({"action_type": "InstanceStart"})).await?;
+        self.charge_timer_thread();
+        self.reach_agent(10).await?;
+        self.agent.renew(&self.process.id, false).await?;
+        if self.process.dir.join(WORKSPACE).exists() {
+            self.agent.tell(&Request::MountWorkspace).await?;
+        }
+        self.process.announce().await
+    }
+
+    /// Loads saved memory, and leaves the guest paused.
+    pub async fn load(&self) -> Result<()> {
+        let snapshot = json!({
+            "snapshot_path": STATE,
+            "mem_backend": {"backend_type": "File", "backend_path": LOADED},
+            "track_dirty_pages": true,
+        });
+        self.api.put("/snapshot/load", snapshot).await?;
+        self.charge_timer_thread();
+        Ok(())
+    }
+
+    pub async fn preload(&self, snapshot: &Path) -> Result<()> {
+        let (pid, snapshot) = (self.process.note.lock().pid, snapshot.to_owned());
+        blocking(move || pages::preload(pid, &snapshot)).await
+    }
+
+    /// Lets a loaded guest run, with a new clock, entropy and identity.
+    pub async fn go_on(&self) -> Result<()> {
+        self.process.announce().await?;
+        self.forget_saved().await?;
+        self.api.patch("/vm", VM_STATE_RESUMED).await?;
+        self.reach_agent(1).await?;
+        Ok(self.agent.renew(&self.process.id, true).await?)
+    }
+
+    /// Once the guest runs, its disk no longer fits the saved memory.
+    pub(super) async fn forget_saved(&self) -> Result<()> {
+        let dir = self.process.dir.clone();
+        if !dir.join(MANIFEST).exists() {
+            return Ok(());
+        }
+        blocking(move || disk::remove(&dir.join(MANIFEST)).and_then(|()| disk::sync(&dir))).await
+    }
+
+    pub(super) async fn reach_agent(&self, step_ms: u64) -> Result<()> {
+        // A connection made before the guest has handled its vsock reset can go unanswered.
+        let answers =
+            || async { self.agent.call(&Request::Ping, Duration::from_secs(3)).await.is_ok() };
+        self.wait_for("the guest", step_ms, answers).await
+    }
+
+    /// KVM emulates the guest's timer chip in a kernel thread, outside the VMM's cgroup.
+    fn charge_timer_thread(&self) {
+        let (cgroup, pid) = (self.process.cgroup.clone(), self.process.note.lock().pid);
+        // Moving a thread waits for an RCU grace period, so nothing waits for this.
+        tokio::task::spawn_blocking(move || {
+            let threads = fs::read_to_string("/proc/2/task/2/children").unwrap_or_default();
+            let name = format!("kvm-pit/{pid}\n");
+            let is_timer = |thread: &&str| {
+                fs::read_to_string(format!("/proc/{thread}/comm")).is_ok_and(|comm| comm == name)
+            };
+            let timer = threads.split_whitespace().rev().find(is_timer)?;
+            cgroup.charge(timer.parse().ok()?).ok()
+        });
+    }
+}

@@ -1,0 +1,54 @@
+//! Running the agent binary as a helper on the host.
+
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, anyhow};
+use simmer_protocol::launch::{Job, Report};
+
+pub const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/simmer-agent"));
+
+pub fn agent_version() -> &'static str {
+    static VERSION: std::sync::LazyLock<String> =
+        std::sync::LazyLock::new(|| format!("{:016x}", xxhash_rust::xxh64::xxh64(AGENT, 0)));
+    &VERSION
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    /// Set even after a failure, since the child must still be reaped.
+    pub pid: Option<i32>,
+    pub device: Option<PathBuf>,
+    pub failure: Option<anyhow::Error>,
+}
+
+/// Blocks until the helper, and any sandbox that it starts, has finished setting up.
+pub fn run(agent: &Path, job: &Job) -> Result<Outcome> {
+    let mut helper = Command::new(agent);
+    std::os::unix::process::CommandExt::arg0(&mut helper, "simmer-agent");
+    // A process group of its own, so that Ctrl-C does not cut a start short.
+    std::os::unix::process::CommandExt::process_group(&mut helper, 0);
+    let mut helper = (helper.env_clear().stdin(Stdio::piped()).stdout(Stdio::piped()).spawn())
+        .with_context(|| format!("cannot run {agent:?}"))?;
+    let mut reports = String::new();
+    if let (Some(mut stdin), Some(stdout)) = (helper.stdin.take(), helper.stdout.take()) {
+        // If either fails, the exit status says so.
+        let _ = stdin.write_all(&serde_json::to_vec(job)?);
+        drop(stdin);
+        let _ = stdout.take(64 << 10).read_to_string(&mut reports);
+    }
+    let status = helper.wait()?;
+    let mut outcome = Outcome::default();
+    for report in reports.lines().filter_map(|line| serde_json::from_str(line).ok()) {
+        match report {
+            Report::Pid(pid) => outcome.pid = Some(pid),
+            Report::Device(device) => outcome.device = Some(device),
+            Report::Failed(message) => drop(outcome.failure.get_or_insert(anyhow!(message))),
+        }
+    }
+    if !status.success() {
+        outcome.failure.get_or_insert(anyhow!("the helper ended with {status}"));
+    }
+    Ok(outcome)
+}

@@ -1,0 +1,173 @@
+//! What one data folder's sandboxes hold on the host, and giving it back.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use simmer_protocol::launch::{DISK_FOLDERS, Placement};
+
+use crate::cgroup::Cgroup;
+use crate::ids::Ids;
+use crate::{Resources, Start, blocking, disk, helper, namespace, process, saved};
+
+pub const SOCKET: &str = "agent.sock";
+pub const JAIL: &str = "jail";
+
+/// The few blocks of an empty disk that are not zero.
+type Blank = Arc<Vec<(u64, Vec<u8>)>>;
+
+pub struct Host {
+    pub(crate) agent: PathBuf,
+    sandboxes: PathBuf,
+    scratch: PathBuf,
+    cgroups: Cgroup,
+    ids: Ids,
+    blanks: Mutex<HashMap<u32, Blank>>,
+}
+
+impl Host {
+    /// `data_dir` is absolute, and locked by the caller.
+    pub fn open(data_dir: &Path, cgroup_parent: Option<&Path>) -> Result<Arc<Self>> {
+        let (sandboxes, scratch) = (data_dir.join("sandboxes"), data_dir.join("scratch"));
+        disk::remove(&scratch)?;
+        for folder in [&sandboxes, &scratch] {
+            fs::create_dir_all(folder).with_context(|| format!("cannot create {folder:?}"))?;
+        }
+        let agent = data_dir.join("simmer-agent");
+        if !fs::read(&agent).is_ok_and(|installed| installed == helper::AGENT) {
+            disk::write_atomically(&agent, helper::AGENT)?;
+        }
+        fs::set_permissions(&agent, fs::Permissions::from_mode(0o700))?;
+        let (cgroups, ids) = (Cgroup::open_root(data_dir, cgroup_parent)?, Ids::open()?);
+        Ok(Arc::new(Self { agent, sandboxes, scratch, cgroups, ids, blanks: Mutex::default() }))
+    }
+
+    pub fn dir(&self, id: &str) -> PathBuf {
+        self.sandboxes.join(id)
+    }
+
+    /// An unused path on the data folder's file system.
+    pub fn scratch(&self) -> Scratch {
+        Scratch(self.scratch.join(uuid::Uuid::new_v4().to_string()))
+    }
+
+    pub(crate) fn cgroup(&self, id: &str) -> Cgroup {
+        self.cgroups.child(id)
+    }
+
+    /// Leases user ids, and makes the cgroup.
+    pub(crate) fn reserve(
+        &self,
+        id: &str,
+        limits: &Resources,
+        how: Start,
+    ) -> Result<(u32, Placement)> {
+        let id_base = self.ids.lease(&self.dir(id))?;
+        let placement = self.cgroup(id).create(limits)?;
+        if how == Start::Refill {
+            self.cgroup(id).set_background(true)?;
+        }
+        Ok((id_base, placement))
+    }
+
+    /// Makes a sandbox's folder, with an empty disk.
+    pub(crate) fn create(&self, id: &str, disk_mib: u32) -> Result<()> {
+        let blank = self.blank(disk_mib)?;
+        fs::create_dir(self.dir(id)).context("cannot create the sandbox's folder")?;
+        let file = disk::create(&self.dir(id).join(saved::DISK))?;
+        file.set_len(u64::from(disk_mib) << 20)?;
+        let written = blank.iter().try_for_each(|(offset, data)| file.write_all_at(data, *offset));
+        written.context("cannot write the sandbox's disk")
+    }
+
+    pub(crate) fn blank(&self, disk_mib: u32) -> Result<Blank> {
+        let mut blanks = self.blanks.lock();
+        if let Some(blank) = blanks.get(&disk_mib) {
+            return Ok(blank.clone());
+        }
+        let (contents, image) = (self.scratch(), self.scratch());
+        for folder in DISK_FOLDERS.map(|name| contents.join(name)) {
+            fs::create_dir_all(&folder)?;
+            fs::set_permissions(folder, fs::Permissions::from_mode(0o755))?;
+        }
+        disk::format_journaled(&image, disk_mib, Some(&contents))?;
+        let mut blocks = Vec::new();
+        disk::scan(&fs::File::open(&*image)?, |offset, data| {
+            blocks.push((offset, data.to_vec()));
+            Ok(())
+        })?;
+        Ok(blanks.entry(disk_mib).or_insert(Arc::new(blocks)).clone())
+    }
+
+    /// The bytes that all sandboxes hold and the kernel cannot simply drop.
+    pub fn memory_used(&self) -> u64 {
+        self.cgroups.memory_used().unwrap_or(0)
+    }
+
+    /// Every id that has a folder or a cgroup.
+    pub fn list(&self) -> Result<BTreeSet<String>> {
+        let folders = fs::read_dir(&self.sandboxes)?.flatten();
+        let folders = folders.filter_map(|entry| entry.file_name().into_string().ok());
+        Ok(folders.chain(self.cgroups.children()).collect())
+    }
+
+    /// Ends whatever of a sandbox runs, and gives back all but its files.
+    pub async fn clear(self: &Arc<Self>, id: &str) -> Result<()> {
+        let (host, id) = (self.clone(), id.to_owned());
+        blocking(move || {
+            let (dir, cgroup) = (host.dir(&id), host.cgroup(&id));
+            let mut patience = 0..15_000;
+            while let Err(error) = cgroup.remove() {
+                if error.kind() != ErrorKind::ResourceBusy || patience.next().is_none() {
+                    return Err(error).context("cannot remove the sandbox's cgroup");
+                }
+                namespace::thaw_disks(&dir);
+                let _ = cgroup.set_background(false);
+                cgroup.kill();
+                std::thread::sleep(Duration::from_millis(2));
+            }
+            host.ids.release(&dir);
+            [process::NOTE, SOCKET, JAIL].iter().try_for_each(|name| disk::remove(&dir.join(name)))
+        })
+        .await
+    }
+
+    /// Removes the files of a sandbox that has been stopped or cleared.
+    pub async fn remove(&self, id: &str) -> Result<()> {
+        let dir = self.dir(id);
+        blocking(move || disk::remove(&dir)).await
+    }
+
+    pub async fn destroy(self: &Arc<Self>, id: &str) -> Result<()> {
+        self.clear(id).await?;
+        self.remove(id).await
+    }
+
+    /// Removes the gateway's own cgroups, unless a sandbox lives on in them.
+    pub fn close(&self) {
+        self.cgroups.remove_if_empty();
+    }
+}
+
+/// A path whose file or folder goes when this does, or at the next start.
+pub struct Scratch(PathBuf);
+
+impl std::ops::Deref for Scratch {
+    type Target = Path;
+
+    fn deref(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = disk::remove(&self.0);
+    }
+}

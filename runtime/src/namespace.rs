@@ -1,0 +1,237 @@
+//! Sandboxes that share the host's kernel. The agent's `boot::namespace` builds them.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use rustix::fs::{Mode, OFlags};
+use rustix::mount::{self, FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags};
+use simmer_protocol::launch::{Job, Sandbox};
+use simmer_protocol::{Prestart, Program};
+use simmer_sys::mount::set_frozen;
+
+use crate::agent::{Agent, Transport, hostname};
+use crate::host::SOCKET;
+use crate::process::Note;
+use crate::saved::{self, DISK, Manifest, WORKSPACE};
+use crate::{
+    Backend, Host, Image, Machine, Phases, Process, Start, Started, blocking, disk, helper,
+};
+
+pub struct Namespace(pub Arc<Host>);
+
+#[async_trait]
+impl Backend for Namespace {
+    fn name(&self) -> &'static str {
+        "namespace"
+    }
+
+    fn saves_memory(&self) -> bool {
+        false
+    }
+
+    fn shares_host_files(&self) -> bool {
+        true
+    }
+
+    fn host(&self) -> &Arc<Host> {
+        &self.0
+    }
+
+    async fn prepare(&self, image: &Image) -> Result<()> {
+        let (host, disk_mib) = (self.0.clone(), image.resources.disk_mib);
+        blocking(move || host.blank(disk_mib).map(drop)).await
+    }
+
+    async fn start(&self, id: &str, image: &Image, how: Start) -> Result<Started> {
+        let mut phases = Phases::new(&image.name);
+        let (host, name, limits) = (self.0.clone(), id.to_owned(), image.resources);
+        let (id_base, cgroup) = blocking(move || {
+            if how != Start::Again {
+                host.create(&name, limits.disk_mib)?;
+            }
+            host.reserve(&name, &limits, how)
+        })
+        .await?;
+        phases.finish("disk");
+        let job = Job::Sandbox(Sandbox {
+            dir: self.0.dir(id),
+            disk: DISK.into(),
+            socket: SOCKET.into(),
+            layers: image.layers.clone(),
+            hostname: hostname(id),
+            id_base,
+            memory_mib: limits.memory_mib,
+            cgroup,
+        });
+        let container = Container::new(Process::launch(&self.0, id, id_base, job).await?);
+        phases.finish("launch");
+        if let Err(error) = container.finish_start(how).await {
+            return Err(container.process.abandon(error).await);
+        }
+        phases.finish("agent");
+        Ok(Started { machine: Arc::new(container), memory_preserved: false, warning: None })
+    }
+
+    async fn adopt(&self, id: &str) -> Result<Option<Arc<dyn Machine>>> {
+        let Some(process) = Process::adopt(&self.0, id) else { return Ok(None) };
+        thaw_disks(&process.dir);
+        Ok(Some(Arc::new(Container::new(process))))
+    }
+}
+
+struct Container {
+    process: Process,
+    agent: Arc<Agent>,
+}
+
+impl Container {
+    fn new(process: Process) -> Self {
+        Self { agent: Agent::new(process.dir.join(SOCKET), Transport::Unix), process }
+    }
+
+    async fn finish_start(&self, how: Start) -> Result<()> {
+        self.agent.renew(&self.process.id, false).await?;
+        if how == Start::Again {
+            if self.process.dir.join(WORKSPACE).exists() {
+                self.mount_workspace().await?;
+            }
+            self.make_durable().await?;
+        }
+        self.process.announce().await
+    }
+
+    async fn mount_workspace(&self) -> Result<()> {
+        let pid = self.process.note.lock().pid;
+        let job = Job::Attach { pid, image: self.process.dir.join(WORKSPACE) };
+        let agent = self.process.host.agent.clone();
+        let outcome = blocking(move || helper::run(&agent, &job)).await?;
+        self.process.note.lock().workspace = outcome.device;
+        outcome.failure.map_or(Ok(()), Err)
+    }
+
+    fn devices(&self) -> Vec<(&'static str, PathBuf)> {
+        devices(self.process.note.lock().clone())
+    }
+
+    /// Copies the named images with every file system at rest.
+    async fn copy(&self, targets: Vec<(&'static str, PathBuf)>) -> Result<()> {
+        let (dir, devices) = (self.process.dir.clone(), self.devices());
+        let copy = blocking(move || {
+            let roots = devices.iter().map(|(name, device)| open_mounted(&dir.join(name), device));
+            let roots = roots.collect::<Result<Vec<_>>>()?;
+            let copied = (|| {
+                roots.iter().try_for_each(|root| set_frozen(root.as_fd(), true))?;
+                let mut present = targets.iter().filter(|(name, _)| dir.join(name).exists());
+                present.try_for_each(|(name, to)| disk::copy(&dir.join(name), to))
+            })();
+            for root in roots {
+                let _ = set_frozen(root.as_fd(), false);
+            }
+            copied
+        });
+        self.process.with_frozen(true, copy).await
+    }
+}
+
+#[async_trait]
+impl Machine for Container {
+    fn agent(&self) -> &Arc<Agent> {
+        &self.agent
+    }
+
+    fn process(&self) -> &Process {
+        &self.process
+    }
+
+    async fn warm(&self, prestart: &Prestart) -> Result<()> {
+        // A new overlay has looked up no path yet, and a new agent has touched none of its code.
+        self.agent.rehearse(Program::Shell(":".into()), &prestart.context).await?;
+        Ok(self.agent.prestart(prestart).await?)
+    }
+
+    async fn make_durable(&self) -> Result<()> {
+        let (dir, device) = (self.process.dir.clone(), self.process.note.lock().disk.clone());
+        blocking(move || {
+            let root = open_mounted(&dir.join(DISK), &device.context("the disk has no device")?)?;
+            let settings = mount::fspick(root, ".", FsPickFlags::FSPICK_CLOEXEC)?;
+            mount::fsconfig_set_flag(&settings, "barrier")?;
+            mount::fsconfig_reconfigure(&settings).context("cannot turn on write barriers")?;
+            saved::sync_disks(&dir)
+        })
+        .await
+    }
+
+    async fn attach_workspace(&self, image: &Path) -> Result<()> {
+        fs::hard_link(image, self.process.dir.join(WORKSPACE))?;
+        self.mount_workspace().await?;
+        self.process.announce().await
+    }
+
+    async fn flush(&self) -> Result<()> {
+        let (dir, devices) = (self.process.dir.clone(), self.devices());
+        blocking(move || {
+            devices.iter().try_for_each(|(name, device)| {
+                rustix::fs::syncfs(open_mounted(&dir.join(name), device)?).context("cannot flush")
+            })
+        })
+        .await
+    }
+
+    async fn hibernate(&self) -> Result<()> {
+        self.flush().await?;
+        let (dir, cgroup) = (self.process.dir.clone(), self.process.cgroup.clone());
+        blocking(move || {
+            cgroup.reclaim();
+            // The loop device keeps a second copy of what was written, charged elsewhere.
+            for image in [DISK, WORKSPACE].iter().flat_map(|name| File::open(dir.join(name))) {
+                rustix::fs::fadvise(image, 0, None, rustix::fs::Advice::DontNeed)?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn snapshot(&self, to: &Path) -> Result<()> {
+        self.copy([DISK, WORKSPACE].map(|name| (name, to.join(name))).into()).await?;
+        let to = to.to_owned();
+        blocking(move || saved::seal_snapshot(&to, Manifest::default())).await
+    }
+
+    async fn copy_workspace(&self, to: &Path) -> Result<()> {
+        self.copy(vec![(WORKSPACE, to.into())]).await
+    }
+}
+
+fn devices(note: Note) -> Vec<(&'static str, PathBuf)> {
+    let all = [(DISK, note.disk), (WORKSPACE, note.workspace)];
+    all.into_iter().filter_map(|(name, device)| Some((name, device?))).collect()
+}
+
+/// The root of the file system that a sandbox has mounted from `image`, reached without
+/// following any path of the sandbox's: mounting a device again gives the same file system.
+fn open_mounted(image: &Path, device: &Path) -> Result<OwnedFd> {
+    // Held open, the device cannot pass to another sandbox between this check and the mount.
+    let _held = File::open(device)?;
+    let name = device.file_name().context("not a device")?;
+    let backing = fs::read_to_string(Path::new("/sys/block").join(name).join("loop/backing_file"))?;
+    let tail: PathBuf = image.iter().skip(image.iter().count().saturating_sub(2)).collect();
+    anyhow::ensure!(Path::new(backing.trim_end()).ends_with(tail), "{image:?} is not mounted");
+    let settings = mount::fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    mount::fsconfig_set_string(&settings, "source", device)?;
+    mount::fsconfig_create(&settings).with_context(|| format!("cannot open {device:?}"))?;
+    let root = mount::fsmount(&settings, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
+    Ok(rustix::fs::openat(root, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+/// Undoes the freeze of a copy that a crash cut short.
+pub(crate) fn thaw_disks(dir: &Path) {
+    for (name, device) in Note::read(dir).map(devices).unwrap_or_default() {
+        if let Ok(root) = open_mounted(&dir.join(name), &device) {
+            let _ = set_frozen(root.as_fd(), false);
+        }
+    }
+}
