@@ -18,6 +18,7 @@ pub fn stored(data_dir: &Path, file: &str) -> Option<String> {
 }
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Args {
     #[command(flatten)]
     pub location: Location,

@@ -136,13 +136,18 @@ async fn transfers_are_bounded_in_path_size_and_number() {
     let mut huge = Raw::request(&gateway, "POST", &route, (4 << 30) + 1, b"").await;
     assert_eq!(huge.status().await, Some(413));
 
-    // A few more than the 128 allowed, since the probe competes for a place.
-    let stalled = join_all((0..136).map(|_| Raw::request(&gateway, "POST", &route, 2, b"x"))).await;
+    let stall = || Raw::request(&gateway, "POST", &route, 2, b"x");
+    let mut stalled = join_all((0..128).map(|_| stall())).await;
     let probe = async |status| {
         let reply = sandbox.download("/tmp/two..dots").await;
         if reply.status == status { Ok(()) } else { Err(reply.to_string()) }
     };
-    eventually("one call too many to be refused", async || probe(429).await).await;
+    eventually("one call too many to be refused", async || {
+        // An upload is itself refused if it comes while the probe holds the last place.
+        stalled.push(stall().await);
+        probe(429).await
+    })
+    .await;
     drop(stalled);
     eventually("the places to be given back", async || probe(200).await).await;
 }

@@ -66,6 +66,8 @@ async fn three_hundred_rounds_return_every_count_to_its_start() {
         for left in gateway.get("/sandboxes").await.expect(200).as_array().unwrap() {
             gateway.delete(&format!("/sandboxes/{}", left["id"].as_str().unwrap())).await;
         }
+        // The connection that asked must close first.
+        tokio::time::sleep(Duration::from_millis(500)).await;
         let end = Census::of(&gateway);
         let (before, after) = (start.counts(), end.counts());
         if before.iter().zip(after).all(|(before, after)| after.1 <= before.1) {

@@ -48,8 +48,8 @@ def main() -> None:
 
     # A rehearsal, so that the request finds the compiler's and the printer's pages mapped.
     exec("import sys\nfor n in range(2): print(f'{n + 1}'[:0], end='', flush=True)", new_main())
-    scope = new_main()
     gc.freeze()
+    scope = new_main()
     flush_files()
     gc.collect()
     known, pid, threads = len(modules), os.getpid(), _thread._count()

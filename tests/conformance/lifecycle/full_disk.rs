@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::{fs, panic, thread};
+use std::{panic, thread};
 
 use rustix::thread::UnshareFlags;
 use serde_json::json;
@@ -39,18 +39,11 @@ fn leave_free(folder: &Path, bytes: u64) {
 #[test]
 fn snapshots_and_pauses_fail_with_507_and_the_sandbox_runs_on() {
     let data = Scratch::new();
-    // Only a microVM's pause writes anything, and that goes to the sandbox's own folder.
-    let small = if on_firecracker() { data.to_path_buf() } else { data.join("snapshots") };
+    let small = data.to_path_buf();
     with_private_mounts(async || {
         let builder = Gateway::builder().no_pool().data_dir(&data);
-        if on_firecracker() {
-            mount_tmpfs(&small, "size=2g,mode=755");
-        }
+        mount_tmpfs(&small, "size=2g,mode=755");
         let mut gateway = builder.stopped();
-        if !on_firecracker() {
-            fs::create_dir_all(&small).unwrap();
-            mount_tmpfs(&small, "size=2g,mode=700");
-        }
         gateway.restart().await;
         let sandbox = gateway.create(json!({})).await;
         sandbox.mark("spared").await;

@@ -2,10 +2,11 @@
 
 import atexit
 import os
+from collections.abc import Callable
 
 
 class Finalised:
-    def __del__(self, write=os.write):
+    def __del__(self, write: Callable[[int, bytes], int] = os.write) -> None:
         write(2, b"finaliser\n")
 
 
