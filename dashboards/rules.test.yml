@@ -143,16 +143,3 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: a, reason: memory }
             exp_annotations: { summary: "a keeps refusing requests (memory)." }
-
-  - name: failed sandboxes alert until they are deleted
-    interval: 1m
-    input_series:
-      - { series: 'simmer_sandboxes{instance="a", state="failed"}', values: "2x19 0" }
-      - { series: 'simmer_sandboxes{instance="a", state="paused"}', values: "50x20" }
-    alert_rule_test:
-      - eval_time: 16m
-        alertname: SimmerSandboxesFailed
-        exp_alerts:
-          - exp_labels: { severity: warning, instance: a, state: failed }
-            exp_annotations: { summary: "Failed sandboxes on a: 2." }
-      - { eval_time: 20m, alertname: SimmerSandboxesFailed }

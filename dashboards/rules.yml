@@ -105,11 +105,3 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} keeps refusing requests ({{ $labels.reason }})."
-
-      - alert: SimmerSandboxesFailed
-        expr: simmer_sandboxes{state="failed"} > 0
-        for: 15m
-        labels:
-          severity: warning
-        annotations:
-          summary: "Failed sandboxes on {{ $labels.instance }}: {{ $value }}."

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
-use crate::harness::{Api, Census, Gateway, Raw, eventually};
+use crate::harness::{Api, Census, Gateway, Raw, eventually, rounds};
 
 async fn whole_round(api: &Api, number: u64) {
     let sandbox = api.create(json!({})).await;
@@ -58,7 +58,7 @@ async fn three_hundred_rounds_return_every_count_to_its_start() {
         9 => cut_off_round(&gateway, number / 10).await,
         _ => whole_round(&gateway, number).await,
     };
-    stream::iter(0..300).for_each_concurrent(3, round).await;
+    stream::iter(0..rounds(300, 40)).for_each_concurrent(3, round).await;
     resize_pool(&gateway, 0).await;
 
     eventually("every count to return", async || {

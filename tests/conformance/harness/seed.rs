@@ -1,12 +1,13 @@
 //! The template `test`, imported once and hard-linked into every data folder.
 
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 use std::{env, fs};
 
 use super::setting::{RUN_DIR, backend};
-use super::{run, simmer};
+use super::{host, run, simmer};
 
 /// Shared by the import and the gateways: any difference would cost a new microVM snapshot.
 pub(super) const SETTINGS: &str = r#"
@@ -56,12 +57,22 @@ pub(super) fn plant(data: &Path) {
         return;
     }
     let seed = SEED.as_ref().unwrap_or_else(|error| panic!("cannot import the template: {error}"));
-    fs::create_dir_all(data).unwrap();
-    let copy = |flags| run(Command::new("cp").arg(flags).arg(seed.join("templates")).arg(data));
-    // Hard links do not reach a data folder on another file system.
-    if copy("-al").code != Some(0) {
-        let _ = fs::remove_dir_all(data.join("templates"));
-        copy("-a").success();
-    }
+    mirror(&seed.join("templates"), &data.join("templates"));
     fs::copy(seed.join("format"), data.join("format")).expect("the seed has a format file");
+}
+
+/// Links a tree. A root file system gets one symbolic link, as its thousands of files would take
+/// longer than most tests under emulation.
+fn mirror(from: &Path, to: &Path) {
+    if from.ends_with("rootfs") {
+        symlink(from, to).unwrap();
+    } else if let Ok(target) = fs::read_link(from) {
+        symlink(target, to).unwrap();
+    } else if from.is_dir() {
+        fs::create_dir_all(to).unwrap();
+        host::names(from).iter().for_each(|name| mirror(&from.join(name), &to.join(name)));
+    } else if fs::hard_link(from, to).is_err() {
+        // The data folder is on another file system.
+        run(Command::new("cp").arg("-a").arg(from).arg(to)).success();
+    }
 }

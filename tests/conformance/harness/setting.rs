@@ -35,6 +35,16 @@ pub fn emulated() -> bool {
     env::var("SIMMER_TEST_EMULATED").is_ok_and(|value| value == "1")
 }
 
+/// How often to repeat something. Under emulation it is `short` unless `SIMMER_TEST_FULL=1`,
+/// since the full counts take longer there than all the rest.
+pub fn rounds(full: u64, short: u64) -> u64 {
+    if !emulated() || env::var("SIMMER_TEST_FULL").is_ok_and(|value| value == "1") {
+        return full;
+    }
+    skip(&format!("{} of {full} rounds; SIMMER_TEST_FULL=1 runs them all", full - short));
+    short
+}
+
 /// How long anything may take before it counts as never.
 pub fn patience() -> Duration {
     Duration::from_secs(if emulated() { 180 } else { 40 })

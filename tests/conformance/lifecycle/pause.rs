@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use tokio_tungstenite::tungstenite::Message;
 
 use super::support::{NOTE, gateway, on_firecracker};
-use crate::harness::{Backend, Socket, eventually, host, only_on, patience};
+use crate::harness::{Backend, Socket, eventually, host, only_on, patience, rounds};
 
 #[tokio::test]
 async fn processes_survive_and_every_kind_of_call_wakes() {
@@ -81,7 +81,7 @@ async fn twenty_pauses_with_a_stream_open() {
     let gateway = gateway().await;
     let sandbox = gateway.create(json!({})).await;
     sandbox.mark("steady").await;
-    for round in 0..20 {
+    for round in 0..rounds(20, 4) {
         println!("round {round}");
         let mut socket = sandbox.connect(json!({"command": "cat"})).await;
         socket.input(b"before\n").await;
