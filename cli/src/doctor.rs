@@ -89,7 +89,10 @@ async fn namespace(config: &Config) -> Result<String> {
         allowed.trim() != "0",
         "user namespaces are off: run `sysctl user.max_user_namespaces=65536`"
     );
-    let folder = tempfile::tempdir_in("/var/tmp")?;
+    // On the data folder's file system, which must be able to map ids and run programs.
+    let data_dir = std::path::absolute(&config.data_dir)?;
+    let folder =
+        tempfile::tempdir_in(data_dir.ancestors().find(|path| path.is_dir()).unwrap_or(&data_dir))?;
     let dir = DataDir::open(folder.path())?;
     let config = Config { cgroup_parent: config.cgroup_parent.clone(), ..Config::default() };
     let (opened, id) = (host::open(&dir, &config, None).await?, uuid::Uuid::new_v4().to_string());

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use reqwest::Method;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::{Value, json};
 
 use crate::{client, config};
@@ -28,6 +29,9 @@ pub struct Args {
     template: Option<String>,
     #[arg(long, default_value = "30s", value_parser = humantime::parse_duration)]
     timeout: Duration,
+    /// Wait for standard input, even if none comes in the first half second
+    #[arg(short = 'i', long)]
+    stdin: bool,
     #[command(flatten)]
     gateway: client::Args,
 }
@@ -52,7 +56,7 @@ fn request(args: &Args) -> Result<Value> {
     request["template"] = json!(args.template);
     request["timeout_s"] = json!(args.timeout.as_secs_f64());
     request["output_encoding"] = json!("base64");
-    if !std::io::stdin().is_terminal() {
+    if args.stdin || has_input() {
         let mut input = String::new();
         // A byte past what a request can hold gets the gateway's own refusal.
         let read = std::io::stdin().take((8 << 20) + 1).read_to_string(&mut input);
@@ -60,6 +64,13 @@ fn request(args: &Args) -> Result<Value> {
         request["stdin"] = json!(input);
     }
     Ok(request)
+}
+
+/// Whether input is being piped in. A pipe that stays silent may just have been left open.
+fn has_input() -> bool {
+    let (stdin, wait) = (std::io::stdin(), Timespec { tv_sec: 0, tv_nsec: 500_000_000 });
+    !stdin.is_terminal()
+        && poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&wait)).is_ok_and(|ready| ready > 0)
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {

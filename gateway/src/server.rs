@@ -29,6 +29,8 @@ use crate::error::ApiError;
 use crate::{App, routes};
 
 const HEADERS_WITHIN: Duration = Duration::from_secs(10);
+/// A client that takes none of its reply for this long is cut off, and frees its sandbox.
+const READ_WITHIN_MS: u32 = 120_000;
 const DRAIN: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Deserialize)]
@@ -67,6 +69,7 @@ pub async fn serve(
         .layer(SetRequestIdLayer::x_request_id(MakeRequestUuid))
         .layer(PropagateRequestIdLayer::x_request_id())
         .layer(CatchPanicLayer::custom(|_| ApiError::internal("a panic").into_response()));
+    let engine = app.engine.clone();
     let router = routes::table().into_router(&Arc::new(app)).layer(layers);
     let (connections, draining, cut) =
         (TaskTracker::new(), CancellationToken::new(), CancellationToken::new());
@@ -84,6 +87,7 @@ pub async fn serve(
             },
         };
         let _ = stream.set_nodelay(true);
+        let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, READ_WITHIN_MS);
         let (stream, tls, router, draining) =
             (Lingering(Some(stream)), tls.clone(), router.clone(), draining.clone());
         connections.spawn(cut.clone().run_until_cancelled_owned(async move {
@@ -96,7 +100,11 @@ pub async fn serve(
     drop(listener);
     draining.cancel();
     connections.close();
-    let _ = tokio::time::timeout(DRAIN, connections.wait()).await;
+    if tokio::time::timeout(DRAIN, connections.wait()).await.is_err() {
+        // Unlike a dropped connection, this tells the client, and spares its processes.
+        engine.interrupt_calls();
+        let _ = tokio::time::timeout(Duration::from_secs(1), connections.wait()).await;
+    }
     cut.cancel();
     connections.wait().await;
 }

@@ -111,6 +111,11 @@ impl Admission {
         if self.host_is_short.load(Relaxed) || self.used.load(Relaxed) >= self.budget {
             return None;
         }
+        self.try_promise(resources)
+    }
+
+    /// For a sandbox whose memory is in use already.
+    pub fn try_promise(&self, resources: &Resources) -> Option<Ticket> {
         let share = self.share(resources);
         let add = |promised: u64| Some(promised + share).filter(|sum| *sum <= self.budget);
         self.promised.fetch_update(Relaxed, Relaxed, add).ok()?;

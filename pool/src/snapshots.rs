@@ -13,7 +13,7 @@ use simmer_runtime::saved::{self, Manifest};
 use simmer_runtime::{Scratch, blocking, disk};
 use simmer_store::Document;
 
-use crate::lasting::{Phase, Pin, drop_spares};
+use crate::lasting::{Paused, Phase, Pin, Reason, drop_spares};
 use crate::{Activation, Engine, Error, Result, Sandbox, Status, new_id};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -137,8 +137,9 @@ impl Engine {
                 env_vars: record.env_vars,
                 idempotency_key,
             };
-            blocking(move || disk::commit(&draft, &dir)).await?;
+            let files = blocking(move || draft.commit(dir)).await?;
             engine.store.put(&snapshot).await?;
+            files.keep();
             engine.index_snapshot(snapshot.clone());
             Ok(snapshot)
         })
@@ -178,7 +179,7 @@ impl Engine {
         sandbox: &Arc<Sandbox>,
         snapshot_id: &str,
         arrived: Instant,
-    ) -> Result<Activation> {
+    ) -> Result<Option<Activation>> {
         let staged = {
             let _reading = self.snapshot_files.read().await;
             if self.snapshot(&sandbox.team_id, snapshot_id)?.sandbox_id != sandbox.id {
@@ -198,6 +199,7 @@ impl Engine {
             let phase = {
                 let mut state = sandbox.state.lock();
                 state.interrupt();
+                state.record.paused.get_or_insert(Paused::now(Reason::Host));
                 std::mem::replace(&mut state.phase, Phase::Stopped)
             };
             if let Some(machine) = phase.machine() {
@@ -210,8 +212,12 @@ impl Engine {
                 saved::sync_disks(&dir)
             })
             .await?;
-            engine.wake(&sandbox).await?;
-            Ok(sandbox.report_wake(arrived))
+            // The rollback has happened, and an error would say that it had not.
+            let woke = engine.wake(&sandbox).await.inspect_err(|error| {
+                sandbox.state.lock().record.warning =
+                    Some(format!("rolled back, but not started: {error}"));
+            });
+            Ok(woke.ok().map(|_| sandbox.report_wake(arrived)))
         })
         .await
     }

@@ -72,6 +72,12 @@ impl Engine {
         }
         sweep(&self.snapshots_dir(), snapshots.iter().map(|snapshot| &*snapshot.id).collect())?;
         sweep(&self.workspaces_dir(), workspaces.iter().map(|record| &*record.id).collect())?;
+        for record in &workspaces {
+            sweep(
+                &self.workspaces_dir().join(&record.id),
+                record.files().iter().map(String::as_str).collect(),
+            )?;
+        }
         let pins =
             sandboxes.iter().map(|record| &record.pin).chain(snapshots.iter().map(|s| &s.pin));
         self.catalog
@@ -131,6 +137,11 @@ impl Engine {
         self.index(&sandbox);
         workspace.transpose()?.inspect(|workspace| workspace.attach(&sandbox));
         Ok(())
+    }
+
+    /// Cuts off every call in a lasting sandbox, as a pause does.
+    pub fn interrupt_calls(&self) {
+        self.sandboxes.iter().for_each(|sandbox| sandbox.state.lock().interrupt());
     }
 
     /// Destroys the warm pools, and leaves lasting sandboxes paused.

@@ -1,7 +1,7 @@
 //! Limits, freezing and killing, on pure v2 and on hybrid hosts.
 //!
 //! ```text
-//! simmer-<hash>/          one per data folder
+//! simmer-<inode>/          one per data folder
 //!   <sandbox id>/         limits (on a hybrid host, a folder in each v1 controller instead)
 //!     run/                the processes; frozen and killed as one
 //! ```
@@ -81,8 +81,9 @@ impl Cgroup {
 
     /// The root of one data folder's cgroups.
     pub fn open_root(data_dir: &Path, parent: Option<&Path>) -> Result<Self> {
-        let hash = xxhash_rust::xxh64::xxh64(data_dir.as_os_str().as_encoded_bytes(), 0);
-        let name = format!("simmer-{hash:016x}");
+        // Unlike its path, this follows a folder that is moved, and differs for a copy.
+        let folder = rustix::fs::stat(data_dir)?;
+        let name = format!("simmer-{:x}-{:x}", folder.st_dev, folder.st_ino);
         // The last gateway's sandboxes are still where it put them, whatever our settings say.
         let note = data_dir.join("cgroups.json");
         let earlier =

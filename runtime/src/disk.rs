@@ -148,7 +148,8 @@ pub fn format_journaled(path: &Path, size_mib: u32, contents: Option<&Path>) -> 
 /// Whether an error comes down to a full disk. Other programs can only tell us in words.
 pub fn is_full(error: &anyhow::Error) -> bool {
     let text = format!("{error:#}");
-    text.contains("No space left on device") || text.contains("Disk quota exceeded")
+    let phrases = ["No space left on device", "Disk quota exceeded", "disk is full"];
+    phrases.iter().any(|phrase| text.contains(phrase))
 }
 
 #[cfg(test)]

@@ -158,6 +158,19 @@ impl Host {
 /// A path whose file or folder goes when this does, or at the next start.
 pub struct Scratch(PathBuf);
 
+impl Scratch {
+    /// Moves it to `path`, durably. It still goes when dropped, unless it is kept.
+    pub fn commit(mut self, path: PathBuf) -> Result<Self> {
+        disk::commit(&self.0, &path)?;
+        self.0 = path;
+        Ok(self)
+    }
+
+    pub fn keep(mut self) {
+        self.0.clear();
+    }
+}
+
 impl std::ops::Deref for Scratch {
     type Target = Path;
 

@@ -5,8 +5,9 @@
 
 mod audit;
 mod data_dir;
+mod reserve;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Serialize, de::DeserializeOwned};
@@ -34,6 +35,7 @@ pub trait Document: Serialize + DeserializeOwned + Sync {
 #[derive(Clone)]
 pub struct Store {
     pool: SqlitePool,
+    data_dir: PathBuf,
 }
 
 impl Store {
@@ -43,9 +45,11 @@ impl Store {
         let has_files =
             |name| data_dir.join(name).read_dir().is_ok_and(|mut dir| dir.next().is_some());
         ensure!(
-            path.exists() || !["sandboxes", "snapshots", "workspaces"].into_iter().any(has_files),
-            "{path:?} is missing, but the folder holds users' files: restore it, or move them away"
+            path.metadata().is_ok_and(|file| file.len() > 0)
+                || !["sandboxes", "snapshots", "workspaces"].into_iter().any(has_files),
+            "{path:?} is missing or empty, but the folder holds users' files: restore it, or move them away"
         );
+        reserve::balance(data_dir);
         let options = SqliteConnectOptions::new()
             .filename(&path)
             .create_if_missing(true)
@@ -62,7 +66,7 @@ impl Store {
             .with_context(|| format!("cannot open {path:?}"))?;
         let migrations = sqlx::migrate!("migrations/sqlite");
         migrations.run(&pool).await.with_context(|| format!("cannot migrate {path:?}"))?;
-        Ok(Self { pool })
+        Ok(Self { pool, data_dir: data_dir.into() })
     }
 
     pub async fn close(&self) {
@@ -94,6 +98,7 @@ impl Store {
     }
 
     pub async fn delete<D: Document>(&self, id: &str) -> Result<()> {
+        reserve::balance(&self.data_dir);
         let query = sqlx::query(AssertSqlSafe(format!("DELETE FROM {} WHERE id = $1", D::TABLE)));
         let deleted = query.bind(id).execute(&self.pool).await;
         deleted.map(drop).with_context(|| format!("cannot delete from {}", D::TABLE))
@@ -159,6 +164,7 @@ mod tests {
     async fn users_files_without_their_database_are_refused() {
         let folder = tempfile::tempdir().unwrap();
         std::fs::create_dir_all(folder.path().join("sandboxes/one")).unwrap();
+        std::fs::write(folder.path().join("simmer.db"), "").unwrap();
         let error = Store::open(folder.path()).await.err().unwrap();
         assert!(error.to_string().contains("simmer.db"), "{error}");
     }

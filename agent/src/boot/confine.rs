@@ -1,6 +1,7 @@
 //! What a namespace sandbox gives up before any of its code runs.
 
 use std::fs;
+use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
 use rustix::mount::{self, MountFlags};
@@ -35,14 +36,33 @@ pub fn become_user(id: u32) -> Result<()> {
     Ok(thread::set_capabilities(None, capabilities)?)
 }
 
+/// System V objects outlive their processes, so they must not be able to fill the memory limit.
+pub fn limit_ipc(namespace: &fs::File, memory_mib: u32) -> Result<()> {
+    thread::move_into_link_name_space(
+        namespace.as_fd(),
+        Some(thread::LinkNameSpaceType::InterProcessCommunication),
+    )?;
+    let quarter_in_pages = (memory_mib * 64).to_string();
+    let limits = [("shmall", &*quarter_in_pages), ("msgmni", "16"), ("sem", "32000 32000 500 128")];
+    let set = || {
+        limits
+            .iter()
+            .try_for_each(|(name, value)| fs::write(format!("/proc/sys/kernel/{name}"), value))
+    };
+    // Newer kernels take these from the namespace's root, and older ones only from the host's.
+    if set().is_err() {
+        become_user(0)?;
+        set().context("cannot limit System V IPC")?;
+    }
+    Ok(())
+}
+
 /// Sets the namespaces' own limits through `root/proc`, then closes that way.
-pub fn restrict_proc(memory_mib: u32) -> Result<()> {
+pub fn restrict_proc() -> Result<()> {
     // A filter cannot read the flags of `clone3`, so this is what denies nested user namespaces.
     fs::write("root/proc/sys/user/max_user_namespaces", "0")
         .context("cannot forbid nested user namespaces")?;
-    // Segments outlive their processes, so they must not fill the memory limit. Older kernels
-    // let only the host's root set this, and there the cgroup's limit has to do.
-    let _ = fs::write("root/proc/sys/kernel/shmall", (memory_mib * 256 / 4).to_string());
+
     mount::mount_bind("root/proc/sys", "root/proc/sys")?;
     let read_only = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOEXEC | PLAIN;
     mount::mount_remount("root/proc/sys", read_only, "")?;
@@ -56,8 +76,9 @@ pub fn restrict_proc(memory_mib: u32) -> Result<()> {
 }
 
 pub fn drop_privileges() -> Result<()> {
-    // A core pattern can pipe dumps to a program on the host.
-    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
+    // A core pattern can pipe dumps to a program on the host. Only a limit of 1 stops that.
+    let core = Some(getrlimit(Resource::Core).maximum.map_or(1, |most| most.min(1)));
+    setrlimit(Resource::Core, Rlimit { current: core, maximum: core })?;
     let files = getrlimit(Resource::Nofile).maximum.map_or(65536, |most| most.min(65536));
     setrlimit(Resource::Nofile, Rlimit { current: Some(files), maximum: Some(files) })?;
     simmer_sys::process::install_filter(&super::seccomp::filter())

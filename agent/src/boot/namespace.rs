@@ -60,6 +60,9 @@ pub fn launch(sandbox: &Sandbox) -> Result<()> {
             oom_counter.as_fd(),
         ],
     };
+    // Per-user kernel quotas, such as inotify's, are charged to the user namespace's creator.
+    // And an overlay writes as whoever mounted it, who needs an id on the mounts beneath.
+    confine::become_user(sandbox.id_base)?;
     let pid = fork(options, init, sandbox).context("cannot create namespaces")?;
     report(&Report::Pid(pid.as_raw_pid()));
 
@@ -68,6 +71,7 @@ pub fn launch(sandbox: &Sandbox) -> Result<()> {
             .with_context(|| format!("cannot write {map}"))?;
     }
     build_root(sandbox, &disk, &File::open(format!("/proc/{pid}/ns/user"))?)?;
+    confine::limit_ipc(&File::open(format!("/proc/{pid}/ns/ipc"))?, sandbox.memory_mib)?;
     Ok(go.write_all(b"!")?)
 }
 
@@ -106,8 +110,6 @@ fn build_root(sandbox: &Sandbox, disk: &LoopDevice, users: &File) -> Result<()> 
         overlays.push((&layer.name, names.join(":")));
     }
 
-    // An overlay writes as whoever mounted it, and the host's root has no id on these mounts.
-    confine::become_user(sandbox.id_base)?;
     fs::create_dir("root")?;
     for (name, lowers) in overlays {
         mounts::overlay(name, &lowers)?;
@@ -154,7 +156,7 @@ fn enter_root(descriptors: Vec<OwnedFd>, sandbox: &Sandbox) -> Result<Option<Wor
     // Inherited mounts are locked in place, and only a fresh one can become the root.
     mount::mount_bind_recursive("root", "root")?;
     mount("proc", "root/proc", PLAIN | MountFlags::NOEXEC, "")?;
-    confine::restrict_proc(sandbox.memory_mib)?;
+    confine::restrict_proc()?;
     mounts::cover_boot_id()?;
     // A fresh mount has no ".." that leads to the host.
     let cgroup = mounts::detached("cgroup2", Path::new("cgroup2"), &[])?;

@@ -24,8 +24,7 @@ const ALLOWED: &[c_long] = &[
     SYS_getppid, SYS_getpriority, SYS_getrandom, SYS_getresgid, SYS_getresuid, SYS_getrlimit,
     SYS_getrusage, SYS_getsid, SYS_getsockname, SYS_getsockopt, SYS_gettid, SYS_gettimeofday,
     SYS_getuid, SYS_getxattr, SYS_inotify_add_watch, SYS_inotify_init, SYS_inotify_init1,
-    SYS_inotify_rm_watch, SYS_io_cancel, SYS_io_destroy, SYS_io_getevents, SYS_io_setup,
-    SYS_io_submit, SYS_ioctl, SYS_ioprio_get, SYS_ioprio_set, SYS_kill, SYS_landlock_add_rule,
+    SYS_inotify_rm_watch, SYS_ioctl, SYS_ioprio_get, SYS_ioprio_set, SYS_kill, SYS_landlock_add_rule,
     SYS_landlock_create_ruleset, SYS_landlock_restrict_self, SYS_lchown, SYS_lgetxattr,
     SYS_link, SYS_linkat, SYS_listen, SYS_listxattr, SYS_llistxattr, SYS_lremovexattr,
     SYS_lseek, SYS_lsetxattr, SYS_lstat, SYS_madvise, SYS_membarrier, SYS_memfd_create,
@@ -67,6 +66,7 @@ const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 const NUMBER: u32 = 0;
 const ARCH: u32 = 4;
 const FAMILY: u32 = 16;
+const TYPE: u32 = 24;
 const PROTOCOL: u32 = 32;
 
 const ALLOW: sock_filter = statement(BPF_RET, SECCOMP_RET_ALLOW);
@@ -108,6 +108,13 @@ fn sockets() -> Vec<sock_filter> {
         netlink,
         vec![refuse(EPROTONOSUPPORT)],
         vec![jump(BPF_JEQ, AF_INET, 2, 0), jump(BPF_JEQ, AF_INET6, 1, 0), refuse(EAFNOSUPPORT)],
+        // With protocol 0, the other types would choose SCTP or DCCP.
+        vec![
+            load(TYPE),
+            statement(BPF_ALU | BPF_AND, 0xf),
+            jump(BPF_JGT, SOCK_DGRAM, 0, 1),
+            refuse(EPERM),
+        ],
         vec![load(PROTOCOL)],
         protocols,
         vec![refuse(EPROTONOSUPPORT)],
@@ -143,7 +150,7 @@ pub fn filter() -> Vec<sock_filter> {
 mod tests {
     use super::*;
 
-    fn verdict(arch: u32, number: c_long, family: c_int, protocol: c_int) -> u32 {
+    fn verdict(arch: u32, number: c_long, [family, kind, protocol]: [c_int; 3]) -> u32 {
         let (filter, mut at, mut value) = (filter(), 0, 0);
         loop {
             let sock_filter { code, jt, jf, k } = filter[at];
@@ -153,8 +160,13 @@ mod tests {
                 code if code == BPF_JMP | BPF_JEQ => value == k,
                 code if code == BPF_JMP | BPF_JGT => value > k,
                 code if code == BPF_JMP | BPF_JGE => value >= k,
+                code if code == BPF_ALU | BPF_AND => {
+                    value &= k;
+                    continue;
+                }
                 _ => {
                     value = match k {
+                        TYPE => kind as u32,
                         NUMBER => number as u32,
                         ARCH => arch,
                         FAMILY => family as u32,
@@ -170,30 +182,31 @@ mod tests {
     #[test]
     fn exactly_the_listed_calls_pass() {
         for number in (0..600).chain([0x4000_0000]) {
-            let passes = verdict(AUDIT_ARCH_X86_64, number, AF_VSOCK, 0) == SECCOMP_RET_ALLOW;
+            let passes = verdict(AUDIT_ARCH_X86_64, number, [AF_VSOCK, 0, 0]) == SECCOMP_RET_ALLOW;
             assert_eq!(passes, ALLOWED.contains(&number), "call {number}");
         }
     }
 
     #[test]
     fn other_architectures_are_refused() {
-        assert_eq!(verdict(0x4000_0003, SYS_read, 0, 0), refuse(ENOSYS).k);
+        assert_eq!(verdict(0x4000_0003, SYS_read, [0; 3]), refuse(ENOSYS).k);
     }
 
     #[test]
     fn only_common_sockets_pass() {
-        for (family, protocol, passes) in [
-            (AF_UNIX, 0, true),
-            (AF_INET, IPPROTO_TCP, true),
-            (AF_INET6, 0, true),
-            (AF_NETLINK, NETLINK_ROUTE, true),
-            (AF_NETLINK, NETLINK_NETFILTER, false),
-            (AF_INET, IPPROTO_SCTP, false),
-            (AF_PACKET, 0, false),
-            (AF_ALG, 0, false),
+        for (socket, passes) in [
+            ([AF_UNIX, SOCK_SEQPACKET, 0], true),
+            ([AF_INET, SOCK_STREAM | SOCK_CLOEXEC, IPPROTO_TCP], true),
+            ([AF_INET6, SOCK_DGRAM, 0], true),
+            ([AF_NETLINK, SOCK_RAW, NETLINK_ROUTE], true),
+            ([AF_NETLINK, SOCK_RAW, NETLINK_NETFILTER], false),
+            ([AF_INET, SOCK_STREAM, IPPROTO_SCTP], false),
+            ([AF_INET, SOCK_SEQPACKET, 0], false),
+            ([AF_PACKET, SOCK_DGRAM, 0], false),
+            ([AF_ALG, SOCK_SEQPACKET, 0], false),
         ] {
-            let verdict = verdict(AUDIT_ARCH_X86_64, SYS_socket, family, protocol);
-            assert_eq!(verdict == SECCOMP_RET_ALLOW, passes, "{family}/{protocol}");
+            let verdict = verdict(AUDIT_ARCH_X86_64, SYS_socket, socket);
+            assert_eq!(verdict == SECCOMP_RET_ALLOW, passes, "{socket:?}");
         }
     }
 }

@@ -13,8 +13,11 @@
   };
 
   // The streams and the formatter load on first use, which takes longer than most programs.
-  process.stdout.write("");
-  process.stderr.write("");
+  for (const stream of [process.stdout, process.stderr]) {
+    stream.write("");
+    // Opening the stream made the pipe non-blocking, which would cut `fs.writeSync` short.
+    stream._handle?.setBlocking(true);
+  }
   require("util").format("%s", 1, {});
   fs.writeSync(3, "R");
 
@@ -28,7 +31,9 @@
   }
   module.filename = path.join(process.cwd(), "[eval]");
   module.paths = module.constructor._nodeModulePaths(process.cwd());
+  // `child_process.fork` compares these two, to keep the code from its children.
   process.execArgv = ["-e", code];
+  Object.defineProperty(process, "_eval", { value: code });
 
   // Only Node itself can give code a module loader, or tell a module from a broken script.
   const fitsArgument = Buffer.byteLength(code) < 131000;

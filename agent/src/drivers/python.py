@@ -8,12 +8,14 @@ start are imported besides, and everything stays local to `main`.
 def main() -> None:
     import _io
     import _thread
+    import _weakref
     import atexit
     import gc
     import os
     import sys
 
     modules = sys.modules
+    streams = [sys.stdout, sys.stderr]
     preload = sys.argv[1:]
     del sys.argv[1:]
     at_start = set(modules)
@@ -34,9 +36,9 @@ def main() -> None:
         return vars(module)
 
     def flush_files() -> None:
-        items = gc.get_objects()
-        items += [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
-        for item in items:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        for item in [*gc.get_objects(), *streams]:
             if issubclass(type(item), _io._IOBase) and not item.closed:
                 item.flush()
 
@@ -98,8 +100,12 @@ def main() -> None:
             modules["threading"]._shutdown()
         atexit._run_exitfuncs()
         flush_files()
+        scope["__witness__"] = set()
+        witness = _weakref.ref(scope["__witness__"])
         del scope, modules["__main__"]
         gc.collect()
+        if witness() is not None:
+            return  # A module still refers to the program's globals.
         flush_files()
         if "ctypes" in modules:
             modules["ctypes"].pythonapi.fflush(None)

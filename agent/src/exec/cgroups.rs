@@ -29,6 +29,10 @@ impl Cgroups {
     pub fn create(&self) -> io::Result<(u64, File)> {
         let number = self.next.replace(self.next.get() + 1);
         let name = number.to_string();
+        // Execs that fail to start leave theirs behind.
+        if number % 64 == 63 {
+            self.collect();
+        }
         rustix::fs::mkdirat(&self.root, &name, Mode::from(0o755))?;
         self.existing.borrow_mut().push(number);
         Ok((number, self.open(&name, OFlags::DIRECTORY)?))

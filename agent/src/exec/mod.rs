@@ -12,7 +12,7 @@ mod relay;
 mod spares;
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -31,11 +31,14 @@ use crate::failure::{Explain, Result};
 use crate::server::{Reader, Writer};
 
 const TIMED_OUT: i32 = 124;
+const KILLED: i32 = 128 + libc::SIGKILL;
 
 pub struct Processes {
     cgroups: Cgroups,
     reaper: Rc<Reaper>,
     spares: Spares,
+    /// Execs that have no process yet. Killing one takes it out.
+    starting: RefCell<BTreeSet<u64>>,
     /// The process and cgroup of each running exec.
     running: RefCell<BTreeMap<u64, (Pid, u64)>>,
 }
@@ -46,6 +49,7 @@ impl Processes {
             cgroups: Cgroups::new(cgroup, oom_counter),
             reaper: Reaper::start()?,
             spares: Spares::default(),
+            starting: RefCell::default(),
             running: RefCell::default(),
         }))
     }
@@ -57,8 +61,14 @@ impl Processes {
         writer: &mut Writer,
     ) -> Result<Exit> {
         let kills_before = self.cgroups.oom_kills();
-        let (mut child, prestarted) = self.start(&exec).await?;
+        self.starting.borrow_mut().insert(exec.id);
+        let started = self.start(&exec).await;
+        let was_killed = !self.starting.borrow_mut().remove(&exec.id);
+        let (mut child, prestarted) = started?;
         self.running.borrow_mut().insert(exec.id, (child.pid, child.cgroup));
+        if was_killed {
+            self.kill(exec.id);
+        }
         // A lost host is no reason to end the program: a pause looks the same from here.
         let _ = writer.message(&Reply::Started { prestarted }).await;
 
@@ -78,11 +88,11 @@ impl Processes {
         };
         self.running.borrow_mut().remove(&exec.id);
         self.tidy_later(child);
-        let timed_out = timed_out && code == 128 + libc::SIGKILL;
+        let timed_out = timed_out && code == KILLED;
         Ok(Exit {
             code: if timed_out { TIMED_OUT } else { code },
             timed_out,
-            out_of_memory: code != 0 && self.cgroups.oom_kills() > kills_before,
+            out_of_memory: code == KILLED && !timed_out && self.cgroups.oom_kills() > kills_before,
         })
     }
 
@@ -145,6 +155,7 @@ impl Processes {
     }
 
     pub fn kill(&self, exec: u64) {
+        self.starting.borrow_mut().remove(&exec);
         if let Some((_, cgroup)) = self.running.borrow().get(&exec) {
             self.cgroups.kill(*cgroup);
         }

@@ -160,5 +160,5 @@ async fn roll_back(mut call: Call) -> Result<Json<SandboxReply>> {
     let (sandbox, request) = (call.sandbox()?, call.json::<Rollback>().await?);
     let activation =
         call.app.engine.roll_back(&sandbox, &request.snapshot_id, call.arrived).await?;
-    Ok(Json(SandboxReply::opened(&call.app, &sandbox, Some(activation))))
+    Ok(Json(SandboxReply::opened(&call.app, &sandbox, activation)))
 }

@@ -188,7 +188,10 @@ impl Engine {
             let state = sandbox.state.lock();
             let eligible = match state.phase {
                 Phase::Active { .. } => {
-                    state.calls == 0 && state.record.idle_limit(self.settings.idle_pause).is_some()
+                    // An early pause must not bring a deletion forward.
+                    state.calls == 0
+                        && state.record.timers.auto_delete_seconds.is_none()
+                        && state.record.idle_limit(self.settings.idle_pause).is_some()
                 }
                 Phase::Frozen { place, .. } => short_of_ram && place == Place::Memory,
                 Phase::Stopped => false,

@@ -46,7 +46,9 @@ impl Engine {
             }
             if self.backend.saves_memory() {
                 self.send_to_disk(sandbox, machine, began).await?;
-            } else if was_active {
+            } else if !was_active {
+                machine.flush().await?;
+            } else {
                 machine.process().set_frozen(true)?;
                 if let Err(error) = machine.flush().await {
                     machine.process().set_frozen(false)?;
@@ -81,10 +83,12 @@ impl Engine {
                 return Ok(false);
             }
             machine.process().set_frozen(true)?;
-            state.phase = Phase::frozen(machine, Place::Memory);
+            state.phase = Phase::frozen(machine.clone(), Place::Memory);
         }
         record_pause(Place::Memory, began);
         self.note_pause(sandbox, Reason::Idle).await;
+        // For what background processes wrote in between.
+        machine.flush().await?;
         Ok(true)
     }
 

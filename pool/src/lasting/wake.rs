@@ -138,15 +138,25 @@ impl Engine {
             )
         };
         let _closed = sandbox.close_as(Status::Resuming);
-        let ticket = self.admit(&resources).await?;
+        let ticket = match frozen.as_ref().and_then(|_| self.admission.try_promise(&resources)) {
+            Some(ticket) => ticket,
+            None => self.admit(&resources).await?,
+        };
+        let paused = sandbox.state.lock().record.paused;
         // A stale time of pausing on disk could get a sandbox in use deleted after a crash.
         if may_be_deleted {
             self.save(sandbox, |record| record.paused = None).await?;
         }
-        let (machine, memory_preserved) = match frozen {
-            Some(machine) => machine.process().set_frozen(false).map(|()| (machine, true))?,
-            None => self.start_stopped(sandbox).await?,
+        let woken = match frozen {
+            Some(machine) => {
+                machine.process().set_frozen(false).map(|()| (machine, true)).map_err(Error::from)
+            }
+            None => self.start_stopped(sandbox).await,
         };
+        if woken.is_err() && may_be_deleted {
+            self.save(sandbox, |record| record.paused = paused).await?;
+        }
+        let (machine, memory_preserved) = woken?;
         metrics::histogram!("simmer_wake_seconds", "from" => place.name()).record(began.elapsed());
         let mut state = sandbox.state.lock();
         state.phase = Phase::active(machine, ticket);

@@ -180,10 +180,11 @@ impl Engine {
             };
             let (id, created_ms) = (new_id(), unix_ms());
             let dir = engine.workspaces_dir().join(&id);
-            blocking(move || {
-                std::fs::create_dir(&dir).context("cannot create the workspace's folder")?;
-                disk::commit(&image, &dir.join(IMAGE))?;
-                disk::sync(&dir.join(".."))
+            let draft = engine.backend.host().scratch();
+            let files = blocking(move || {
+                std::fs::create_dir(&*draft).context("cannot create the workspace's folder")?;
+                disk::commit(&image, &draft.join(IMAGE))?;
+                draft.commit(dir)
             })
             .await?;
             let record = Record {
@@ -196,6 +197,7 @@ impl Engine {
                 last_version: 0,
             };
             engine.store.put(&record).await?;
+            files.keep();
             Ok(engine.index_workspace(record))
         })
         .await

@@ -20,9 +20,21 @@ pub struct Version {
     checksum: String,
 }
 
+fn file_name(version: u32) -> String {
+    format!("version-{version}")
+}
+
+impl Record {
+    /// All that belongs in the workspace's folder.
+    pub(crate) fn files(&self) -> Vec<String> {
+        let versions = self.versions.iter().map(|version| file_name(version.number));
+        versions.chain([super::IMAGE.into()]).collect()
+    }
+}
+
 impl Held {
     fn version_file(&self, number: u32) -> PathBuf {
-        self.dir.join(format!("version-{number}"))
+        self.dir.join(file_name(number))
     }
 
     fn version(&self, number: u32) -> Result<Version> {
@@ -46,7 +58,7 @@ impl Engine {
             let verify_and_copy = move || {
                 anyhow::ensure!(
                     disk::checksum(&file)? == version.checksum,
-                    Damaged(format!("version-{number}"))
+                    Damaged(file_name(number))
                 );
                 disk::copy(&file, &copy).map(|()| copy)
             };
@@ -89,10 +101,12 @@ impl Engine {
             let copy = engine.copy_of(&held, None).await?;
             let number = held.record.lock().last_version + 1;
             let file = held.version_file(number);
-            let version = blocking(move || {
+            let (version, file) = blocking(move || {
                 let (checksum, size_bytes) = (disk::checksum(&copy)?, disk::allocated_bytes(&copy));
-                disk::commit(&copy, &file)?;
-                Ok(Version { number, label, size_bytes, created_ms: unix_ms(), checksum })
+                Ok((
+                    Version { number, label, size_bytes, created_ms: unix_ms(), checksum },
+                    copy.commit(file)?,
+                ))
             })
             .await?;
             let add = |record: &mut Record| {
@@ -100,6 +114,7 @@ impl Engine {
                 record.versions.push(version.clone());
             };
             engine.save_workspace(&held, add).await?;
+            file.keep();
             Ok(version)
         })
         .await

@@ -52,7 +52,7 @@ impl Firecracker {
         })
         .await?;
         let vm = Vm::launch(self, id, image, Start::Again, Some(boot_files)).await?;
-        match vm.boot(&image.resources).await {
+        match vm.boot(&image.resources, &self.tools.boot_args).await {
             Ok(()) => Ok(vm),
             Err(error) => Err(vm.abandon(error).await),
         }
@@ -91,6 +91,9 @@ impl Firecracker {
         if manifest.fingerprint.as_ref() != Some(&self.tools.fingerprint) {
             return Ok(Woken::Incompatible);
         }
+        if ![MEMORY, SHARED_MEMORY].iter().any(|name| dir.join(name).exists()) {
+            return Err(Damaged(MEMORY.into()).into());
+        }
         // Reading the memory to check it also brings it into the page cache.
         let check = blocking(move || manifest.check(&dir));
         let (checked, vm) = tokio::join!(check, Vm::launch(self, id, image, Start::Again, None));
@@ -99,7 +102,9 @@ impl Firecracker {
             (Ok(vm), Err(error)) => return Err(vm.abandon(error).await),
             (Err(error), checked) => return Err(checked.err().unwrap_or(error)),
         };
-        match vm.load().and_then(|()| vm.go_on()).await {
+        // What Firecracker rejects once, it would reject at every call.
+        let load = vm.load().map_err(|error| error.context(Damaged(STATE.into())));
+        match load.and_then(|()| vm.go_on()).await {
             Ok(()) => Ok(Woken::Running(Box::new(vm))),
             Err(error) => Err(vm.abandon(error).await),
         }

@@ -17,6 +17,9 @@ pub struct Settings {
     pub jailer: Option<PathBuf>,
     pub kernel: Option<PathBuf>,
     pub modules: Option<PathBuf>,
+    /// Added to the guest kernel's command line.
+    #[serde(default)]
+    pub boot_args: String,
 }
 
 /// Proof that the host passed every check. Nothing starts a VMM without it.
@@ -24,6 +27,7 @@ pub struct Settings {
 pub struct Tools {
     pub version: String,
     pub kernel: PathBuf,
+    pub(super) boot_args: String,
     pub(super) binary: PathBuf,
     pub(super) jailer: PathBuf,
     pub(super) modules: Option<PathBuf>,
@@ -109,6 +113,14 @@ impl Tools {
             xxh64(cpu_field(&info, "flags").as_bytes(), 0),
             rustix::system::uname().release().to_string_lossy(),
         );
-        Ok(Self { version, kernel, binary, jailer, modules, fingerprint })
+        Ok(Self {
+            version,
+            kernel,
+            boot_args: settings.boot_args.clone(),
+            binary,
+            jailer,
+            modules,
+            fingerprint,
+        })
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use simmer_protocol::{Language, Prestart, Program};
 
-use super::{Firecracker, pages};
+use super::{Firecracker, Tools, pages};
 use crate::helper::agent_version;
 use crate::saved::{self, Manifest};
 use crate::{Image, Machine, Start, blocking, disk};
@@ -19,7 +19,8 @@ pub fn base_drive(image: &Image) -> PathBuf {
 
 /// Named after the settings that are baked into it.
 pub fn snapshot_dir(backend: &Firecracker, image: &Image) -> PathBuf {
-    let settings = (&image.resources, in_snapshot(&image.prestart), &backend.tools.kernel);
+    let Tools { kernel, boot_args, .. } = &*backend.tools;
+    let settings = (&image.resources, in_snapshot(&image.prestart), kernel, boot_args);
     let hash = xxhash_rust::xxh64::xxh64(&serde_json::to_vec(&settings).unwrap_or_default(), 0);
     image.dir.join(format!("firecracker/{hash:016x}"))
 }
@@ -107,7 +108,7 @@ async fn take_snapshot(backend: &Firecracker, id: String, image: &Image, to: &Pa
             vm.agent().rehearse(program, context).await?;
         }
         vm.agent().prestart(&in_snapshot(&image.prestart)).await?;
-        vm.flush().await?;
+
         vm.snapshot(to).await?;
         let manifest = Manifest::read(to)?.context("no manifest")?;
         Manifest { agent: Some(agent_version().into()), ..manifest }.seal(to, &[])

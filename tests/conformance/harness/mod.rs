@@ -15,6 +15,8 @@ pub use census::Census;
 pub use gateway::{Gateway, run, simmer};
 pub use raw::Raw;
 pub use seed::rootfs;
-pub use setting::{Backend, Scratch, backend, emulated, eventually, only_on, rounds, patience, skip};
+pub use setting::{
+    Backend, Scratch, backend, emulated, eventually, only_on, patience, rounds, skip,
+};
 pub use socket::Socket;
 pub use stream::Events;

@@ -68,5 +68,10 @@ fn snapshots_and_pauses_fail_with_507_and_the_sandbox_runs_on() {
         sandbox.pause().await;
         assert_eq!(sandbox.sh("cksum /dev/shm/big").await, sum);
         sandbox.finds("spared", true).await;
+
+        // With not one byte left, a delete is still the way out.
+        leave_free(&small, 0);
+        sandbox.delete().await;
+        assert_eq!(gateway.sandbox_folders(), [""; 0]);
     });
 }

@@ -93,14 +93,11 @@ impl Machine for Vm {
     }
 
     async fn hibernate(&self) -> Result<()> {
-        self.flush_guest().await;
         self.process.with_frozen(false, self.save_in_place()).await?;
         self.process.stop().await
     }
 
     async fn snapshot(&self, to: &Path) -> Result<()> {
-        // The snapshot's disk must do alone on a host that cannot restore its memory.
-        self.flush_guest().await;
         self.process.with_frozen(false, self.save_copy(to)).await
     }
 

@@ -70,6 +70,8 @@ impl Vm {
             Ok(whole)
         })
         .await?;
+        // The disks must do alone if this memory is never restored.
+        self.flush_guest().await;
         self.api.patch("/vm", VM_STATE_PAUSED).await?;
         let before = self.bytes_written();
         self.write_snapshot(if whole { "Full" } else { "Diff" }, STATE).await?;

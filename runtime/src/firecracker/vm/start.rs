@@ -119,7 +119,7 @@ impl Vm {
         self.process.abandon(cause).await
     }
 
-    pub async fn boot(&self, resources: &Resources) -> Result<()> {
+    pub async fn boot(&self, resources: &Resources, extra_args: &str) -> Result<()> {
         let machine = MachineConfiguration {
             vcpu_count: resources.vcpu as isize,
             mem_size_mib: resources.memory_mib as isize,
@@ -132,7 +132,7 @@ impl Vm {
         let source = BootSource {
             kernel_image_path: KERNEL.into(),
             initrd_path: Some(INITRAMFS.into()),
-            boot_args: Some(format!("{BOOT_ARGS} SIMMER_PIDS={}", resources.pids)),
+            boot_args: Some(format!("{BOOT_ARGS} SIMMER_PIDS={} {extra_args}", resources.pids)),
         };
         self.api.put("/boot-source", source).await?;
         for name in [BASE, DISK, WORKSPACE] {
