@@ -55,6 +55,8 @@ pub struct Placement {
     pub legacy: Vec<PathBuf>,
     /// A file with an `oom_kill N` line.
     pub oom_counter: PathBuf,
+    /// Whether the helper should yield the CPU, since no request is waiting for it.
+    pub background: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -93,6 +93,8 @@ pub struct Exec {
     pub stdin: bool,
     pub terminal: Option<WindowSize>,
     pub timeout_ms: Option<u64>,
+    /// Run only to touch pages, so it leaves pre-started processes alone.
+    pub rehearsal: bool,
     /// The host's clock, by which a microVM corrects its drift.
     pub unix_ms: u64,
 }

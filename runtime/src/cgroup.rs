@@ -143,7 +143,7 @@ impl Cgroup {
         self.unified.join("run")
     }
 
-    pub fn create(&self, limits: &Resources) -> Result<Placement> {
+    pub fn create(&self, limits: &Resources, background: bool) -> Result<Placement> {
         for folder in self.folders().chain([&*self.run()]) {
             fs::create_dir(folder).with_context(|| format!("cannot create {folder:?}"))?;
         }
@@ -168,7 +168,10 @@ impl Cgroup {
         // The agent makes a cgroup per exec, and each of those has a process or is about to go.
         write(&self.unified, "cgroup.max.descendants", limits.pids + 1024)?;
         let legacy = self.legacy_folders().map(|folder| folder.join("tasks")).collect();
-        Ok(Placement { unified: self.run(), legacy, oom_counter })
+        if background {
+            self.set_background(true)?;
+        }
+        Ok(Placement { unified: self.run(), legacy, oom_counter, background })
     }
 
     /// A background cgroup gets the CPU only when nothing else wants it.

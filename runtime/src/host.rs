@@ -69,11 +69,7 @@ impl Host {
         how: Start,
     ) -> Result<(u32, Placement)> {
         let id_base = self.ids.lease(&self.dir(id))?;
-        let placement = self.cgroup(id).create(limits)?;
-        if how == Start::Refill {
-            self.cgroup(id).set_background(true)?;
-        }
-        Ok((id_base, placement))
+        Ok((id_base, self.cgroup(id).create(limits, how == Start::Refill)?))
     }
 
     /// Makes a sandbox's folder, with an empty disk.

@@ -98,9 +98,6 @@ pub trait Machine: Send + Sync {
 
     fn process(&self) -> &Process;
 
-    /// Starts interpreters, and pages in what a first exec needs.
-    async fn warm(&self, prestart: &Prestart) -> Result<()>;
-
     /// From here on, what the sandbox flushes survives a power cut.
     async fn make_durable(&self) -> Result<()>;
 

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use rustix::fs::{Mode, OFlags};
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags};
 use simmer_protocol::launch::{Job, Sandbox};
-use simmer_protocol::{Prestart, Program};
+
 use simmer_sys::mount::set_frozen;
 
 use crate::agent::{Agent, Transport, hostname};
@@ -145,12 +145,6 @@ impl Machine for Container {
 
     fn process(&self) -> &Process {
         &self.process
-    }
-
-    async fn warm(&self, prestart: &Prestart) -> Result<()> {
-        // A new overlay has looked up no path yet, and a new agent has touched none of its code.
-        self.agent.rehearse(Program::Shell(":".into()), &prestart.context).await?;
-        Ok(self.agent.prestart(prestart).await?)
     }
 
     async fn make_durable(&self) -> Result<()> {

@@ -4,8 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
+use simmer_runtime::compression::decompress;
 
-use crate::harness::{Backend, Gateway, host, only_on};
+use crate::harness::{Backend, Gateway, Scratch, host, only_on};
 
 #[tokio::test]
 async fn each_vmm_has_its_own_jail_uid_cgroup_and_network() {
@@ -64,4 +65,27 @@ async fn a_snapshot_that_no_longer_fits_is_rebuilt() {
     assert_eq!(gateway.run(json!({"command": "echo rebuilt"})).await.success(), "rebuilt");
     let now = manifests(&gateway);
     assert!(now.iter().any(|(_, manifest)| manifest["fingerprint"] == fitting), "{now:?}");
+}
+
+#[tokio::test]
+async fn a_bare_vmlinux_boots_too() {
+    if !only_on(Backend::Firecracker) {
+        return;
+    }
+    let packed =
+        PathBuf::from(std::env::var_os("SIMMER_KERNEL").expect("SIMMER_KERNEL is not set"));
+    let release = packed.file_name().unwrap().to_str().unwrap().trim_start_matches("vmlinuz-");
+    let modules = packed.ancestors().nth(2).unwrap().join("lib/modules").join(release);
+    let image = fs::read(&packed).unwrap();
+    // The boot protocol gives the payload's place, and ends it with its unpacked size.
+    let field = |at: usize| u32::from_le_bytes(image[at..at + 4].try_into().unwrap()) as usize;
+    let start = (usize::from(image[0x1f1]) + 1) * 512 + field(0x248);
+    let mut unpacked = decompress(&image[start..start + field(0x24c) - 4]).unwrap();
+    let scratch = Scratch::new();
+    let vmlinux = scratch.join("kernel");
+    std::io::copy(&mut unpacked, &mut fs::File::create(&vmlinux).unwrap()).unwrap();
+
+    let builder = Gateway::builder().no_pool().env("SIMMER_KERNEL", vmlinux.to_str().unwrap());
+    let gateway = builder.env("SIMMER_KERNEL_MODULES", modules.to_str().unwrap()).start().await;
+    assert_eq!(gateway.run(json!({"command": "uname -r"})).await.success(), release);
 }

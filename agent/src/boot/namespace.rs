@@ -65,6 +65,10 @@ pub fn launch(sandbox: &Sandbox) -> Result<()> {
     confine::become_user(sandbox.id_base)?;
     let pid = fork(options, init, sandbox).context("cannot create namespaces")?;
     report(&Report::Pid(pid.as_raw_pid()));
+    // After the fork, so that the sandbox does not inherit it.
+    if sandbox.cgroup.background {
+        rustix::process::setpriority_process(None, 19)?;
+    }
 
     for map in ["uid_map", "gid_map"] {
         fs::write(format!("/proc/{pid}/{map}"), format!("0 {} {ID_RANGE}", sandbox.id_base))

@@ -98,10 +98,14 @@ impl Processes {
 
     async fn start(&self, exec: &Exec) -> Result<(Child, bool)> {
         let launch = Launch::plan(exec)?;
-        if let Some(child) = self.spares.serve(exec, &launch).await {
+        if !exec.rehearsal
+            && let Some(child) = self.spares.serve(exec, &launch).await
+        {
             return Ok((child, true));
         }
-        let blank = exec.terminal.is_none().then(|| self.spares.take_blank()).flatten();
+        let blank = (exec.terminal.is_none() && !exec.rehearsal)
+            .then(|| self.spares.take_blank())
+            .flatten();
         let mut child = match blank {
             Some(child) => child,
             None => Child::fork(&self.cgroups, &self.reaper, exec.terminal)

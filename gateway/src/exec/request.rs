@@ -158,7 +158,9 @@ impl ExecRequest {
             let (sender, receiver) = mpsc::channel(1);
             sender.try_send(Input::Data(self.stdin?.into())).ok().map(|()| receiver)
         });
-        Ok(session.exec(Command { program, context, terminal, timeout }, input).await?)
+        Ok(session
+            .exec(Command { terminal, timeout, ..Command::new(program, context) }, input)
+            .await?)
     }
 
     pub fn take_stdin(&mut self) -> Option<String> {

@@ -112,7 +112,7 @@ async fn make_member(
     let mut member = engine.start_member(template.clone(), ticket, Start::Refill).await?;
     let mut phases = Phases::new(&template.image.name);
     let prestart = Prestart { languages, ..template.image.prestart.clone() };
-    member.machine.warm(&prestart).await?;
+    member.machine.agent().warm(&prestart).await?;
     member.machine.process().set_background(false)?;
     member.languages = prestart.languages;
     phases.finish("warm");

@@ -21,11 +21,12 @@ pub struct Command {
     pub context: Context,
     pub terminal: Option<WindowSize>,
     pub timeout: Option<Duration>,
+    pub rehearsal: bool,
 }
 
 impl Command {
     pub fn new(program: Program, context: Context) -> Self {
-        Self { program, context, terminal: None, timeout: None }
+        Self { program, context, terminal: None, timeout: None, rehearsal: false }
     }
 }
 
@@ -76,10 +77,19 @@ impl Agent {
         command: Command,
         input: Option<mpsc::Receiver<Input>>,
     ) -> Result<Running> {
-        let Command { program, context, terminal, timeout } = command;
+        let Command { program, context, terminal, timeout, rehearsal } = command;
         let (id, stdin) = (rand::random(), input.is_some());
         let timeout_ms = timeout.map(|limit| limit.as_millis() as u64);
-        let exec = Exec { id, program, context, stdin, terminal, timeout_ms, unix_ms: unix_ms() };
+        let exec = Exec {
+            id,
+            program,
+            context,
+            stdin,
+            terminal,
+            timeout_ms,
+            rehearsal,
+            unix_ms: unix_ms(),
+        };
         let mut handle =
             KillOnDrop { target: Signaller { agent: self.clone(), exec: id }, armed: true };
         let started = within(PATIENCE, async {

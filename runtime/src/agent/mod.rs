@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
-use simmer_protocol::{Context, Failure, Frame, Prestart, Program, Renewal, Reply, Request};
+use simmer_protocol::{Failure, Frame, Prestart, Program, Renewal, Reply, Request};
 
 use self::connection::Connection;
 pub use self::connection::{Transport, connect_unix};
@@ -149,13 +149,17 @@ impl Agent {
         self.call(&Request::Prestart(prestart.clone()), PRESTART_PATIENCE).await.map(drop)
     }
 
+    /// Readies a pool member. A new sandbox has looked up no path and touched none of the
+    /// agent's code, so a rehearsal pays for that before a request would.
+    pub async fn warm(self: &Arc<Self>, prestart: &Prestart) -> Result<()> {
+        let command = Command::new(Program::Shell(":".into()), prestart.context.clone());
+        self.try_out(Command { rehearsal: true, ..command }).await?;
+        self.prestart(prestart).await
+    }
+
     /// Runs a program only for the pages that it touches. One that the template lacks is skipped.
-    pub(crate) async fn rehearse(
-        self: &Arc<Self>,
-        program: Program,
-        context: &Context,
-    ) -> Result<()> {
-        let command = Command { timeout: Some(PATIENCE), ..Command::new(program, context.clone()) };
+    pub(crate) async fn try_out(self: &Arc<Self>, command: Command) -> Result<()> {
+        let command = Command { timeout: Some(PATIENCE), ..command };
         match self.exec(command, None).await {
             Ok(mut running) => while !matches!(running.next().await?, Event::Exit(_)) {},
             Err(AgentError::Refused(_)) => self.tell(&Request::Ping).await?,

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail};
 use simmer_protocol::{Language, Prestart, Program};
 
 use super::{Firecracker, Tools, pages};
+use crate::agent::Command;
 use crate::helper::agent_version;
 use crate::saved::{self, Manifest};
 use crate::{Image, Machine, Start, blocking, disk};
@@ -105,7 +106,7 @@ async fn take_snapshot(backend: &Firecracker, id: String, image: &Image, to: &Pa
         // What these read stays in the guest's page cache, and so is shared by every clone.
         let Prestart { context, languages, .. } = &image.prestart;
         for program in languages.iter().copied().map(trial).chain([Program::Shell(":".into())]) {
-            vm.agent().rehearse(program, context).await?;
+            vm.agent().try_out(Command::new(program, context.clone())).await?;
         }
         vm.agent().prestart(&in_snapshot(&image.prestart)).await?;
 
@@ -121,7 +122,7 @@ async fn record_pages(backend: &Firecracker, id: String, image: &Image, of: &Pat
     let record = async {
         let Prestart { context, languages, .. } = in_snapshot(&image.prestart);
         for program in languages.into_iter().map(trial).chain([Program::Shell("echo".into())]) {
-            vm.agent().rehearse(program, &context).await?;
+            vm.agent().try_out(Command::new(program, context.clone())).await?;
         }
         pages::record(vm.process().note.lock().pid, of)
     };

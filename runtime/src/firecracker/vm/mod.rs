@@ -14,7 +14,7 @@ use std::time::Duration;
 use anyhow::Result;
 use async_trait::async_trait;
 use serde_json::json;
-use simmer_protocol::{Prestart, Request};
+use simmer_protocol::Request;
 
 use super::Tools;
 use super::api::Api;
@@ -67,10 +67,6 @@ impl Machine for Vm {
 
     fn process(&self) -> &Process {
         &self.process
-    }
-
-    async fn warm(&self, prestart: &Prestart) -> Result<()> {
-        Ok(self.agent.prestart(prestart).await?)
     }
 
     async fn make_durable(&self) -> Result<()> {
