@@ -134,7 +134,7 @@ async fn a_repeat_pause_writes_only_what_changed() {
     }
     let gateway = gateway().await;
     let sandbox = gateway.create(json!({})).await;
-    let sum = sandbox.sh(&format!("yes | head -c {HELD} >/dev/shm/big; cksum /dev/shm/big")).await;
+    let sum = sandbox.sh(&format!("yes | head -c {HELD} >/dev/shm/big; md5sum /dev/shm/big")).await;
     sandbox.pause().await;
     sandbox.sh("echo later >/dev/shm/small").await;
     sandbox.pause().await;
@@ -142,5 +142,8 @@ async fn a_repeat_pause_writes_only_what_changed() {
     let written = written_bytes(&gateway.log());
     let [.., first, second] = written[..] else { panic!("two pauses logged {written:?}") };
     assert!(first >= HELD && second < HELD / 2, "the pauses wrote {first} and {second} bytes");
-    assert_eq!(sandbox.sh("cksum /dev/shm/big; cat /dev/shm/small").await, format!("{sum}\nlater"));
+    assert_eq!(
+        sandbox.sh("md5sum /dev/shm/big; cat /dev/shm/small").await,
+        format!("{sum}\nlater")
+    );
 }
