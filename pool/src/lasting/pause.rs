@@ -77,6 +77,11 @@ impl Engine {
         // Calls are still let in during the slow part.
         drop_spares(&*machine).await;
         machine.flush().await?;
+        if !still_idle(&sandbox.state.lock()) {
+            return Ok(false);
+        }
+        // It shows as paused only once the next gateway would find it so.
+        let _closed = sandbox.close_as(Status::Pausing);
         {
             let mut state = sandbox.state.lock();
             if !still_idle(&state) {

@@ -47,7 +47,7 @@ pub fn rounds(full: u64, short: u64) -> u64 {
 
 /// How long anything may take before it counts as never.
 pub fn patience() -> Duration {
-    Duration::from_secs(if emulated() { 180 } else { 40 })
+    Duration::from_secs(if emulated() { 400 } else { 40 })
 }
 
 /// Says that the current test checks nothing here, past libtest's capture of output.
