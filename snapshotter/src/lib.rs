@@ -10,6 +10,8 @@
 mod host;
 mod rootfs;
 mod settings;
+mod spec;
+mod variables;
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
@@ -21,6 +23,8 @@ use anyhow::{Context, Result};
 use simmer_runtime::{Backend, Image, Layer, Resources, blocking, disk};
 
 pub use crate::settings::{MAX_POOL, Settings, check_env, check_name, check_path};
+pub use crate::spec::{BuildSpec, MAX_STEPS, Step};
+pub use crate::variables::expand;
 
 pub const HOST: &str = "host";
 const SETTINGS: &str = "template.json";

@@ -1,0 +1,171 @@
+//! What a template is built from: an image, and steps to take on it.
+
+use serde::{Deserialize, Serialize};
+use simmer_protocol::Env;
+
+use crate::{Invalid, check_env, expand};
+
+pub const MAX_STEPS: usize = 256;
+/// The kernel's limit on one argument, less some room.
+const MAX_COMMAND: usize = 127 << 10;
+const MAX_PATH: usize = 4095;
+const MAX_NAME: usize = 255;
+const MAX_SOURCES: usize = 1024;
+const MAX_SPEC: usize = 2 << 20;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BuildSpec {
+    pub from: String,
+    #[serde(default)]
+    pub steps: Vec<Step>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_cmd: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ready_cmd: Option<String>,
+}
+
+/// All text but commands and keys may refer to variables, and goes through [`expand`].
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase", deny_unknown_fields)]
+pub enum Step {
+    Run(String),
+    Env {
+        key: String,
+        value: String,
+    },
+    /// A variable for later steps, which the template does not keep. An `Env` hides it.
+    Arg {
+        key: String,
+        value: String,
+    },
+    Workdir(String),
+    User {
+        name: String,
+        #[serde(default)]
+        sudo: bool,
+    },
+    Copy {
+        sources: Vec<String>,
+        destination: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        owner: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        mode: Option<u32>,
+    },
+}
+
+impl BuildSpec {
+    pub fn check(&self) -> Result<(), Invalid> {
+        check_text("from", &self.from, MAX_PATH)?;
+        if self.steps.len() > MAX_STEPS {
+            return Err(Invalid(format!("a build may have at most {MAX_STEPS} steps")));
+        }
+        for (number, step) in (1..).zip(&self.steps) {
+            step.check().map_err(|fault| Invalid(format!("step {number}: {fault}")))?;
+        }
+        for (field, command) in [("start_cmd", &self.start_cmd), ("ready_cmd", &self.ready_cmd)] {
+            command.iter().try_for_each(|command| check_text(field, command, MAX_COMMAND))?;
+        }
+        if !serde_json::to_vec(self).is_ok_and(|json| json.len() <= MAX_SPEC) {
+            return Err(Invalid("the build spec is larger than 2 MiB".into()));
+        }
+        Ok(())
+    }
+}
+
+impl Step {
+    pub(crate) fn check(&self) -> Result<(), Invalid> {
+        match self {
+            Self::Run(command) => check_text("run", command, MAX_COMMAND),
+            Self::Env { key, value } | Self::Arg { key, value } => {
+                check_env("the variable", &Env::from([(key.clone(), value.clone())]))?;
+                if key.contains(char::is_whitespace) {
+                    return Err(Invalid(format!("{key:?} is not a variable's name")));
+                }
+                expand(value, &Env::new()).map(drop)
+            }
+            Self::Workdir(path) => check_expandable("workdir", path, MAX_PATH),
+            Self::User { name, .. } => check_user("user", name),
+            Self::Copy { sources, destination, owner, mode } => {
+                if !(1..=MAX_SOURCES).contains(&sources.len()) {
+                    return Err(Invalid(format!("copy needs 1 to {MAX_SOURCES} sources")));
+                }
+                if mode.is_some_and(|mode| mode > 0o7777) {
+                    return Err(Invalid("mode must be at most 4095 (7777 in octal)".into()));
+                }
+                sources.iter().try_for_each(|path| check_expandable("a source", path, MAX_PATH))?;
+                owner.iter().try_for_each(|owner| check_user("owner", owner))?;
+                check_expandable("destination", destination, MAX_PATH)
+            }
+        }
+    }
+}
+
+fn check_user(field: &str, name: &str) -> Result<(), Invalid> {
+    check_expandable(field, name, MAX_NAME)?;
+    if name.starts_with('-') || name.contains(|c: char| c.is_whitespace() || c.is_control()) {
+        return Err(Invalid(format!("{field} {name:?} is not a user's name")));
+    }
+    Ok(())
+}
+
+fn check_expandable(field: &str, text: &str, limit: usize) -> Result<(), Invalid> {
+    check_text(field, text, limit)?;
+    expand(text, &Env::new()).map(drop)
+}
+
+fn check_text(field: &str, text: &str, limit: usize) -> Result<(), Invalid> {
+    let fault = if text.trim().is_empty() {
+        "is empty".into()
+    } else if text.len() > limit {
+        format!("is longer than {limit} bytes")
+    } else if text.contains('\0') {
+        "contains a NUL byte".into()
+    } else {
+        return Ok(());
+    };
+    Err(Invalid(format!("{field} {fault}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn read(step: &Value) -> Result<BuildSpec, String> {
+        let spec = json!({"from": "alpine", "steps": [step]});
+        let spec: BuildSpec = serde_json::from_value(spec).map_err(|error| error.to_string())?;
+        spec.check().map(|()| spec).map_err(|error| error.0)
+    }
+
+    #[test]
+    fn steps_keep_their_wire_shape() {
+        for step in [
+            json!({"run": "true"}),
+            json!({"env": {"key": "A", "value": ""}}),
+            json!({"workdir": "/srv"}),
+            json!({"user": {"name": "app", "sudo": true}}),
+            json!({"copy": {"sources": ["a"], "destination": "/b", "mode": 0o755}}),
+        ] {
+            assert_eq!(json!(read(&step).unwrap()), json!({"from": "alpine", "steps": [step]}));
+        }
+    }
+
+    #[test]
+    fn a_bad_step_is_named() {
+        for (step, cause) in [
+            (json!({"jump": "x"}), "jump"),
+            (json!({"user": {"name": "app", "root": true}}), "root"),
+            (json!({"user": {"name": "a\nb"}}), "not a user's name"),
+            (json!({"run": "a\0"}), "step 1: run contains a NUL"),
+            (json!({"env": {"key": "A=", "value": ""}}), "not a variable's name"),
+            (json!({"workdir": "${A"}), "not closed"),
+            (json!({"copy": {"sources": [], "destination": "/"}}), "sources"),
+        ] {
+            let error = read(&step).unwrap_err();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+}
