@@ -7,6 +7,7 @@
 //!
 //! A version never changes, since sandboxes lay their disks over it.
 
+pub mod dockerfile;
 mod host;
 mod rootfs;
 mod settings;
