@@ -9,6 +9,7 @@
 
 pub mod dockerfile;
 mod host;
+mod layers;
 mod rootfs;
 mod settings;
 mod spec;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use simmer_runtime::{Backend, Image, Layer, Resources, blocking, disk};
 
+pub use crate::layers::{Layers, MAX_LAYERS, Stack, TooLarge};
 pub use crate::settings::{MAX_POOL, Settings, check_env, check_name, check_path};
 pub use crate::spec::{BuildSpec, MAX_STEPS, Step};
 pub use crate::variables::expand;

@@ -1,18 +1,18 @@
 //! Copying a user's root file system in, and adding what every sandbox expects of it.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader};
 use std::os::unix::fs::{PermissionsExt, chown};
-use std::path::{Component, Path};
+use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use rustix::thread::UnshareFlags;
+use anyhow::{Context, Result, ensure};
 use simmer_protocol::WORKSPACE;
 use simmer_runtime::compression::decompress;
 use simmer_runtime::disk;
 
 use crate::Invalid;
+use crate::layers::{inside, unpack};
 
 pub const HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n";
 const MAX_BYTES: u64 = 64 << 30;
@@ -27,48 +27,15 @@ pub fn import(source: &Path, root: &Path, workdir: &str) -> Result<()> {
             disk::run(copy.arg(source.join(".")).arg(root))?;
         } else {
             fs::create_dir(root)?;
-            inside(root, || unpack(decompress(BufReader::new(file))?))?;
+            inside(root, || {
+                let tar = BufReader::with_capacity(256 << 10, decompress(BufReader::new(file))?);
+                ensure!(unpack(tar, MAX_BYTES)? > 0, "it is empty");
+                Ok(())
+            })?;
         }
         inside(root, || complete(workdir))
     };
     attempt().map_err(|error| Invalid(format!("cannot import {source:?}: {error:#}")).into())
-}
-
-/// Runs `work` in a thread whose `/` is `root`, so that no link in there leads out.
-fn inside(root: &Path, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
-    let confined = || {
-        simmer_sys::process::unshare(UnshareFlags::FS)?;
-        rustix::process::chroot(root)?;
-        std::env::set_current_dir("/")?;
-        rustix::process::umask(0o022.into());
-        work()
-    };
-    std::thread::scope(|scope| scope.spawn(confined).join())
-        .map_err(|_| anyhow!("a thread panicked"))?
-}
-
-fn unpack(archive: impl Read) -> Result<()> {
-    let mut archive = tar::Archive::new(archive);
-    archive.set_preserve_permissions(true);
-    archive.set_preserve_ownerships(true);
-    archive.set_unpack_xattrs(true);
-    let mut bytes = 0u64;
-    for entry in archive.entries()? {
-        let mut entry = entry.context("it is not a whole tar archive")?;
-        let (path, kind) = (entry.path()?.into_owned(), entry.header().entry_type());
-        ensure!(
-            !path.components().any(|part| part == Component::ParentDir),
-            "{path:?} contains \"..\""
-        );
-        bytes = bytes.saturating_add(entry.size()).saturating_add(4096);
-        ensure!(bytes <= MAX_BYTES, "it expands to more than 64 GiB");
-        // A sandbox gets its devices from us.
-        if !(kind.is_character_special() || kind.is_block_special() || kind.is_fifo()) {
-            entry.unpack_in("/").with_context(|| format!("cannot unpack {path:?}"))?;
-        }
-    }
-    ensure!(bytes > 0, "it is empty");
-    Ok(())
 }
 
 fn complete(workdir: &str) -> Result<()> {
