@@ -10,6 +10,7 @@
 pub mod dockerfile;
 mod host;
 mod layers;
+pub mod oci;
 mod rootfs;
 mod settings;
 mod spec;

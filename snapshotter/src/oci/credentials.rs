@@ -1,0 +1,102 @@
+//! Logins for registries, and Docker's file of them.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::{fmt, fs, io};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Deserialize;
+
+use super::source::canonical;
+
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Credentials {
+    pub username: String,
+    pub password: String,
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Credentials").field("username", &self.username).finish_non_exhaustive()
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct DockerConfig {
+    auths: BTreeMap<String, Login>,
+    creds_store: Option<String>,
+    cred_helpers: BTreeMap<String, String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Login {
+    auth: String,
+    username: String,
+    password: String,
+    identitytoken: String,
+}
+
+impl Credentials {
+    /// The login for `registry` in Docker's `config.json`, if there is such a file and login.
+    pub fn from_docker_config(path: &Path, registry: &str) -> Result<Option<Self>> {
+        let found = match fs::read(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            read => read.map_err(Into::into).and_then(|json| find(&json, &canonical(registry))),
+        };
+        found.with_context(|| format!("cannot read the login for {registry} from {path:?}"))
+    }
+
+    pub(super) fn header(&self) -> String {
+        format!("Basic {}", BASE64_STANDARD.encode(format!("{}:{}", self.username, self.password)))
+    }
+}
+
+fn find(json: &[u8], registry: &str) -> Result<Option<Credentials>> {
+    let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+    // The parser's message could quote a secret.
+    let config: DockerConfig = serde_json::from_slice(json)
+        .map_err(|error| anyhow!("it is damaged at line {}", error.line()))?;
+    let login = config.auths.into_iter().find(|(name, _)| canonical(name) == registry);
+    let helper = config.cred_helpers.into_iter().find(|(name, _)| canonical(name) == registry);
+    let store = config.creds_store.filter(|_| login.is_some());
+    let Login { auth, username, password, identitytoken } = login.unwrap_or_default().1;
+    ensure!(identitytoken.is_empty(), "identity tokens are not supported");
+    if !auth.is_empty() {
+        let pair = BASE64_STANDARD.decode(auth).ok().and_then(|pair| String::from_utf8(pair).ok());
+        let pair = pair.as_deref().and_then(|pair| pair.split_once(':'));
+        let (username, password) = pair.context("auth is not name:password in base64")?;
+        return Ok(Some(Credentials { username: username.into(), password: password.into() }));
+    }
+    if !username.is_empty() {
+        return Ok(Some(Credentials { username, password }));
+    }
+    match helper.map(|(_, helper)| helper).or(store) {
+        Some(helper) => {
+            bail!("it is kept by the credential helper {helper:?}, which is not supported")
+        }
+        None => Ok(None),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn logins_are_found_and_helpers_are_named() {
+        let json = br#"{
+            "auths": {"https://index.docker.io/v1/": {"auth": "bWU6YTpi"}, "kept.test": {}},
+            "credsStore": "desktop", "credHelpers": {"cloud.test": "ecr-login"}
+        }"#;
+        let login = Credentials { username: "me".into(), password: "a:b".into() };
+        assert_eq!(find(json, "docker.io").unwrap(), Some(login));
+        assert_eq!(find(json, "other.test").unwrap(), None);
+        for (registry, helper) in [("kept.test", "desktop"), ("cloud.test", "ecr-login")] {
+            assert!(find(json, registry).unwrap_err().to_string().contains(helper));
+        }
+    }
+}
