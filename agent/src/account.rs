@@ -57,7 +57,9 @@ impl Account {
             ("LOGNAME", &self.name),
             ("LANG", "C.UTF-8"),
         ];
-        let mut env: Env = defaults.map(|(name, value)| (name.into(), value.into())).into();
+        let for_trust = context.trust.iter().flat_map(|_| crate::trust::VARIABLES);
+        let defaults = defaults.into_iter().chain(for_trust);
+        let mut env: Env = defaults.map(|(name, value)| (name.into(), value.into())).collect();
         env.extend(context.env.clone());
         env
     }

@@ -1,7 +1,7 @@
 //! The clock, randomness and names that clones of one snapshot must not share.
 
 use std::fs;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use rustix::time::{ClockId, Timespec, clock_settime};
 use simmer_protocol::Renewal;
@@ -39,7 +39,7 @@ fn with_own_name(hosts: &str, hostname: &str) -> String {
 
 /// Steps a microVM's clock if it has drifted from the host's.
 pub fn follow_clock(host_ms: u64) {
-    let own = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64;
+    let own = simmer_protocol::unix_ms();
     // A request's time in transit only ever makes us look ahead, hence the wider margin there.
     if own + 200 < host_ms || own > host_ms + 5000 {
         let _ = set_clock(host_ms);

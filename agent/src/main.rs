@@ -6,11 +6,13 @@
 
 mod account;
 mod boot;
+mod dial;
 mod exec;
 mod failure;
 mod files;
 mod identity;
 mod server;
+mod trust;
 
 use std::process::ExitCode;
 

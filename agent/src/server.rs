@@ -20,7 +20,7 @@ use tokio::task::{LocalSet, spawn_local};
 use crate::boot::{World, microvm};
 use crate::exec::Processes;
 use crate::failure::{Explain, Result};
-use crate::{files, identity};
+use crate::{dial, files, identity, trust};
 
 pub type Reader = FrameReader<OwnedReadHalf>;
 pub type Writer = FrameWriter<OwnedWriteHalf>;
@@ -59,6 +59,9 @@ async fn converse(stream: UnixStream, processes: Rc<Processes>, own_kernel: bool
             Frame::Message(Request::CloseStdin | Request::Resize(_) | Request::EndOfFile)
             | Frame::Data(_)
             | Frame::Stderr(_) => continue, // Input for an operation that has already ended.
+            Frame::Message(Request::Dial { port }) => {
+                return drop(dial::carry(port, reader, writer).await);
+            }
             Frame::Message(request) => request,
         };
         let reply = answer(request, &processes, own_kernel, &mut reader, &mut writer).await;
@@ -81,6 +84,7 @@ async fn answer(
             if own_kernel {
                 identity::follow_clock(exec.unix_ms);
             }
+            exec.context.trust.iter().for_each(|pem| trust::install(pem));
             return processes.run(exec, reader, writer).await.map(Reply::Exited);
         }
         Request::Usage => return processes.cpu_us().map(|cpu_us| Reply::Usage { cpu_us }),
@@ -101,7 +105,11 @@ async fn answer(
         Request::MountWorkspace => {
             microvm::mount_workspace().await.map_err(|e| Failure::invalid(format!("{e:#}")))?;
         }
-        Request::Ping | Request::CloseStdin | Request::Resize(_) | Request::EndOfFile => {}
+        Request::Ping
+        | Request::CloseStdin
+        | Request::Resize(_)
+        | Request::EndOfFile
+        | Request::Dial { .. } => {}
     }
     Ok(Reply::Done)
 }

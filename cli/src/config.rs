@@ -60,6 +60,8 @@ pub struct Config {
     pub audit_retention: Period,
     pub memory: MemorySettings,
     pub tls: Option<Tls>,
+    pub preview_domain: Option<String>,
+    pub egress: simmer_egress::Settings,
     pub firecracker: firecracker::Settings,
     pub templates: BTreeMap<String, simmer_snapshotter::Settings>,
 }
@@ -78,6 +80,8 @@ impl Default for Config {
             audit_retention: seconds(90 * 86_400),
             memory: MemorySettings::default(),
             tls: None,
+            preview_domain: None,
+            egress: Default::default(),
             firecracker: firecracker::Settings::default(),
             templates: BTreeMap::new(),
         }
@@ -132,6 +136,11 @@ pub fn read_text(path: &Path) -> Result<String> {
 fn read(path: &Path) -> Result<Config> {
     let config: Config = toml::from_str(&read_text(path)?)?;
     ensure!(config.memory.overcommit >= 1.0, "memory.overcommit must be at least 1");
+    if let Some(domain) = &config.preview_domain {
+        let is_plain =
+            simmer_egress::Domain::try_from(domain.clone()).is_ok() && !domain.starts_with('*');
+        ensure!(is_plain, "preview_domain must be a domain, such as preview.example.com");
+    }
     for (name, settings) in &config.templates {
         settings.check().with_context(|| format!("in [templates.{name}]"))?;
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use simmer_egress::Egress;
 use simmer_gateway::{Access, App, Telemetry, generate_key};
 use simmer_pool::{Engine, Settings};
 use simmer_runtime::disk;
@@ -109,16 +110,31 @@ async fn serve(
         idle_to_disk: config.idle_to_disk.0,
         memory: config.memory.clone(),
     };
-    let engine =
-        Engine::start(settings, backend.clone(), catalog.clone(), store.clone(), audit.clone())
-            .await?;
+    let egress = Egress::open(&config.egress, dir, store, listener.local_addr()?.port()).await?;
+    let engine = Engine::start(
+        settings,
+        backend.clone(),
+        catalog.clone(),
+        egress,
+        store.clone(),
+        audit.clone(),
+    )
+    .await?;
 
     let announced = disk::write_atomically(&dir.join(URL_FILE), url.as_bytes());
     if announced.is_ok() {
         tracing::info!(url, backend = backend.name(), data_dir = %dir.display(), "listening");
         let on_loopback = config.listen.ip().is_loopback();
-        let app =
-            App { engine: engine.clone(), access, audit: audit.clone(), telemetry, on_loopback };
+        let preview_domain = config.preview_domain.as_deref().unwrap_or("localhost");
+        let app = App {
+            engine: engine.clone(),
+            audit: audit.clone(),
+            preview_domain: preview_domain.trim_end_matches('.').to_ascii_lowercase(),
+            has_tls: tls.is_some(),
+            access,
+            telemetry,
+            on_loopback,
+        };
         // On a worker thread, a new connection's task starts without waking another.
         let (stopping, stopped) = tokio::sync::oneshot::channel::<()>();
         let server =

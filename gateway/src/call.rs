@@ -45,13 +45,25 @@ impl Call {
     }
 
     pub fn sandbox(&self) -> Result<Arc<Sandbox>> {
-        Ok(self.app.engine.sandbox(&self.owner.team_id, self.subject())?)
+        let (engine, team_id) = (&self.app.engine, &self.owner.team_id);
+        Ok(match self.head.uri.path().starts_with("/tenants/") {
+            true => engine.tenant(team_id, self.subject())?,
+            false => engine.sandbox(team_id, self.subject())?,
+        })
     }
 
     pub fn query<T: FromStr>(&self, name: &str) -> Result<Option<T>> {
+        self.query_with(name, |value| value.parse().ok())
+    }
+
+    pub fn query_with<T>(
+        &self,
+        name: &str,
+        parse: impl Fn(&str) -> Option<T>,
+    ) -> Result<Option<T>> {
         let value = self.query.iter().rfind(|(key, _)| key == name).map(|(_, value)| value);
         let invalid = |value| ApiError::bad_request(format!("{value:?} is not a valid {name}"));
-        value.map(|value| value.parse().map_err(|_| invalid(value))).transpose()
+        value.map(|value| parse(value).ok_or_else(|| invalid(value))).transpose()
     }
 
     pub fn limit(&self, default: usize) -> Result<usize> {

@@ -95,7 +95,7 @@ macro_rules! through_pool_error {
     )*};
 }
 
-through_pool_error!(AgentError, Invalid, anyhow::Error);
+through_pool_error!(AgentError, Invalid, simmer_egress::secrets::Error, anyhow::Error);
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {

@@ -6,6 +6,7 @@ mod call;
 mod error;
 mod exec;
 mod guard;
+mod preview;
 mod routes;
 mod server;
 mod table;
@@ -27,4 +28,7 @@ pub struct App {
     pub telemetry: Telemetry,
     /// Whether only this host can connect.
     pub on_loopback: bool,
+    pub has_tls: bool,
+    /// In lower case. `localhost` works besides.
+    pub preview_domain: String,
 }

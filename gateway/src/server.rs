@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use axum::Router;
+use axum::middleware::from_fn_with_state;
 use axum::response::IntoResponse;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -26,7 +27,7 @@ use tower_http::catch_panic::CatchPanicLayer;
 use tower_http::request_id::{MakeRequestUuid, PropagateRequestIdLayer, SetRequestIdLayer};
 
 use crate::error::ApiError;
-use crate::{App, routes};
+use crate::{App, preview, routes};
 
 const HEADERS_WITHIN: Duration = Duration::from_secs(10);
 /// A client that takes none of its reply for this long is cut off, and frees its sandbox.
@@ -70,7 +71,13 @@ pub async fn serve(
         .layer(PropagateRequestIdLayer::x_request_id())
         .layer(CatchPanicLayer::custom(|_| ApiError::internal("a panic").into_response()));
     let engine = app.engine.clone();
-    let router = routes::table().into_router(&Arc::new(app)).layer(layers);
+    let app = Arc::new(app);
+    let api = routes::table().into_router(&app);
+    // Around the routes, and not a layer on each, so that no path of ours is known to a preview.
+    let router = Router::new()
+        .fallback_service(api)
+        .layer(from_fn_with_state(app, preview::divert))
+        .layer(layers);
     let (connections, draining, cut) =
         (TaskTracker::new(), CancellationToken::new(), CancellationToken::new());
     let mut stop = pin!(stop);

@@ -1,5 +1,6 @@
 //! Why an operation was refused or failed. The gateway turns these into HTTP statuses.
 
+use simmer_egress::secrets;
 use simmer_protocol::FailureKind;
 use simmer_runtime::agent::AgentError;
 use simmer_runtime::disk;
@@ -77,6 +78,17 @@ impl From<anyhow::Error> for Error {
 impl From<Invalid> for Error {
     fn from(error: Invalid) -> Self {
         Self::Invalid(error.0)
+    }
+}
+
+impl From<secrets::Error> for Error {
+    fn from(error: secrets::Error) -> Self {
+        match error {
+            secrets::Error::Invalid(message) => Self::Invalid(message),
+            secrets::Error::NotFound(_) => Self::NotFound(error.to_string()),
+            secrets::Error::Exists(_) => Self::Conflict(error.to_string()),
+            secrets::Error::Failed(error) => error.into(),
+        }
     }
 }
 

@@ -18,6 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dashmap::DashMap;
+use simmer_egress::Egress;
 use simmer_runtime::Backend;
 use simmer_snapshotter::Catalog;
 use simmer_store::{AuditLog, Store};
@@ -27,7 +28,8 @@ use tokio_util::task::TaskTracker;
 pub use crate::admission::MemorySettings;
 pub use crate::error::{Error, Result};
 pub use crate::lasting::{
-    Changes, Created, Filter, NewSandbox, Origin, Place, Record, Sandbox, Status, Timers, View,
+    Changes, Created, Filter, NewSandbox, Origin, Place, Port, PortChange, Ports, Record, Sandbox,
+    Status, Timers, View, check_secrets,
 };
 pub use crate::session::{Activation, Download, Execution, Overrides, Session, Source};
 pub use crate::snapshots::Snapshot;
@@ -49,6 +51,7 @@ pub struct Engine {
     settings: Settings,
     backend: Arc<dyn Backend>,
     catalog: Arc<Catalog>,
+    egress: Arc<Egress>,
     store: Store,
     audit: AuditLog,
     admission: admission::Admission,
@@ -67,6 +70,10 @@ pub struct Engine {
 impl Engine {
     pub fn backend(&self) -> &dyn Backend {
         &*self.backend
+    }
+
+    pub fn egress(&self) -> &Egress {
+        &self.egress
     }
 
     /// Runs `work` to its end, even if the caller is cancelled.

@@ -8,6 +8,7 @@ use futures_util::Stream;
 use simmer_protocol::{Context, Env, WriteFile};
 use simmer_runtime::agent::{self, AgentError, Command, Event, Input, Running, Signaller};
 use simmer_runtime::{Machine, Resources};
+use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
@@ -91,10 +92,10 @@ pub struct Session {
 
 impl Session {
     pub fn context(&self, overrides: Overrides) -> Context {
-        let Context { user, working_dir, mut env } = self.defaults.clone();
+        let Context { user, working_dir, mut env, trust } = self.defaults.clone();
         env.extend(overrides.env);
         let user = overrides.user.unwrap_or(user);
-        Context { user, working_dir: overrides.working_dir.unwrap_or(working_dir), env }
+        Context { user, working_dir: overrides.working_dir.unwrap_or(working_dir), env, trust }
     }
 
     fn is_lasting(&self) -> bool {
@@ -136,6 +137,16 @@ impl Session {
         let user = user.unwrap_or_else(|| self.defaults.user.clone());
         let request = WriteFile { path, user, durable: self.is_lasting() };
         self.guard(self.machine.agent().write_file(request, content)).await
+    }
+
+    /// A connection to a port on the sandbox's loopback. Keep the session while it is in use.
+    pub async fn dial(&self, port: u16) -> Result<UnixStream> {
+        self.guard(async { Ok(self.machine.agent().dial(port).await?) }).await
+    }
+
+    /// Resolves when the sandbox is paused or deleted.
+    pub async fn interrupted(&self) {
+        self.interrupt.cancelled().await;
     }
 
     pub async fn read_file(self, path: String) -> Result<Download> {

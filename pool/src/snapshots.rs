@@ -7,6 +7,7 @@ use std::time::Instant;
 use anyhow::Context;
 use rustix::fs::{CWD, RenameFlags};
 use serde::{Deserialize, Serialize};
+use simmer_egress::Rules;
 use simmer_protocol::Env;
 use simmer_runtime::agent::unix_ms;
 use simmer_runtime::saved::{self, Manifest};
@@ -27,6 +28,8 @@ pub struct Snapshot {
     pub memory_preserved: bool,
     pub pin: Pin,
     pub(crate) env_vars: Env,
+    #[serde(default)]
+    pub(crate) network: Rules,
     idempotency_key: Option<String>,
 }
 
@@ -135,6 +138,7 @@ impl Engine {
                 memory_preserved: manifest.fingerprint.is_some(),
                 pin: record.pin,
                 env_vars: record.env_vars,
+                network: record.network,
                 idempotency_key,
             };
             let files = blocking(move || draft.commit(dir)).await?;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, stream};
+use simmer_egress::Egress;
 use simmer_runtime::{Backend, Host, disk};
 use simmer_snapshotter::Catalog;
 use simmer_store::{AuditLog, Store};
@@ -22,6 +23,7 @@ impl Engine {
         settings: Settings,
         backend: Arc<dyn Backend>,
         catalog: Arc<Catalog>,
+        egress: Arc<Egress>,
         store: Store,
         audit: AuditLog,
     ) -> Result<Arc<Self>> {
@@ -39,6 +41,7 @@ impl Engine {
             settings,
             backend,
             catalog,
+            egress,
             store,
             audit,
             tasks,
@@ -133,8 +136,7 @@ impl Engine {
         };
         let workspace = record.workspace.as_ref().map(|name| self.workspace(&record.team_id, name));
         let slot = self.team(&record.team_id).take_slot(None)?;
-        let sandbox = Sandbox::new(record, phase, slot);
-        self.index(&sandbox);
+        let sandbox = self.enrol(record, phase, slot).await;
         workspace.transpose()?.inspect(|workspace| workspace.attach(&sandbox));
         Ok(())
     }
@@ -157,6 +159,7 @@ impl Engine {
         };
         stream::iter(sandboxes).for_each_concurrent(2 * cores(), pause).await;
         self.tasks.wait().await;
+        self.egress.log.flush().await;
         self.backend.host().close();
     }
 }

@@ -61,6 +61,11 @@ impl<R: AsyncRead + Unpin> FrameReader<R> {
         }
     }
 
+    /// Whatever was read past the last frame is lost.
+    pub fn into_inner(self) -> R {
+        self.source
+    }
+
     /// Frees the buffer, which an idle connection would otherwise keep at its largest size.
     pub fn shrink(&mut self) {
         if self.buffer.is_empty() {
@@ -91,6 +96,10 @@ pub struct FrameWriter<W>(W);
 impl<W: AsyncWrite + Unpin> FrameWriter<W> {
     pub fn new(sink: W) -> Self {
         Self(sink)
+    }
+
+    pub fn into_inner(self) -> W {
+        self.0
     }
 
     pub async fn message(&mut self, message: &impl Serialize) -> io::Result<()> {

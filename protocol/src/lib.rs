@@ -11,14 +11,25 @@ mod frame;
 pub mod launch;
 mod message;
 
+use std::net::Ipv4Addr;
+
 pub use frame::{CHUNK, Frame, FrameReader, FrameWriter, MAX_REPLY, MAX_REQUEST};
 pub use message::*;
 
 /// The vsock port on which a microVM's agent listens.
 pub const VSOCK_PORT: u32 = 52;
 
+/// Every sandbox has the same address, and finds the gateway's DNS at the same one.
+pub const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 21);
+pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 22);
+
 /// Where a workspace is mounted in a sandbox.
 pub const WORKSPACE: &str = "/workspace";
 
 /// The kernel's limit on one argument or environment entry, less its terminator.
 pub const MAX_ARGUMENT: usize = 128 * 1024 - 1;
+
+/// This machine's clock, as messages and records give it.
+pub fn unix_ms() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+}

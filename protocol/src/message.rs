@@ -43,6 +43,11 @@ pub enum Request {
     Usage,
     /// Mounts a microVM's third drive.
     MountWorkspace,
+    /// Answered by `Connected`. The host then sends one byte, so that the agent knows that it has
+    /// stopped reading frames, and from there on the connection is the port's.
+    Dial {
+        port: u16,
+    },
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -53,6 +58,7 @@ pub enum Reply {
     Started { prestarted: bool },
     Exited(Exit),
     Reading,
+    Connected,
     Usage { cpu_us: u64 },
 }
 
@@ -81,6 +87,9 @@ pub struct Context {
     pub user: String,
     pub working_dir: String,
     pub env: Env,
+    /// Certificates, in PEM, that the program must trust besides the sandbox's own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trust: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

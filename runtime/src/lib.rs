@@ -13,6 +13,7 @@ mod helper;
 mod host;
 mod ids;
 pub mod namespace;
+mod network;
 mod process;
 pub mod saved;
 
@@ -29,6 +30,7 @@ pub use simmer_protocol::launch::Layer;
 pub use crate::agent::Agent;
 pub use crate::cgroup::check_cgroups;
 pub use crate::host::{Host, Scratch};
+pub use crate::network::Landing;
 pub use crate::process::Process;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

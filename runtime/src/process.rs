@@ -8,11 +8,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions, pidfd_open, waitid};
+use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 use serde::{Deserialize, Serialize};
 use simmer_protocol::launch::Job;
 use tokio::io::unix::AsyncFd;
 
 use crate::cgroup::Cgroup;
+use crate::network::Wiring;
 use crate::{Host, blocking, helper};
 
 /// Names a running sandbox for the next gateway. It need not survive a reboot.
@@ -46,6 +48,7 @@ pub struct Process {
     pub(crate) dir: PathBuf,
     pub(crate) cgroup: Cgroup,
     pub(crate) note: parking_lot::Mutex<Note>,
+    pub(crate) wiring: parking_lot::Mutex<Option<Wiring>>,
     pidfd: AsyncFd<File>,
 }
 
@@ -54,7 +57,8 @@ impl Process {
         let pid = Pid::from_raw(note.pid).context("not a process id")?;
         let pidfd = simmer_sys::watch(pidfd_open(pid, PidfdFlags::empty())?)?;
         let (dir, cgroup) = (host.dir(id), host.cgroup(id));
-        Ok(Self { host: host.clone(), id: id.into(), dir, cgroup, note: note.into(), pidfd })
+        let (host, note, wiring) = (host.clone(), note.into(), None.into());
+        Ok(Self { host, id: id.into(), dir, cgroup, note, wiring, pidfd })
     }
 
     /// Runs a job that starts the sandbox `id`.
@@ -95,6 +99,21 @@ impl Process {
             WaitId::PidFd(self.pidfd.as_fd()),
             WaitIdOptions::EXITED | WaitIdOptions::NOHANG,
         );
+    }
+
+    /// Runs `work` in the process's network namespace, on a thread that then ends, so that nothing
+    /// else can find itself in there.
+    pub(crate) async fn in_network<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (pidfd, (done, result)) =
+            (self.pidfd.get_ref().try_clone()?, tokio::sync::oneshot::channel());
+        std::thread::Builder::new().spawn(move || {
+            let entered = move_into_thread_name_spaces(pidfd.as_fd(), ThreadNameSpaceType::NETWORK);
+            let _ = done.send(entered.map_err(Into::into).and_then(|()| work()));
+        })?;
+        result.await?.context("cannot set up the sandbox's network")
     }
 
     /// Stops or continues every process in the sandbox.
@@ -138,9 +157,11 @@ impl Process {
 
     /// Ends the sandbox, and keeps its files.
     pub async fn stop(&self) -> Result<()> {
+        let wiring = self.wiring.lock().take();
         let cgroup = self.cgroup.clone();
         blocking(move || {
             cgroup.kill();
+            drop(wiring);
             Ok(())
         })
         .await?;

@@ -10,7 +10,7 @@ use anyhow::Result;
 use rustix::fs::XattrFlags;
 use simmer_runtime::Layer;
 
-use crate::rootfs::HOSTS;
+use crate::rootfs::{HOSTS, resolv_conf};
 
 const PASSWD: &str = "root:x:0:0:root:/root:/bin/bash\n\
     user:x:1000:1000::/home/user:/bin/bash\n\
@@ -71,6 +71,7 @@ impl Skeleton {
             ("etc/passwd", 0o644, PASSWD.into()),
             ("etc/group", 0o644, GROUP.into()),
             ("etc/hosts", 0o644, HOSTS.into()),
+            ("etc/resolv.conf", 0o644, resolv_conf().into()),
             ("etc/nsswitch.conf", 0o644, "passwd: files\ngroup: files\nhosts: files dns\n".into()),
             ("etc/sudoers", 0o440, SUDOERS.into()),
             ("etc/pam.d/sudo", 0o644, PAM_SUDO.into()),

@@ -17,6 +17,10 @@ use crate::layers::{inside, unpack};
 pub const HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n";
 const MAX_BYTES: u64 = 64 << 30;
 
+pub fn resolv_conf() -> String {
+    format!("nameserver {}\n", simmer_protocol::RESOLVER)
+}
+
 pub fn import(source: &Path, root: &Path, workdir: &str) -> Result<()> {
     let attempt = || {
         let file = File::open(source)?;
@@ -62,6 +66,7 @@ fn complete(workdir: &str) -> Result<()> {
         }
     }
     chown("/", Some(0), Some(0))?;
+    replace("/etc/resolv.conf", resolv_conf().as_bytes())?;
     let is_file = fs::symlink_metadata("/etc/hosts").is_ok_and(|found| found.is_file());
     let hosts = if is_file { fs::read("/etc/hosts")? } else { Vec::new() };
     if !String::from_utf8_lossy(&hosts).contains("localhost") {

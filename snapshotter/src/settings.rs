@@ -93,6 +93,7 @@ impl Settings {
                 user: self.user.clone().unwrap_or_else(|| "root".into()),
                 working_dir: self.workdir.clone().unwrap_or_else(|| "/home/user".into()),
                 env: self.env.clone(),
+                trust: None,
             },
             languages: self.interpreters.clone().unwrap_or_else(both),
             preload: self.preload.clone().unwrap_or_default(),

@@ -1,16 +1,13 @@
-//! The append-only log of who did what. Entries are written in batches, off the request's path.
+//! The append-only log of who did what.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::Result;
-use sqlx::{QueryBuilder, Sqlite};
-use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, timeout_at};
+use simmer_protocol::unix_ms;
+use sqlx::{QueryBuilder, Sqlite, SqliteConnection};
 
 use crate::Store;
-
-const BATCH_WAIT: Duration = Duration::from_millis(200);
-const BATCH: usize = 1000;
+use crate::batches::{Batches, Writer, oldest_kept};
 
 #[derive(Debug, Clone, sqlx::FromRow)]
 pub struct AuditEntry {
@@ -24,16 +21,12 @@ pub struct AuditEntry {
     pub request_id: Option<String>,
 }
 
-fn now_ms() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64
-}
-
 impl AuditEntry {
     pub fn new(team_id: &str, actor: &str, action: String, status: u16) -> Self {
         let (team_id, actor, status) = (team_id.into(), actor.into(), status.into());
         Self {
             id: 0,
-            at_ms: now_ms(),
+            at_ms: unix_ms() as i64,
             team_id,
             actor,
             action,
@@ -51,39 +44,26 @@ pub struct AuditQuery {
     pub limit: usize,
 }
 
-enum Job {
-    Append(AuditEntry),
-    Flush(oneshot::Sender<()>),
-}
-
 #[derive(Clone)]
 pub struct AuditLog {
     store: Store,
     retention: Duration,
-    jobs: mpsc::Sender<Job>,
-}
-
-fn oldest_kept(retention: Duration) -> i64 {
-    now_ms().saturating_sub(retention.as_millis().try_into().unwrap_or(i64::MAX))
+    batches: Batches<AuditEntry>,
 }
 
 impl AuditLog {
     pub fn start(store: Store, retention: Duration) -> Self {
-        let (jobs, queue) = mpsc::channel(10 * BATCH);
-        tokio::spawn(write_batches(store.clone(), retention, queue));
-        Self { store, retention, jobs }
+        Self { batches: Batches::start(store.clone(), Retention(retention)), store, retention }
     }
 
     /// Waits only if the writer has fallen far behind.
     pub async fn append(&self, entry: AuditEntry) {
-        let _ = self.jobs.send(Job::Append(entry)).await;
+        self.batches.append(entry).await;
     }
 
     /// Returns once all that was appended before has been written.
     pub async fn flush(&self) {
-        let (done, wait) = oneshot::channel();
-        let _ = self.jobs.send(Job::Flush(done)).await;
-        let _ = wait.await;
+        self.batches.flush().await;
     }
 
     pub async fn read(&self, query: AuditQuery) -> Result<Vec<AuditEntry>> {
@@ -100,45 +80,13 @@ impl AuditLog {
     }
 }
 
-async fn write_batches(store: Store, retention: Duration, mut queue: mpsc::Receiver<Job>) {
-    let mut pruning = tokio::time::interval(Duration::from_secs(60));
-    loop {
-        let mut next = tokio::select! {
-            job = queue.recv() => match job {
-                Some(job) => Some(job),
-                None => return,
-            },
-            _ = pruning.tick() => {
-                let prune = sqlx::query("DELETE FROM audit WHERE at_ms < $1");
-                if let Err(error) = prune.bind(oldest_kept(retention)).execute(&store.pool).await {
-                    tracing::error!(%error, "cannot prune the audit log");
-                }
-                continue;
-            }
-        };
-        let (mut batch, deadline) = (Vec::new(), Instant::now() + BATCH_WAIT);
-        while let Some(Job::Append(entry)) = next {
-            batch.push(entry);
-            next = match batch.len() {
-                BATCH => None,
-                _ => timeout_at(deadline, queue.recv()).await.ok().flatten(),
-            };
-        }
-        if let Err(error) = insert(&store, &batch).await {
-            tracing::error!(%error, lost = batch.len(), "cannot write the audit log");
-        }
-        if let Some(Job::Flush(done)) = next {
-            let _ = done.send(());
-        }
-    }
-}
+struct Retention(Duration);
 
-async fn insert(store: &Store, batch: &[AuditEntry]) -> sqlx::Result<()> {
-    if batch.is_empty() {
-        return Ok(());
-    }
-    let mut transaction = store.pool.begin().await?;
-    for entry in batch {
+impl Writer for Retention {
+    type Entry = AuditEntry;
+    const NAME: &'static str = "audit log";
+
+    async fn insert(&mut self, to: &mut SqliteConnection, entry: &AuditEntry) -> sqlx::Result<()> {
         sqlx::query(
             "INSERT INTO audit (at_ms, team_id, actor, action, target, status, request_id) \
              VALUES ($1, $2, $3, $4, $5, $6, $7)",
@@ -150,8 +98,13 @@ async fn insert(store: &Store, batch: &[AuditEntry]) -> sqlx::Result<()> {
         .bind(&entry.target)
         .bind(entry.status)
         .bind(&entry.request_id)
-        .execute(&mut *transaction)
-        .await?;
+        .execute(to)
+        .await
+        .map(drop)
     }
-    transaction.commit().await
+
+    async fn prune(&mut self, store: &Store) -> sqlx::Result<()> {
+        let prune = sqlx::query("DELETE FROM audit WHERE at_ms < $1");
+        prune.bind(oldest_kept(self.0)).execute(&store.pool).await.map(drop)
+    }
 }

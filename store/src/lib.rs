@@ -4,7 +4,9 @@
 //! PostgreSQL share.
 
 mod audit;
+mod batches;
 mod data_dir;
+mod network_log;
 mod reserve;
 
 use std::path::{Path, PathBuf};
@@ -16,6 +18,7 @@ use sqlx::{AssertSqlSafe, SqlitePool};
 
 pub use crate::audit::{AuditEntry, AuditLog, AuditQuery};
 pub use crate::data_dir::DataDir;
+pub use crate::network_log::{NetworkEntry, NetworkLog, NetworkQuery, SecretUse, Verdict};
 
 /// A kind of record. Fields that a later version adds need a default.
 pub trait Document: Serialize + DeserializeOwned + Sync {

@@ -3,9 +3,11 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("Simmer runs on x86-64 Linux");
 
+pub mod bpf;
 pub mod device;
 pub mod mount;
 pub mod net;
+pub mod netlink;
 pub mod process;
 
 use std::fs::File;

@@ -1,4 +1,4 @@
-//! Vsock addresses and the loopback interface.
+//! Vsock addresses, interfaces and socket options.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use crate::check;
+use crate::netlink::{LOOPBACK, Netlink};
 
 const ADDRESS_SIZE: libc::socklen_t = size_of::<libc::sockaddr_vm>() as libc::socklen_t;
 
@@ -37,12 +38,32 @@ pub fn vsock_peer_is_host(socket: BorrowedFd) -> bool {
     status == 0 && address.svm_cid == libc::VMADDR_CID_HOST
 }
 
-pub fn loopback_up() -> io::Result<()> {
-    let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+/// Creates a tap that lasts as long as its network namespace, and that `owner` may open.
+pub fn create_tap(name: &str, owner: u32) -> io::Result<()> {
+    let tun = std::fs::File::options().read(true).write(true).open("/dev/net/tun")?;
     // SAFETY: all-zero is a valid request with an empty name.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
-    request.ifr_ifru.ifru_flags = (libc::IFF_UP | libc::IFF_LOOPBACK | libc::IFF_RUNNING) as i16;
-    // SAFETY: the kernel reads one `ifreq`.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request) }).map(drop)
+    let room = request.ifr_name.iter_mut().take(libc::IFNAMSIZ - 1);
+    room.zip(name.bytes()).for_each(|(slot, byte)| *slot = byte as _);
+    request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as i16;
+    // SAFETY: the first call reads and writes one `ifreq`, and the others take plain numbers.
+    unsafe {
+        check(libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &mut request))?;
+        check(libc::ioctl(tun.as_raw_fd(), libc::TUNSETOWNER, libc::c_ulong::from(owner)))?;
+        check(libc::ioctl(tun.as_raw_fd(), libc::TUNSETPERSIST, 1 as libc::c_ulong)).map(drop)
+    }
+}
+
+/// Lets a socket answer from addresses that no interface has.
+pub fn set_transparent(socket: BorrowedFd) -> io::Result<()> {
+    let (fd, on) = (socket.as_raw_fd(), 1i32);
+    // SAFETY: the kernel reads one `int`.
+    check(unsafe {
+        libc::setsockopt(fd, libc::SOL_IP, libc::IP_TRANSPARENT, (&raw const on).cast(), 4)
+    })
+    .map(drop)
+}
+
+pub fn loopback_up() -> io::Result<()> {
+    Netlink::open()?.set_up(LOOPBACK, None)
 }

@@ -11,7 +11,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use rustix::mount::MountFlags;
 use rustix::process::{Resource, Rlimit};
-use simmer_protocol::VSOCK_PORT;
+use simmer_protocol::{OWN_ADDRESS, RESOLVER, VSOCK_PORT};
+use simmer_sys::netlink::{LOOPBACK, Netlink};
 
 use super::World;
 use super::mounts::{self, PLAIN, mount};
@@ -39,7 +40,7 @@ pub fn boot() -> Result<World> {
     rustix::process::chroot(".")?;
     std::env::set_current_dir("/")?;
 
-    simmer_sys::net::loopback_up()?;
+    configure_network().context("cannot configure the network")?;
     let files = Some(65536);
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files })?;
     let work = Path::new("/sys/fs/cgroup/work");
@@ -55,6 +56,17 @@ pub fn boot() -> Result<World> {
         oom_counter: File::open(work.join("memory.events"))?,
         own_kernel: true,
     })
+}
+
+fn configure_network() -> std::io::Result<()> {
+    let netlink = Netlink::open()?;
+    netlink.set_up(LOOPBACK, None)?;
+    let card = netlink.index("eth0")?;
+    // Its solicitations would wake an idle guest, and there is no IPv6 route to find.
+    let _ = fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1");
+    netlink.set_up(card, None)?;
+    netlink.add_address(card, OWN_ADDRESS, 30)?;
+    netlink.route_through(RESOLVER)
 }
 
 /// Loads `/modules` in the order of their names, and frees their files.

@@ -67,6 +67,9 @@ def main() -> None:
     if preloaded and preloaded.intersection(name.partition(".")[0] for name in os.listdir()):
         # A file here would have been imported in place of a module that we hold.
         os.execv(sys.executable, ["python3", "-c", code])
+    if "_ssl" in modules and any(v.startswith(b"SSL_CERT_FILE=") for v in variables):
+        # A module that we hold may have read the old authorities.
+        os.execv(sys.executable, ["python3", "-c", code])
     sys.orig_argv = ["python3", "-c", code]
     sys.path_importer_cache.pop(os.getcwd(), None)
 

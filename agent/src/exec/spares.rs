@@ -15,6 +15,7 @@ use super::child::Child;
 use super::launch::Launch;
 use super::reaper::Reaper;
 use crate::failure::{Explain, Result};
+use crate::trust;
 
 /// Variables that a loader, an interpreter or a common library reads only as it starts.
 const READ_AT_START: &[&str] = &[
@@ -116,7 +117,7 @@ impl Spares {
             let changed =
                 fresh.env.iter().filter(|(name, new)| started.env.get(*name) != Some(new));
             let same = started.account == fresh.account
-                && !changed.clone().any(|(name, _)| is_read_at_start(name))
+                && !changed.clone().any(|(name, _)| is_read_at_start(language, name))
                 && Path::new(&fresh.working_dir).is_dir();
             same.then(|| changed.map(|(name, value)| format!("{name}={value}")).collect())?
         };
@@ -153,8 +154,11 @@ impl Spares {
     }
 }
 
-fn is_read_at_start(name: &str) -> bool {
-    READ_AT_START.iter().any(|prefix| name.starts_with(prefix))
+fn is_read_at_start(language: Language, name: &str) -> bool {
+    // Python's driver knows whether it has loaded anything that reads these.
+    let is_left_to_driver =
+        language == Language::Python && trust::VARIABLES.iter().any(|(known, _)| *known == name);
+    !is_left_to_driver && READ_AT_START.iter().any(|prefix| name.starts_with(prefix))
 }
 
 /// Sends a driver its request: the working directory, `NAME=value` entries, an empty field and

@@ -12,11 +12,12 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use hmac::{Hmac, KeyInit, Mac};
 use parking_lot::RwLock;
 use sha2::Sha256;
-use simmer_pool::Sandbox;
+use simmer_pool::{Port, Sandbox};
+use simmer_protocol::unix_ms;
 use simmer_store::Store;
 
 pub use self::keys::{Key, generate_key};
-pub use self::teams::Team;
+pub use self::teams::{DEFAULT_TEAM, Team};
 
 pub struct Access {
     store: Store,
@@ -64,6 +65,46 @@ impl Access {
 
     pub fn token(&self, sandbox: &Sandbox) -> String {
         URL_SAFE_NO_PAD.encode(self.sign(sandbox).finalize().into_bytes())
+    }
+
+    fn sign_preview(
+        &self,
+        sandbox: &Sandbox,
+        number: u16,
+        port: Port,
+        expires: u64,
+    ) -> Hmac<Sha256> {
+        let subject = format!("preview:{}:{number}:{}:{expires}", sandbox.id, port.token_version);
+        self.token_signer.clone().chain_update(subject)
+    }
+
+    pub fn preview_token(
+        &self,
+        sandbox: &Sandbox,
+        number: u16,
+        port: Port,
+        expires_ms: Option<u64>,
+    ) -> String {
+        let expires = expires_ms.unwrap_or(0);
+        let tag = self.sign_preview(sandbox, number, port, expires).finalize().into_bytes();
+        format!("{expires}.{}", URL_SAFE_NO_PAD.encode(tag))
+    }
+
+    pub fn preview_token_opens(
+        &self,
+        token: &str,
+        sandbox: &Sandbox,
+        number: u16,
+        port: Port,
+    ) -> bool {
+        let check = || {
+            let (expires, tag) = token.split_once('.')?;
+            let expires = expires.parse().ok().filter(|at| *at == 0 || *at > unix_ms())?;
+            self.sign_preview(sandbox, number, port, expires)
+                .verify_slice(&URL_SAFE_NO_PAD.decode(tag).ok()?)
+                .ok()
+        };
+        check().is_some()
     }
 
     pub fn token_opens(&self, token: &str, sandbox: &Sandbox) -> bool {

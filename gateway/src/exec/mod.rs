@@ -17,7 +17,7 @@ use simmer_runtime::agent::Event;
 use utoipa::ToSchema;
 
 use self::output::{Capture, Encoding, Piecewise};
-pub use self::request::{ExecRequest, Network};
+pub use self::request::ExecRequest;
 pub use self::socket::connect;
 use crate::call::{Call, check_key};
 use crate::error::{ApiError, Result, require};
@@ -40,7 +40,7 @@ impl Target {
     }
 }
 
-/// Claims, creates or wakes the call's sandbox.
+/// Creates or wakes the call's lasting sandbox.
 pub async fn open_session(
     call: &Call,
     template: Option<String>,
@@ -48,10 +48,7 @@ pub async fn open_session(
 ) -> Result<Session> {
     let engine = call.app.engine.clone();
     Ok(match Target::of(call) {
-        Target::Fresh => {
-            engine.run(&call.owner, template.as_deref(), language, call.arrived).await?
-        }
-        Target::Sandbox => {
+        Target::Sandbox | Target::Fresh => {
             require(!call.params.is_empty(), "name the sandbox in X-Superserve-Sandbox-Id")?;
             let sandbox = call.sandbox()?;
             engine.enter(&sandbox, call.arrived).await?
@@ -141,7 +138,10 @@ fn epitaph(execution: &Execution, exit: Exit) -> Vec<u8> {
 async fn start(mut call: Call) -> Result<(Execution, Encoding)> {
     let mut request: ExecRequest = call.json().await?;
     request.check(Target::of(&call), false)?;
-    let session = open_session(&call, request.template.take(), request.language()).await?;
+    let session = match Target::of(&call) {
+        Target::Fresh => request.claim(&call).await?,
+        _ => open_session(&call, request.template.take(), request.language()).await?,
+    };
     let encoding = request.output_encoding.unwrap_or_default();
     Ok((request.start(session, None).await?, encoding))
 }

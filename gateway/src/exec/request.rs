@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use futures_util::stream;
 use serde::Deserialize;
-use simmer_pool::{Execution, Overrides, Session};
+use simmer_egress::Rules;
+use simmer_pool::{Execution, Overrides, Session, check_secrets};
 use simmer_protocol::{Language, Program, WindowSize};
 use simmer_runtime::agent::{Command, Input};
 use simmer_snapshotter::{check_env, check_path};
@@ -13,7 +14,10 @@ use tokio::sync::mpsc;
 use utoipa::ToSchema;
 
 use super::{Encoding, Target};
+use crate::call::Call;
 use crate::error::{ApiError, Result, require};
+use crate::routes::network::Network;
+use crate::routes::secrets::bind;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -37,6 +41,8 @@ pub struct ExecRequest {
     files: Option<BTreeMap<String, String>>,
     /// Only for `/run`.
     network: Option<Network>,
+    /// Only for `/run`: variables, and the name of the secret that each stands in for.
+    secrets: Option<BTreeMap<String, String>>,
     /// Only over a WebSocket.
     pty: Option<Size>,
 }
@@ -55,21 +61,6 @@ enum LanguageName {
 struct Size {
     cols: u16,
     rows: u16,
-}
-
-/// Sandboxes have only loopback, so nothing can be allowed.
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Network {
-    allow_out: Option<Vec<String>>,
-    deny_out: Option<Vec<String>>,
-}
-
-impl Network {
-    pub fn check(&self) -> Result<()> {
-        let is_empty = self.allow_out.iter().chain(&self.deny_out).all(Vec::is_empty);
-        require(is_empty, "network rules are not supported: sandboxes have only loopback")
-    }
 }
 
 fn check_source(field: &str, text: &str, limit: usize, in_words: &str) -> Result<()> {
@@ -94,6 +85,7 @@ impl ExecRequest {
             ("template", self.template.is_some(), target != Target::Sandbox && !over_socket),
             ("files", self.files.is_some(), target == Target::Fresh),
             ("network", self.network.is_some(), target == Target::Fresh),
+            ("secrets", self.secrets.is_some(), target == Target::Fresh),
             ("pty", self.pty.is_some(), over_socket),
         ] {
             if given && !applies {
@@ -116,13 +108,22 @@ impl ExecRequest {
         self.user.iter().try_for_each(|user| check_source("user", user, 256, "256 bytes"))?;
         self.env.iter().try_for_each(|env| check_env("env", env))?;
         self.working_dir.iter().try_for_each(|path| check_path("working_dir", path))?;
-        self.network.iter().try_for_each(Network::check)?;
         require(
             self.files.iter().all(|files| files.len() <= 256),
             "files has more than 256 entries",
         )?;
         let mut paths = self.files.iter().flat_map(BTreeMap::keys);
         Ok(paths.try_for_each(|path| check_path("files: the path", &resolve("", path)))?)
+    }
+
+    /// A sandbox that is destroyed after this exec.
+    pub async fn claim(&self, call: &Call) -> Result<Session> {
+        let policy = self.network.as_ref().map(Network::policy).transpose()?.unwrap_or_default();
+        let secrets = self.secrets.as_ref().map(|names| bind(call, names)).transpose()?;
+        let (template, rules) =
+            (self.template.as_deref(), Rules { policy, secrets: secrets.unwrap_or_default() });
+        check_secrets(&rules, self.env.as_ref().unwrap_or(&BTreeMap::new()))?;
+        Ok(call.app.engine.run(&call.owner, template, self.language(), rules, call.arrived).await?)
     }
 
     /// `live_input` comes from a WebSocket, where there is no default timeout.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use simmer_store::{AuditEntry, AuditQuery};
 use utoipa::ToSchema;
 
-use super::{Created, created};
+use super::{Created, created, to_the_end};
 use crate::access::{Key, Team};
 use crate::call::{Call, check_label, nullable, timestamp};
 use crate::error::{ApiError, Result, require};
@@ -114,13 +114,6 @@ async fn add_team(mut call: Call) -> Result<Created<Team>> {
         Team { id: uuid::Uuid::new_v4().to_string(), name, max_sandboxes, requests_per_second };
     let team = to_the_end(async move { call.app.access.add_team(team).await }).await?;
     Ok(created(team.id.clone(), team))
-}
-
-/// So that a client that hangs up cannot leave the store changed and the gateway unaware.
-async fn to_the_end<T: Send + 'static>(
-    change: impl Future<Output = simmer_pool::Result<T>> + Send + 'static,
-) -> Result<T> {
-    Ok(tokio::spawn(change).await.map_err(|panic| ApiError::internal(panic.to_string()))??)
 }
 
 async fn teams(call: Call) -> Result<Json<Vec<Team>>> {

@@ -73,7 +73,7 @@ async fn upload(mut call: Call) -> Result<Json<Uploaded>> {
 async fn download(call: Call) -> Result<impl IntoResponse> {
     let path = path(&call)?;
     let session = if Target::of(&call) == Target::Tenant {
-        let sandbox = call.app.engine.tenant(&call.owner.team_id, call.subject())?;
+        let sandbox = call.sandbox()?;
         call.app.engine.enter(&sandbox, call.arrived).await?
     } else {
         open_session(&call, None, None).await?

@@ -2,8 +2,11 @@
 
 mod admin;
 mod data_plane;
+pub mod network;
 mod pools;
+mod previews;
 mod sandboxes;
+pub mod secrets;
 mod service;
 mod settings;
 mod snapshots;
@@ -13,6 +16,7 @@ mod workspaces;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 
+use crate::error::{ApiError, Result};
 use crate::guard::Made;
 use crate::table::Table;
 
@@ -24,14 +28,28 @@ pub fn table() -> Table {
     tenants::routes(&mut table);
     snapshots::routes(&mut table);
     workspaces::routes(&mut table);
+    network::routes(&mut table);
+    secrets::routes(&mut table);
+    previews::routes(&mut table);
     pools::routes(&mut table);
     admin::routes(&mut table);
     table
 }
+
+/// The two ways to name a lasting sandbox.
+const LASTING: [&str; 2] = ["/sandboxes/{id}", "/tenants/{key}"];
 
 type Created<T> = (StatusCode, Extension<Made>, Json<T>);
 
 /// A 201, naming the new object for the audit log.
 fn created<T>(name: String, body: T) -> Created<T> {
     (StatusCode::CREATED, Extension(Made(name)), Json(body))
+}
+
+/// A client that hangs up must not leave the store changed and memory not.
+async fn to_the_end<T: Send + 'static, E: Into<ApiError> + Send + 'static>(
+    change: impl Future<Output = std::result::Result<T, E>> + Send + 'static,
+) -> Result<T> {
+    let done = tokio::spawn(change).await.map_err(|panic| ApiError::internal(panic.to_string()))?;
+    done.map_err(Into::into)
 }

@@ -10,6 +10,9 @@ use sha2::{Digest, Sha256};
 use simmer_pool::{Activation, Changes, Filter, NewSandbox, Origin, Sandbox, Status, View};
 use utoipa::ToSchema;
 
+use super::network::Network;
+use super::previews::Access;
+use super::secrets::BindingReply;
 use super::settings::{CreateSandbox, PatchSandbox};
 use super::{Created, created};
 use crate::App;
@@ -59,6 +62,9 @@ pub struct SandboxReply {
     memory_mib: u32,
     disk_mib: u32,
     metadata: BTreeMap<String, String>,
+    network: Network,
+    secrets: Vec<BindingReply>,
+    preview_access: Access,
     pub tenant: Option<String>,
     workspace: Option<String>,
     source_snapshot_id: Option<String>,
@@ -89,6 +95,9 @@ impl SandboxReply {
             memory_mib: record.pin.resources.memory_mib,
             disk_mib: record.pin.resources.disk_mib,
             metadata: record.metadata,
+            secrets: BindingReply::all(app, &record.network),
+            network: record.network.policy.into(),
+            preview_access: record.ports.private_by_default.into(),
             tenant: record.tenant,
             workspace: record.workspace,
             source_snapshot_id: record.source_snapshot_id,
@@ -124,7 +133,7 @@ async fn create(mut call: Call) -> Result<Created<SandboxReply>> {
         idempotency =
             Some((key, hex::encode(Sha256::digest(serde_json::json!(request).to_string()))));
     }
-    let settings = request.changes()?;
+    let settings = request.changes(&call)?;
     let origin = match (request.from_template, request.from_snapshot) {
         (template, None) => Origin::Template(template),
         (None, Some(snapshot)) => Origin::Snapshot(snapshot),
@@ -170,7 +179,8 @@ async fn get(call: Call) -> Result<Json<SandboxReply>> {
 
 async fn patch(mut call: Call) -> Result<StatusCode> {
     let (sandbox, request) = (call.sandbox()?, call.json::<PatchSandbox>().await?);
-    call.app.engine.update(&sandbox, request.changes()?).await?;
+    let changes = request.changes(&call)?;
+    call.app.engine.update(&sandbox, changes).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

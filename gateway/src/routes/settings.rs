@@ -7,9 +7,11 @@ use simmer_pool::Changes;
 use simmer_snapshotter::check_env;
 use utoipa::ToSchema;
 
-use crate::call::{check_label, nullable};
+use super::network::Network;
+use super::previews::Access;
+use super::secrets::bind;
+use crate::call::{Call, check_label, nullable};
 use crate::error::{Result, require};
-use crate::exec::Network;
 
 const YEAR: u64 = 366 * 86_400;
 
@@ -26,8 +28,12 @@ macro_rules! request_with_settings {
             metadata: Option<BTreeMap<String, String>>,
             /// Replaced whole.
             env_vars: Option<BTreeMap<String, String>>,
-            #[serde(skip_serializing)]
+            /// Replaced whole.
             network: Option<Network>,
+            /// Variables, and the name of the secret that each stands in for. Replaced whole.
+            secrets: Option<BTreeMap<String, String>>,
+            /// For ports that are published without saying.
+            preview_access: Option<Access>,
             #[serde(default, deserialize_with = "nullable")]
             idle_pause_seconds: Option<Option<f64>>,
             #[serde(default, deserialize_with = "nullable")]
@@ -37,8 +43,7 @@ macro_rules! request_with_settings {
         }
 
         impl $name {
-            pub fn changes(&self) -> Result<Changes> {
-                self.network.iter().try_for_each(Network::check)?;
+            pub fn changes(&self, call: &Call) -> Result<Changes> {
                 checked(Changes {
                     name: self.name.clone(),
                     metadata: self.metadata.clone(),
@@ -46,7 +51,10 @@ macro_rules! request_with_settings {
                     idle_pause_seconds: self.idle_pause_seconds,
                     timeout_seconds: self.timeout_seconds,
                     auto_delete_seconds: self.auto_delete_seconds,
-                    rotate_token: false,
+                    policy: self.network.as_ref().map(Network::policy).transpose()?,
+                    secrets: self.secrets.as_ref().map(|names| bind(call, names)).transpose()?,
+                    private_by_default: self.preview_access.map(Access::is_private),
+                    ..Changes::default()
                 })
             }
         }

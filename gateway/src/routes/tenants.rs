@@ -62,7 +62,7 @@ async fn list(call: Call) -> Result<Json<TenantPage>> {
 async fn put(mut call: Call) -> Result<Json<Tenant>> {
     check_key("a tenant's key", call.subject())?;
     let request: PutTenant = call.json().await?;
-    let (settings, tenant) = (request.changes()?, Some(call.subject().to_owned()));
+    let (settings, tenant) = (request.changes(&call)?, Some(call.subject().to_owned()));
     let new = NewSandbox {
         settings,
         tenant,
@@ -87,12 +87,12 @@ async fn put(mut call: Call) -> Result<Json<Tenant>> {
 }
 
 async fn get(call: Call) -> Result<Json<Tenant>> {
-    let sandbox = call.app.engine.tenant(&call.owner.team_id, call.subject())?;
+    let sandbox = call.sandbox()?;
     Ok(Json(SandboxReply::new(&call.app, sandbox.view()).into()))
 }
 
 async fn delete(call: Call) -> Result<StatusCode> {
-    let sandbox = call.app.engine.tenant(&call.owner.team_id, call.subject())?;
+    let sandbox = call.sandbox()?;
     call.app.engine.delete(&sandbox).await?;
     Ok(StatusCode::NO_CONTENT)
 }

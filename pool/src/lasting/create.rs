@@ -2,13 +2,14 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Instant, UNIX_EPOCH};
 
 use futures_util::future::join_all;
 use simmer_protocol::{Env, Language};
 use simmer_runtime::{Start, blocking, saved};
 
 use super::{Changes, Phase, Pin, Record, Sandbox};
+use crate::warm::Wants;
 use crate::{Activation, Engine, Error, Owner, Result, Source, new_id};
 
 #[derive(Debug, Clone)]
@@ -46,13 +47,14 @@ impl NewSandbox {
         let mut record = Record {
             id,
             team_id: owner.team_id.clone(),
-            created_us: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros()
-                as u64,
+            created_us: UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64,
             pin,
             name: String::new(),
             tenant: self.tenant.clone(),
             metadata: Default::default(),
             env_vars: Env::new(),
+            network: Default::default(),
+            ports: Default::default(),
             timers: Default::default(),
             workspace: self.workspace.clone(),
             source_snapshot_id: None,
@@ -137,8 +139,10 @@ impl Engine {
             Some(name) => Some(self.hold_free_workspace(&owner.team_id, name).await?),
             None => None,
         };
-        let (member, source) = self.claim(template, new.language).await?;
+        let (member, source) =
+            self.claim(template, Wants { language: new.language, network: true }).await?;
         let record = new.record(member.id.clone(), owner, Pin::from(&*member.template));
+        record.check()?;
         let machine = member.machine.clone();
         let make_lasting = async {
             if let Some(workspace) = &workspace {
@@ -152,11 +156,11 @@ impl Engine {
             machine.process().stop().await?;
             return Err(error.into());
         }
-        let activation = Some(Activation::new(source).finish(&record.pin.template, arrived));
+        let template = record.pin.template.clone();
         let ticket =
             member.keep().unwrap_or_else(|| self.admission.admit_anyway(&record.pin.resources));
-        let sandbox = Sandbox::new(record, Phase::active(machine, ticket), slot);
-        self.index(&sandbox);
+        let sandbox = self.enrol(record, Phase::active(machine, ticket), slot).await;
+        let activation = Some(Activation::new(source).finish(&template, arrived));
         workspace.inspect(|workspace| workspace.attach(&sandbox));
         Ok(Created { sandbox, activation })
     }
@@ -178,6 +182,13 @@ impl Engine {
         let dir = self.verified_snapshot(id).await?;
         let mut record = new.record(String::new(), owner, snapshot.pin);
         record.env_vars = snapshot.env_vars.into_iter().chain(record.env_vars).collect();
+        record.network = snapshot.network;
+        new.settings.policy.iter().for_each(|policy| record.network.policy.clone_from(policy));
+        for (name, binding) in new.settings.secrets.clone().unwrap_or_default() {
+            Changes { secret: Some((name, Some(binding))), ..Changes::default() }
+                .apply(&mut record);
+        }
+        record.check()?;
         record.source_snapshot_id = Some(snapshot.id);
         let mut created = self.clone_snapshot(owner, &dir, record, 1, arrived).await?;
         created.pop().ok_or_else(|| Error::Internal("no clone was made".into()))
@@ -193,9 +204,10 @@ impl Engine {
         let (owner, parent) = (owner.clone(), parent.clone());
         self.finish(|engine| async move {
             let draft = engine.capture(&parent).await?;
-            let Record { pin, name, metadata, env_vars, timers, .. } = parent.view().record;
+            let Record { pin, name, metadata, env_vars, network, timers, .. } =
+                parent.view().record;
             let blank = NewSandbox::new(Origin::Template(None)).record(String::new(), &owner, pin);
-            let record = Record { name, metadata, env_vars, timers, ..blank };
+            let record = Record { name, metadata, env_vars, network, timers, ..blank };
             engine.clone_snapshot(&owner, &draft, record, count, arrived).await
         })
         .await
@@ -234,15 +246,13 @@ impl Engine {
             return Err(failure);
         }
         let clones = records.into_iter().zip(started).zip(slots);
-        let created = clones.map(|((record, (phase, preserved)), slot)| {
+        let created = clones.map(|((record, (phase, preserved)), slot)| async move {
             let activation =
                 Activation { memory_preserved: Some(preserved), ..Activation::new(Source::Cold) };
             let activation = Some(activation.finish(&record.pin.template, arrived));
-            let sandbox = Sandbox::new(record, phase, slot);
-            self.index(&sandbox);
-            Created { sandbox, activation }
+            Created { sandbox: self.enrol(record, phase, slot).await, activation }
         });
-        Ok(created.collect())
+        Ok(join_all(created).await)
     }
 
     async fn start_clone(

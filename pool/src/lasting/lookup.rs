@@ -19,7 +19,7 @@ fn exists(sandbox: &&Arc<Sandbox>) -> bool {
 }
 
 impl Engine {
-    pub(crate) fn index(&self, sandbox: &Arc<Sandbox>) {
+    pub(super) fn index(&self, sandbox: &Arc<Sandbox>) {
         let (record, team) = (sandbox.view().record, self.team(&sandbox.team_id));
         self.sandboxes.insert(record.id.clone(), sandbox.clone());
         let mut index = team.index.lock();
@@ -71,6 +71,19 @@ impl Engine {
         let page =
             index.sandboxes.values().rev().filter(matches).skip(filter.offset).take(filter.limit);
         page.map(|sandbox| sandbox.view()).collect()
+    }
+
+    /// Each variable that holds a stand-in for the secret, with its sandbox.
+    pub fn bound_to(&self, team_id: &str, secret_id: &str) -> Vec<(String, View)> {
+        let sandboxes: Vec<_> =
+            self.team(team_id).index.lock().sandboxes.values().cloned().collect();
+        let mut found = Vec::new();
+        for sandbox in sandboxes.iter().filter(exists) {
+            let secrets = sandbox.state.lock().record.network.secrets.clone();
+            let bound = secrets.into_iter().filter(|(_, bound)| bound.secret_id == secret_id);
+            found.extend(bound.map(|(variable, _)| (variable, sandbox.view())));
+        }
+        found
     }
 
     /// By key.

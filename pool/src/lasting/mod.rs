@@ -18,6 +18,7 @@ mod create;
 mod housekeeping;
 mod lookup;
 mod pause;
+mod ports;
 mod record;
 mod remove;
 mod wake;
@@ -26,14 +27,17 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use simmer_egress::{Egress, Gate};
 use simmer_runtime::Machine;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 pub use self::create::{Created, NewSandbox, Origin};
 pub use self::housekeeping::keep_house;
 pub use self::lookup::Filter;
 pub(crate) use self::pause::drop_spares;
-pub use self::record::{Changes, Paused, Pin, Reason, Record, Timers};
+pub use self::ports::{Port, PortChange, Ports};
+pub use self::record::{Changes, Paused, Pin, Reason, Record, Timers, check_secrets};
 use crate::admission::Ticket;
 use crate::team::Slot;
 use crate::{Activation, Engine, Error, Result, Source};
@@ -82,6 +86,8 @@ pub struct Sandbox {
     /// Orders writes of the record, which do not all wait for a turn.
     saving: tokio::sync::Mutex<()>,
     pub(crate) state: Mutex<State>,
+    gate: Arc<Gate>,
+    saved: watch::Sender<()>,
 }
 
 pub(crate) struct State {
@@ -187,7 +193,8 @@ impl Drop for Closed<'_> {
 }
 
 impl Sandbox {
-    pub(crate) fn new(record: Record, phase: Phase, slot: Slot) -> Arc<Self> {
+    fn new(egress: &Arc<Egress>, record: Record, phase: Phase, slot: Slot) -> Arc<Self> {
+        let gate = Gate::new(egress, &record.id, record.network.clone(), true);
         let (id, team_id) = (record.id.clone(), record.team_id.clone());
         let state = State {
             record,
@@ -207,7 +214,27 @@ impl Sandbox {
             turn: Default::default(),
             saving: Default::default(),
             state: state.into(),
+            saved: Default::default(),
+            gate,
         })
+    }
+
+    /// A network that cannot be set up must not keep its owner from the sandbox's files.
+    async fn open_gate(&self, machine: &Arc<dyn Machine>) {
+        if let Err(error) = self.gate.open(machine).await {
+            let warning = format!("it has no network: {error:#}");
+            tracing::error!(sandbox = self.id, warning, "a sandbox has no network");
+            self.state.lock().record.warning = Some(warning);
+        }
+    }
+
+    pub fn port(&self, number: u16) -> Option<Port> {
+        self.state.lock().record.ports.published.get(&number).copied()
+    }
+
+    /// Resolves once the port is no longer published as `was`.
+    pub async fn port_changed(&self, number: u16, was: Port) {
+        let _ = self.saved.subscribe().wait_for(|()| self.port(number) != Some(was)).await;
     }
 
     pub fn view(&self) -> View {
@@ -236,6 +263,17 @@ impl Sandbox {
 }
 
 impl Engine {
+    /// Takes in a sandbox whose record is stored.
+    pub(crate) async fn enrol(&self, record: Record, phase: Phase, slot: Slot) -> Arc<Sandbox> {
+        let machine = phase.machine();
+        let sandbox = Sandbox::new(&self.egress, record, phase, slot);
+        if let Some(machine) = machine {
+            sandbox.open_gate(&machine).await;
+        }
+        self.index(&sandbox);
+        sandbox
+    }
+
     /// Runs `work` to its end in the sandbox's turn, unless the sandbox is deleted first.
     pub(crate) async fn transition<T, F>(
         self: &Arc<Self>,
@@ -276,8 +314,11 @@ impl Engine {
         sandbox.check_exists()?;
         let mut record = sandbox.state.lock().record.clone();
         change(&mut record);
+        record.check()?;
         self.store.put(&record).await?;
         change(&mut sandbox.state.lock().record);
+        sandbox.gate.set_rules(&record.network);
+        sandbox.saved.send_replace(());
         Ok(())
     }
 

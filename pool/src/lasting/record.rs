@@ -4,11 +4,18 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use simmer_egress::secrets::Binding;
+use simmer_egress::{Policy, Rules};
 use simmer_protocol::{Context, Env};
 use simmer_runtime::Resources;
 use simmer_runtime::agent::unix_ms;
 use simmer_snapshotter::Template;
 use simmer_store::Document;
+
+use super::ports::{MAX_PORTS, PortChange, Ports};
+use crate::{Error, Result};
+
+const MAX_SECRETS: usize = 32;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Record {
@@ -20,6 +27,10 @@ pub struct Record {
     pub tenant: Option<String>,
     pub metadata: BTreeMap<String, String>,
     pub env_vars: Env,
+    #[serde(default)]
+    pub network: Rules,
+    #[serde(default)]
+    pub ports: Ports,
     pub timers: Timers,
     pub workspace: Option<String>,
     pub source_snapshot_id: Option<String>,
@@ -77,6 +88,15 @@ impl Paused {
 }
 
 impl Record {
+    /// The limits that depend on more than one change.
+    pub(crate) fn check(&self) -> Result<()> {
+        check_secrets(&self.network, &self.env_vars)?;
+        match self.ports.published.len() {
+            0..=MAX_PORTS => Ok(()),
+            _ => Err(Error::Invalid(format!("a sandbox may publish {MAX_PORTS} ports"))),
+        }
+    }
+
     /// The host's own troubles never start the clock.
     pub fn auto_delete_at_ms(&self) -> Option<u64> {
         let paused = self.paused.filter(|paused| paused.reason != Reason::Host)?;
@@ -92,6 +112,16 @@ impl Record {
             None if self.tenant.is_none() && self.timers.auto_delete_seconds.is_some() => None,
             None => default,
         }
+    }
+}
+
+pub fn check_secrets(network: &Rules, env: &Env) -> Result<()> {
+    if let Some(name) = network.secrets.keys().find(|name| env.contains_key(*name)) {
+        return Err(Error::Invalid(format!("{name:?} is both a secret and a plain variable")));
+    }
+    match network.secrets.len() {
+        0..=MAX_SECRETS => Ok(()),
+        _ => Err(Error::Invalid(format!("a sandbox may have {MAX_SECRETS} secrets"))),
     }
 }
 
@@ -121,9 +151,32 @@ pub struct Changes {
     pub timeout_seconds: Option<Option<u64>>,
     pub auto_delete_seconds: Option<Option<u64>>,
     pub rotate_token: bool,
+    pub policy: Option<Policy>,
+    /// By variable.
+    pub secrets: Option<BTreeMap<String, Binding>>,
+    /// Binds one variable, or with `None` unbinds it.
+    pub secret: Option<(String, Option<Binding>)>,
+    pub private_by_default: Option<bool>,
+    pub port: Option<(u16, PortChange)>,
 }
 
 impl Changes {
+    /// A variable that keeps its secret keeps its stand-in, which running programs hold.
+    fn apply_secrets(&self, bound: &mut BTreeMap<String, Binding>) {
+        let before = bound.clone();
+        self.secrets.iter().for_each(|all| bound.clone_from(all));
+        match self.secret.clone() {
+            Some((name, Some(binding))) => drop(bound.insert(name, binding)),
+            Some((name, None)) => drop(bound.remove(&name)),
+            None => {}
+        }
+        for (name, old) in before {
+            if let Some(new) = bound.get_mut(&name).filter(|new| new.secret_id == old.secret_id) {
+                *new = old;
+            }
+        }
+    }
+
     pub(crate) fn apply(&self, record: &mut Record) {
         fn set<T: Clone>(field: &mut T, change: &Option<T>) {
             change.iter().for_each(|value| field.clone_from(value));
@@ -134,6 +187,10 @@ impl Changes {
         set(&mut record.timers.idle_pause_seconds, &self.idle_pause_seconds);
         set(&mut record.timers.timeout_seconds, &self.timeout_seconds);
         set(&mut record.timers.auto_delete_seconds, &self.auto_delete_seconds);
+        set(&mut record.network.policy, &self.policy);
+        set(&mut record.ports.private_by_default, &self.private_by_default);
+        self.apply_secrets(&mut record.network.secrets);
+        self.port.iter().for_each(|(number, change)| record.ports.apply(*number, *change));
         record.token_version += u32::from(self.rotate_token);
         // Set on a paused sandbox, it counts from now.
         if let (Some(Some(_)), Some(paused)) = (self.auto_delete_seconds, &mut record.paused) {

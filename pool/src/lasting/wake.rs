@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use simmer_egress::Egress;
 use simmer_runtime::{Image, Start};
 
 use super::{Call, NewSandbox, Phase, Pin, Sandbox, Status};
@@ -13,7 +14,7 @@ const MAX_CALLS: usize = 128;
 
 impl Sandbox {
     /// `None` unless the sandbox is ready for a call now.
-    fn try_enter(self: &Arc<Self>, arrived: Instant) -> Result<Option<Session>> {
+    fn try_enter(self: &Arc<Self>, egress: &Egress, arrived: Instant) -> Result<Option<Session>> {
         let state = &mut *self.state.lock();
         let Phase::Active { machine, interrupt, .. } = &state.phase else { return Ok(None) };
         if state.deleted || state.closed_as.is_some() || machine.process().has_ended() {
@@ -25,6 +26,7 @@ impl Sandbox {
         state.calls += 1;
         let mut defaults = state.record.pin.context.clone();
         defaults.env.extend(state.record.env_vars.clone());
+        egress.equip(&mut defaults, &state.record.network);
         Ok(Some(Session {
             activation: Activation::new(Source::Active),
             resources: state.record.pin.resources,
@@ -55,13 +57,13 @@ impl Engine {
         sandbox: &Arc<Sandbox>,
         arrived: Instant,
     ) -> Result<Session> {
-        if let Some(session) = sandbox.try_enter(arrived)? {
+        if let Some(session) = sandbox.try_enter(&self.egress, arrived)? {
             return Ok(session);
         }
         let was_awake = sandbox.state.lock().status() == Status::Active;
         self.transition(sandbox, move |engine, sandbox| async move {
             let woke = engine.wake(&sandbox).await?;
-            let Some(mut session) = sandbox.try_enter(arrived)? else {
+            let Some(mut session) = sandbox.try_enter(&engine.egress, arrived)? else {
                 sandbox.check_exists()?;
                 return Err(Error::SandboxFailed("the sandbox died as it woke".into()));
             };
@@ -192,6 +194,7 @@ impl Engine {
             tracing::warn!(sandbox = sandbox.id, warning, "a sandbox has lost its memory");
             sandbox.state.lock().record.warning = Some(warning);
         }
+        sandbox.open_gate(&started.machine).await;
         Ok((started.machine, started.memory_preserved))
     }
 }

@@ -12,13 +12,19 @@ use tokio_util::task::TaskTracker;
 
 use crate::admission::{Ticket, cores};
 
+/// What is made ready ahead of a claim, though a sandbox works without.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Extras {
+    pub languages: Vec<Language>,
+    pub network: bool,
+}
+
 /// Destroyed when dropped, so that no path through a request can leak one or use it twice.
 pub struct Member {
     pub id: String,
     pub machine: Arc<dyn Machine>,
     pub template: Arc<Template>,
-    /// The interpreters that were started in it.
-    pub languages: Vec<Language>,
+    pub extras: Extras,
     ticket: Option<Ticket>,
     reaper: Arc<Reaper>,
 }
@@ -32,7 +38,7 @@ impl Member {
         reaper: Arc<Reaper>,
     ) -> Self {
         reaper.members.fetch_add(1, Relaxed);
-        Self { id, machine, template, languages: Vec::new(), ticket: Some(ticket), reaper }
+        Self { id, machine, template, extras: Extras::default(), ticket: Some(ticket), reaper }
     }
 
     /// Hands the sandbox over to a lasting owner.

@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use simmer_egress::{Gate, Rules};
 use simmer_protocol::Language;
 use simmer_runtime::{Phases, Start};
 use simmer_snapshotter::{HOST, Settings, Template};
@@ -46,8 +47,16 @@ struct State {
     sizer: Sizer,
     last_claim: Option<Instant>,
     last_asked: BTreeMap<Language, Instant>,
+    last_networked: Option<Instant>,
     has_filled: bool,
     trouble: Option<Trouble>,
+}
+
+/// What a claim is about to use.
+#[derive(Debug, Clone, Copy)]
+pub struct Wants {
+    pub language: Option<Language>,
+    pub network: bool,
 }
 
 struct Trouble {
@@ -91,10 +100,11 @@ impl Pool {
         Ok(())
     }
 
-    fn note_demand(&self, language: Option<Language>) {
+    fn note_demand(&self, Wants { language, network }: Wants) {
         let (state, now) = (&mut *self.state.lock(), Instant::now());
         state.sizer.claimed(now - self.epoch, state.max);
         state.last_claim = Some(now);
+        state.last_networked = network.then_some(now).or(state.last_networked);
         state.last_asked.extend(language.map(|language| (language, now)));
     }
 
@@ -103,7 +113,8 @@ impl Pool {
         let mut state = self.state.lock();
         self.changed.notify_one();
         loop {
-            let suits = |member: &Member| language.is_some_and(|l| member.languages.contains(&l));
+            let suits =
+                |member: &Member| language.is_some_and(|l| member.extras.languages.contains(&l));
             let index = state.ready.iter().position(suits).unwrap_or(0);
             let member = state.ready.remove(index)?;
             if !member.machine.process().has_ended() {
@@ -143,6 +154,7 @@ impl Engine {
             sizer: Sizer::new(cores()),
             last_claim: None,
             last_asked: BTreeMap::new(),
+            last_networked: None,
             has_filled: false,
             trouble: None,
         };
@@ -217,16 +229,27 @@ impl Engine {
         owner: &Owner,
         template: Option<&str>,
         language: Option<Language>,
+        mut network: Rules,
         arrived: Instant,
     ) -> Result<Session> {
         let slot = self.team(&owner.team_id).take_slot(owner.max_sandboxes)?;
-        let (member, source) = self.claim(template, language).await?;
+        let wants = Wants { language, network: !network.policy.allow_out.is_empty() };
+        let (member, source) = self.claim(template, wants).await?;
         let image = &member.template.image;
+        let mut defaults = image.prestart.context.clone();
+        if wants.network || !network.secrets.is_empty() {
+            self.egress.equip(&mut defaults, &network);
+        }
+        if wants.network {
+            // With nothing denied, `allow_out` is all that it reaches.
+            network.policy.deny_out.clear();
+            Gate::new(&self.egress, &member.id, network, false).open(&member.machine).await?;
+        }
         Ok(Session {
             activation: Activation::new(source).finish(&image.name, arrived),
             resources: image.resources,
             template: image.name.clone(),
-            defaults: image.prestart.context.clone(),
+            defaults,
             machine: member.machine.clone(),
             interrupt: CancellationToken::new(),
             arrived,
@@ -237,10 +260,10 @@ impl Engine {
     pub(crate) async fn claim(
         self: &Arc<Self>,
         template: Option<&str>,
-        language: Option<Language>,
+        wants: Wants,
     ) -> Result<(Member, Source)> {
-        let pool = self.pool(template)?;
-        pool.note_demand(language);
+        let (pool, language) = (self.pool(template)?, wants.language);
+        pool.note_demand(wants);
         if let Some(member) = pool.take(language) {
             return Ok((member, Source::Warm));
         }

@@ -3,24 +3,25 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use simmer_protocol::{Language, Prestart};
+use simmer_protocol::Prestart;
 use simmer_runtime::{Phases, Start};
 
+use super::member::Extras;
 use super::{Member, Pool, State, Trouble};
 use crate::Engine;
 use crate::admission::{Ticket, cores};
 
 /// After this long with no claim, there is CPU to spare for every interpreter.
 const QUIET: Duration = Duration::from_secs(2);
-/// Under traffic, only languages that were asked for this recently are started.
+/// Under traffic, only the extras that were asked for this recently are made ready.
 const IN_DEMAND: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LAST_RETRY: Duration = Duration::from_secs(30);
 
 pub async fn keep_full(engine: Arc<Engine>, pool: Arc<Pool>) {
     loop {
-        for (ticket, languages) in plan(&engine, &pool) {
-            engine.tasks.spawn(refill(engine.clone(), pool.clone(), ticket, languages));
+        for (ticket, extras) in plan(&engine, &pool) {
+            engine.tasks.spawn(refill(engine.clone(), pool.clone(), ticket, extras));
         }
         tokio::select! {
             () = pool.changed.notified() => {}
@@ -35,24 +36,28 @@ impl State {
         self.last_claim.is_none_or(|claim| claim.elapsed() > QUIET)
     }
 
-    fn languages_to_start(&self) -> Vec<Language> {
-        let in_demand =
-            |language| self.last_asked.get(language).is_some_and(|at| at.elapsed() < IN_DEMAND);
-        let all = self.template.image.prestart.languages.iter();
-        all.filter(|language| self.is_quiet() || in_demand(*language)).copied().collect()
+    fn extras(&self) -> Extras {
+        let is_wanted = |asked: Option<&Instant>| {
+            self.is_quiet() || asked.is_some_and(|at| at.elapsed() < IN_DEMAND)
+        };
+        let all = self.template.image.prestart.languages.iter().copied();
+        Extras {
+            languages: all.filter(|language| is_wanted(self.last_asked.get(language))).collect(),
+            network: is_wanted(self.last_networked.as_ref()),
+        }
     }
 }
 
 /// Drops the members that should go, and returns what to start now.
-fn plan(engine: &Engine, pool: &Pool) -> Vec<(Ticket, Vec<Language>)> {
+fn plan(engine: &Engine, pool: &Pool) -> Vec<(Ticket, Extras)> {
     let state = &mut *pool.state.lock();
     let target = state.sizer.target(pool.epoch.elapsed(), state.min, state.max);
-    let languages = state.languages_to_start();
+    let extras = state.extras();
     state.ready.truncate(target);
     if state.is_quiet() {
         state.ready.retain(|member| !member.machine.process().has_ended());
         // One at a time, members made in a hurry give way to complete ones.
-        let lacking = state.ready.iter().position(|member| member.languages != languages);
+        let lacking = state.ready.iter().position(|member| member.extras != extras);
         if let Some(index) =
             lacking.filter(|_| state.ready.len() == target && state.trouble.is_none())
         {
@@ -69,14 +74,14 @@ fn plan(engine: &Engine, pool: &Pool) -> Vec<(Ticket, Vec<Language>)> {
             break;
         };
         state.starting += 1;
-        starts.push((ticket, languages.clone()));
+        starts.push((ticket, extras.clone()));
     }
     state.has_filled |= state.starting == 0 && state.trouble.is_none();
     starts
 }
 
-async fn refill(engine: Arc<Engine>, pool: Arc<Pool>, ticket: Ticket, languages: Vec<Language>) {
-    let made = make_member(&engine, &pool, ticket, languages).await;
+async fn refill(engine: Arc<Engine>, pool: Arc<Pool>, ticket: Ticket, extras: Extras) {
+    let made = make_member(&engine, &pool, ticket, extras).await;
     let state = &mut *pool.state.lock();
     state.starting -= 1;
     match made {
@@ -103,7 +108,7 @@ async fn make_member(
     engine: &Engine,
     pool: &Pool,
     ticket: Ticket,
-    languages: Vec<Language>,
+    extras: Extras,
 ) -> anyhow::Result<(Member, Duration)> {
     let template = engine.prepared(pool).await?;
     let began = Instant::now();
@@ -111,10 +116,15 @@ async fn make_member(
     tokio::time::sleep(Duration::from_millis(2)).await;
     let mut member = engine.start_member(template.clone(), ticket, Start::Refill).await?;
     let mut phases = Phases::new(&template.image.name);
-    let prestart = Prestart { languages, ..template.image.prestart.clone() };
+    let prestart =
+        Prestart { languages: extras.languages.clone(), ..template.image.prestart.clone() };
+    if extras.network {
+        // A claim that needs it tries again, and reports the failure.
+        let _ = member.machine.process().wire().await;
+    }
     member.machine.agent().warm(&prestart).await?;
     member.machine.process().set_background(false)?;
-    member.languages = prestart.languages;
+    member.extras = extras;
     phases.finish("warm");
     Ok((member, began.elapsed()))
 }

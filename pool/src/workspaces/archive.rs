@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
-use simmer_protocol::{Context, Env, Program, Request, WORKSPACE};
+use simmer_protocol::{Context, Program, Request, WORKSPACE};
 use simmer_runtime::Scratch;
 use simmer_runtime::agent::{Command, Event, Input};
 use tokio::sync::mpsc;
@@ -13,7 +13,8 @@ use tokio::sync::mpsc;
 use crate::{Engine, Error, Execution, Owner, Result, Session};
 
 fn command(program: Program) -> Command {
-    let context = Context { user: "root".into(), working_dir: WORKSPACE.into(), env: Env::new() };
+    let context =
+        Context { user: "root".into(), working_dir: WORKSPACE.into(), ..Context::default() };
     Command { timeout: Some(Duration::from_secs(3600)), ..Command::new(program, context) }
 }
 
@@ -21,7 +22,7 @@ impl Engine {
     async fn open_copy(self: &Arc<Self>, owner: &Owner, copy: &Scratch) -> Result<Session> {
         // A team at its quota must still be able to get its data out.
         let owner = Owner { max_sandboxes: None, ..owner.clone() };
-        let session = self.run(&owner, None, None, Instant::now()).await?;
+        let session = self.run(&owner, None, None, Default::default(), Instant::now()).await?;
         session.machine.attach_workspace(copy).await?;
         Ok(session)
     }

@@ -3,15 +3,18 @@
 //! The agent is untrusted: every frame has a bound, and every wait a deadline.
 
 mod connection;
+mod dial;
 mod exec;
 mod files;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use simmer_protocol::{Failure, Frame, Prestart, Program, Renewal, Reply, Request};
+
+pub use simmer_protocol::unix_ms;
 
 use self::connection::Connection;
 pub use self::connection::{Transport, connect_unix};
@@ -54,10 +57,6 @@ struct Idle {
 
 pub(crate) fn hostname(id: &str) -> String {
     format!("sandbox-{}", &id[..8])
-}
-
-pub fn unix_ms() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64
 }
 
 async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {

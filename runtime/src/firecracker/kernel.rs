@@ -16,9 +16,10 @@ pub const KERNEL: &str = "vmlinux";
 pub const INITRAMFS: &str = "initramfs";
 
 /// What the guest needs. One that is not among the modules is taken to be built in.
-const MODULES: [&str; 7] = [
+const MODULES: [&str; 8] = [
     "virtio_mmio",
     "virtio_blk",
+    "virtio_net",
     "vmw_vsock_virtio_transport",
     "crc32c_generic",
     "ext4",

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use firecracker_rs_sdk::models::{BootSource, MachineConfiguration, VM_STATE_RESUMED, Vsock};
+use futures_util::TryFutureExt;
 use rustix::fs::{MemfdFlags, SealFlags};
 use serde_json::json;
 use simmer_protocol::Request;
@@ -17,6 +18,7 @@ use super::Vm;
 use crate::firecracker::jail::{BASE, Jail, LOADED, VSOCK};
 use crate::firecracker::kernel::{INITRAMFS, KERNEL};
 use crate::firecracker::{Firecracker, pages, template};
+use crate::network::TAP;
 use crate::saved::{DISK, MANIFEST, MEMORY, SHARED_MEMORY, STATE, WORKSPACE};
 use crate::{Image, Process, Resources, Start, blocking, disk};
 
@@ -26,6 +28,7 @@ const BOOT_ARGS: &str = "console=ttyS0 quiet loglevel=1 reboot=k panic=1 pci=off
     rcupdate.rcu_cpu_stall_suppress=1 transparent_hugepage=never i8042.noaux i8042.nomux \
     i8042.nopnp i8042.dumbkbd audit=0 cryptomgr.notests";
 
+const GUEST_MAC: &str = "06:00:a9:fe:00:15";
 /// What a VMM may use beyond its guest's memory.
 const VMM_MEMORY_MIB: u32 = 128;
 const LOG_BYTES: usize = 32 << 10;
@@ -82,7 +85,8 @@ impl Vm {
         let job = Job::Confine { cgroup, argv, log: path.into() };
         let process = Process::launch(&backend.host, id, uid, job).await?;
         let vm = Self { log: Some(log), ..Self::new(process, &backend.tools) };
-        match vm.wait_for("the VMM", 1, || vm.api.is_listening()).await {
+        let listening = vm.wait_for("the VMM", 1, || vm.api.is_listening());
+        match vm.process.add_tap().and_then(|()| listening).await {
             Ok(()) => Ok(vm),
             Err(error) => Err(vm.abandon(error).await),
         }
@@ -149,6 +153,8 @@ impl Vm {
         self.api
             .put("/vsock", Vsock { guest_cid: 3, uds_path: VSOCK.into(), vsock_id: None })
             .await?;
+        let card = json!({"iface_id": "eth0", "host_dev_name": TAP, "guest_mac": GUEST_MAC});
+        self.api.put("/network-interfaces/eth0", card).await?;
         self.api.put("/actions", json!({"action_type": "InstanceStart"})).await?;
         self.charge_timer_thread();
         self.reach_agent(10).await?;

@@ -1,0 +1,270 @@
+//! Teams' secrets: sealed in the store, and open in memory so that a request never waits for one.
+
+mod auth;
+mod keyring;
+mod providers;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
+use simmer_protocol::unix_ms;
+use simmer_store::{Document, Store};
+
+pub use self::auth::{Auth, Kind};
+use self::keyring::Keyring;
+use self::providers::provider;
+pub use self::providers::{Provider, providers};
+use crate::Domain;
+
+const MAX_VALUE: usize = 8192;
+const MAX_HOSTS: usize = 64;
+const MAX_SECRETS: usize = 1000;
+const AUTHORITY: &str = "egress_authority";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("there is no secret {0:?}")]
+    NotFound(String),
+    #[error("the secret {0:?} exists")]
+    Exists(String),
+    #[error(transparent)]
+    Failed(#[from] anyhow::Error),
+}
+
+type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub id: String,
+    pub team_id: String,
+    pub name: String,
+    pub provider: Option<String>,
+    pub hosts: Vec<Domain>,
+    pub auth: Auth,
+    pub created_ms: u64,
+    pub updated_ms: u64,
+    sealed: String,
+}
+
+impl Record {
+    pub(crate) fn auth_for(&self, host: &str) -> Option<&Auth> {
+        self.auth.for_host(host).filter(|_| self.hosts.iter().any(|domain| domain.matches(host)))
+    }
+}
+
+impl Document for Record {
+    const TABLE: &'static str = "secrets";
+
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn team_id(&self) -> &str {
+        &self.team_id
+    }
+
+    fn unique_name(&self) -> Option<&str> {
+        Some(&self.name)
+    }
+}
+
+/// Has no `Debug`, and no way to read the value from outside this crate.
+pub struct Secret {
+    pub record: Record,
+    pub(crate) value: String,
+}
+
+pub struct NewSecret {
+    pub name: String,
+    pub value: String,
+    pub provider: Option<String>,
+    pub hosts: Option<Vec<Domain>>,
+    pub auth: Option<Auth>,
+}
+
+/// A secret as one sandbox knows it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Binding {
+    pub secret_id: String,
+    pub secret_name: String,
+    pub(crate) stand_in: String,
+}
+
+#[derive(Default)]
+struct Index {
+    by_id: HashMap<String, Arc<Secret>>,
+    by_team: HashMap<String, BTreeMap<String, Arc<Secret>>>,
+}
+
+pub struct Vault {
+    store: Store,
+    index: RwLock<Index>,
+    /// Held for every change.
+    keyring: tokio::sync::Mutex<Keyring>,
+}
+
+fn require(holds: bool, message: &str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Invalid(message.into())) }
+}
+
+/// A key pasted with its line's end is the same key.
+fn checked_value(value: &str) -> Result<String> {
+    let value = value.trim();
+    require((1..=MAX_VALUE).contains(&value.len()), "value must be 1 to 8192 bytes")?;
+    require(
+        !value.contains(char::is_control),
+        "value has a control character, which no header can hold",
+    )?;
+    Ok(value.into())
+}
+
+impl Vault {
+    pub(crate) async fn open(store: Store, key_file: PathBuf) -> anyhow::Result<Self> {
+        let (mut keyring, records) = (Keyring::read(key_file)?, store.all::<Record>().await?);
+        if keyring.is_empty() && records.is_empty() {
+            keyring.add_key()?;
+        }
+        let open = |record: Record| {
+            Ok(Secret { value: keyring.unseal(&record.id, &record.sealed)?, record })
+        };
+        let secrets = records.into_iter().map(open).collect::<anyhow::Result<Vec<_>>>()?;
+        let vault = Self { store, index: RwLock::default(), keyring: keyring.into() };
+        secrets.into_iter().for_each(|secret| drop(vault.index(secret)));
+        Ok(vault)
+    }
+
+    /// The stored authority, or else a new one. If its key is lost, so were all the secrets.
+    pub(crate) async fn authority(
+        &self,
+        create: impl FnOnce() -> anyhow::Result<String>,
+    ) -> anyhow::Result<String> {
+        let (keyring, stored) = (self.keyring.lock().await, self.store.setting(AUTHORITY).await?);
+        if let Some(authority) = stored.and_then(|sealed| keyring.unseal(AUTHORITY, &sealed).ok()) {
+            return Ok(authority);
+        }
+        let authority = create()?;
+        self.store.set_setting(AUTHORITY, &keyring.seal(AUTHORITY, &authority)?).await?;
+        Ok(authority)
+    }
+
+    fn index(&self, secret: Secret) -> Arc<Secret> {
+        let (secret, mut index) = (Arc::new(secret), self.index.write());
+        let Record { id, team_id, name, .. } = secret.record.clone();
+        index.by_id.insert(id, secret.clone());
+        index.by_team.entry(team_id).or_default().insert(name, secret.clone());
+        secret
+    }
+
+    async fn save(&self, keyring: &Keyring, record: Record, value: String) -> Result<Arc<Secret>> {
+        let record = Record { sealed: keyring.seal(&record.id, &value)?, ..record };
+        self.store.put(&record).await?;
+        Ok(self.index(Secret { record, value }))
+    }
+
+    pub fn by_id(&self, id: &str) -> Option<Arc<Secret>> {
+        self.index.read().by_id.get(id).cloned()
+    }
+
+    pub fn get(&self, team_id: &str, name: &str) -> Result<Arc<Secret>> {
+        let found = self.index.read().by_team.get(team_id).and_then(|team| team.get(name).cloned());
+        found.ok_or_else(|| Error::NotFound(name[..name.floor_char_boundary(256)].into()))
+    }
+
+    /// By name.
+    pub fn list(&self, team_id: &str) -> Vec<Arc<Secret>> {
+        self.index
+            .read()
+            .by_team
+            .get(team_id)
+            .into_iter()
+            .flat_map(BTreeMap::values)
+            .cloned()
+            .collect()
+    }
+
+    pub async fn create(&self, team_id: &str, new: NewSecret) -> Result<Arc<Secret>> {
+        let NewSecret { name, value, provider: preset, hosts, auth } = new;
+        let is_name = (1..=128).contains(&name.len())
+            && !name.starts_with('.')
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+        require(
+            is_name,
+            "name must be 1 to 128 letters, digits, '.', '_' and '-', and not start with '.'",
+        )?;
+        let (hosts, auth) = match (&preset, hosts, auth) {
+            (Some(name), None, None) => {
+                let unknown = || Error::Invalid(format!("there is no provider {name:?}"));
+                provider(name)
+                    .map(|found| (found.hosts.clone(), found.auth.clone()))
+                    .ok_or_else(unknown)?
+            }
+            (None, hosts, Some(auth)) => (hosts.unwrap_or_else(|| auth.hosts()), auth),
+            _ => return Err(Error::Invalid("give either provider, or hosts with auth".into())),
+        };
+        auth.check().map_err(Error::Invalid)?;
+        require((1..=MAX_HOSTS).contains(&hosts.len()), "hosts must name 1 to 64 domains")?;
+        let (value, keyring) = (checked_value(&value)?, self.keyring.lock().await);
+        if self.get(team_id, &name).is_ok() {
+            return Err(Error::Exists(name));
+        }
+        require(self.list(team_id).len() < MAX_SECRETS, "a team may have 1000 secrets")?;
+        let record = Record {
+            id: uuid::Uuid::new_v4().to_string(),
+            team_id: team_id.into(),
+            provider: preset,
+            created_ms: unix_ms(),
+            updated_ms: unix_ms(),
+            sealed: String::new(),
+            name,
+            hosts,
+            auth,
+        };
+        self.save(&keyring, record, value).await
+    }
+
+    pub async fn set_value(&self, team_id: &str, name: &str, value: &str) -> Result<Arc<Secret>> {
+        let keyring = self.keyring.lock().await;
+        let record = Record { updated_ms: unix_ms(), ..self.get(team_id, name)?.record.clone() };
+        self.save(&keyring, record, checked_value(value)?).await
+    }
+
+    pub async fn delete(&self, team_id: &str, name: &str) -> Result<()> {
+        let _changing = self.keyring.lock().await;
+        let id = self.get(team_id, name)?.record.id.clone();
+        self.store.delete::<Record>(&id).await?;
+        let mut index = self.index.write();
+        index.by_id.remove(&id);
+        index.by_team.get_mut(team_id).map(|team| team.remove(name));
+        Ok(())
+    }
+
+    /// Returns how many secrets it sealed again. The old key is kept until all of them are.
+    pub async fn rotate_key(&self) -> Result<usize> {
+        let mut keyring = self.keyring.lock().await;
+        keyring.add_key()?;
+        let secrets: Vec<_> = self.index.read().by_id.values().cloned().collect();
+        for secret in &secrets {
+            self.save(&keyring, secret.record.clone(), secret.value.clone()).await?;
+        }
+        if let Some(sealed) = self.store.setting(AUTHORITY).await? {
+            let sealed = keyring.seal(AUTHORITY, &keyring.unseal(AUTHORITY, &sealed)?)?;
+            self.store.set_setting(AUTHORITY, &sealed).await?;
+        }
+        keyring.drop_old_keys()?;
+        Ok(secrets.len())
+    }
+
+    /// With a new stand-in.
+    pub fn bind(&self, team_id: &str, name: &str) -> Result<Binding> {
+        let secret = self.get(team_id, name)?;
+        let preset = secret.record.provider.as_deref().and_then(provider);
+        let prefix = preset.map_or("", |preset| preset.prefix);
+        let stand_in = format!("{prefix}simmer{}", hex::encode(rand::random::<[u8; 20]>()));
+        Ok(Binding { secret_id: secret.record.id.clone(), secret_name: name.into(), stand_in })
+    }
+}

@@ -1,0 +1,98 @@
+//! Requests to `{port}-{sandbox}.{domain}`, which go to a sandbox and never to the API.
+
+mod credentials;
+mod forward;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use simmer_pool::{Record, Sandbox};
+
+use self::credentials::Admission;
+pub use self::credentials::{TOKEN_HEADER, TOKEN_PARAMETER};
+use crate::App;
+use crate::access::DEFAULT_TEAM;
+use crate::error::{ApiError, Result};
+
+/// Leaves room in a DNS label for the port.
+const MAX_LABEL: usize = 57;
+
+fn host(headers: &HeaderMap) -> &str {
+    headers.get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default()
+}
+
+fn is_secure(app: &App, headers: &HeaderMap) -> bool {
+    app.has_tls || headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https")
+}
+
+/// As reached by the client that sent `headers`.
+pub fn url(app: &App, headers: &HeaderMap, number: u16, label: &str) -> String {
+    let scheme = if is_secure(app, headers) { "https" } else { "http" };
+    let port = host(headers).rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
+    let port = port.map(|port| format!(":{port}")).unwrap_or_default();
+    format!("{scheme}://{number}-{label}.{}{port}", app.preview_domain)
+}
+
+fn short(team_id: &str) -> &str {
+    &team_id[..team_id.len().min(8)]
+}
+
+/// `None` unless it is a tenant whose key fits a host name.
+pub fn tenant_label(record: &Record) -> Option<String> {
+    let key = record.tenant.as_deref()?;
+    // A key that could be read as something else names its team.
+    let is_plain = !key.contains("--") && uuid::Uuid::try_parse(key).is_err();
+    let label = match record.team_id == DEFAULT_TEAM && is_plain {
+        true => key.to_owned(),
+        false => format!("{key}--{}", short(&record.team_id)),
+    };
+    let fits = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+    (label.len() <= MAX_LABEL && label.bytes().all(fits) && !label.ends_with('-')).then_some(label)
+}
+
+fn find(app: &App, label: &str) -> Option<Arc<Sandbox>> {
+    app.engine.any_sandbox(label).or_else(|| {
+        let (key, team) = label.rsplit_once("--").unwrap_or((label, DEFAULT_TEAM));
+        let team = app.access.teams().into_iter().find(|known| short(&known.id) == team)?;
+        let sandbox = app.engine.tenant(&team.id, key).ok()?;
+        (tenant_label(&sandbox.view().record)? == label).then_some(sandbox)
+    })
+}
+
+fn parse_host(app: &App, host: &str) -> Option<(u16, String)> {
+    let (port, rest) = host.split_once('-')?;
+    let (port, rest) = (port.parse().ok()?, rest.to_ascii_lowercase());
+    let (label, domain) = rest.split(':').next()?.trim_end_matches('.').split_once('.')?;
+    (domain == "localhost" || domain == app.preview_domain).then(|| (port, label.into()))
+}
+
+pub async fn divert(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+    let Some((number, label)) = parse_host(&app, host(request.headers())) else {
+        return next.run(request).await;
+    };
+    let response = serve(&app, number, &label, request).await.into_response();
+    let status = response.status().as_str().to_owned();
+    metrics::counter!("simmer_preview_requests_total", "status" => status).increment(1);
+    response
+}
+
+async fn serve(app: &App, number: u16, label: &str, mut request: Request) -> Result<Response> {
+    let arrived = Instant::now();
+    // The same for a sandbox that does not exist, so that a stranger learns of none.
+    let unknown = || ApiError::new(StatusCode::NOT_FOUND, "not_found", "no such port is published");
+    let sandbox = find(app, label).ok_or_else(unknown)?;
+    let port = sandbox.port(number).ok_or_else(unknown)?;
+    if let Admission::Redirect(response) =
+        credentials::admit(app, &sandbox, number, port, &mut request)?
+    {
+        return Ok(response);
+    }
+    let session = app.engine.enter(&sandbox, arrived).await?;
+    let revoked = async move { sandbox.port_changed(number, port).await };
+    let is_secure = is_secure(app, request.headers());
+    forward::pass_on(session, number, request, is_secure, revoked).await
+}

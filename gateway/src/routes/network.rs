@@ -1,0 +1,155 @@
+//! Network rules as requests give them, and the network log.
+
+use std::time::UNIX_EPOCH;
+
+use axum::Json;
+use serde::{Deserialize, Serialize};
+use simmer_egress::{Policy, Rule};
+use simmer_store::{NetworkEntry, NetworkQuery, Verdict};
+use utoipa::ToSchema;
+
+use super::LASTING;
+use crate::call::{Call, timestamp};
+use crate::error::{ApiError, Result};
+use crate::table::{Table, Who};
+
+pub fn routes(table: &mut Table) {
+    for prefix in LASTING {
+        table
+            .add(&format!("GET {prefix}/network"), Who::Key, "Read the network log", log)
+            .query(&["limit", "before", "since", "verdict"])
+            .gives::<NetworkPage>("200");
+    }
+}
+
+/// Addresses, CIDRs, domains and `*.` wildcards.
+#[derive(Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Network {
+    allow_out: Option<Vec<String>>,
+    deny_out: Option<Vec<String>>,
+}
+
+impl Network {
+    pub fn policy(&self) -> Result<Policy> {
+        let [allow, deny] =
+            [&self.allow_out, &self.deny_out].map(|list| list.as_deref().unwrap_or_default());
+        Policy::parse(allow, deny)
+            .map_err(|error| ApiError::bad_request(format!("network.{error}")))
+    }
+}
+
+impl From<Policy> for Network {
+    fn from(Policy { allow_out, deny_out }: Policy) -> Self {
+        let texts = |rules: Vec<Rule>| Some(rules.into_iter().map(String::from).collect());
+        Self { allow_out: texts(allow_out), deny_out: texts(deny_out) }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct NetworkEvent {
+    id: i64,
+    /// `connection` or `request`.
+    kind: &'static str,
+    ts: String,
+    sandbox_id: String,
+    sandbox_name: Option<String>,
+    host: Option<String>,
+    dst_ip: Option<String>,
+    dst_port: u16,
+    /// `allowed`, `blocked` or `failed`.
+    verdict: &'static str,
+    match_rule: Option<String>,
+    error_code: Option<String>,
+    bytes_sent: u64,
+    bytes_recv: u64,
+    secret_id: Option<String>,
+    method: Option<String>,
+    path: Option<String>,
+    status: Option<u16>,
+    upstream_status: Option<u16>,
+    latency_ms: Option<u64>,
+}
+
+pub async fn read(call: &Call, query: NetworkQuery) -> Result<Vec<NetworkEvent>> {
+    let engine = &call.app.engine;
+    let entries =
+        engine.egress().log.read(NetworkQuery { before: call.query("before")?, ..query }).await?;
+    let event = |(id, entry): (i64, NetworkEntry)| {
+        let request = entry.request.as_ref();
+        NetworkEvent {
+            id,
+            kind: if request.is_some() { "request" } else { "connection" },
+            ts: timestamp(entry.at_ms),
+            sandbox_name: engine
+                .any_sandbox(&entry.sandbox_id)
+                .map(|sandbox| sandbox.view().record.name),
+            sandbox_id: entry.sandbox_id,
+            host: entry.host,
+            dst_ip: entry.dst_ip.map(|address| address.to_string()),
+            dst_port: entry.dst_port,
+            verdict: entry.verdict.name(),
+            match_rule: entry.match_rule,
+            error_code: entry.error_code,
+            bytes_sent: entry.bytes_sent,
+            bytes_recv: entry.bytes_recv,
+            secret_id: request.map(|request| request.secret_id.clone()),
+            method: request.map(|request| request.method.clone()),
+            path: request.map(|request| request.path.clone()),
+            status: request.map(|request| request.status),
+            upstream_status: request.and_then(|request| request.upstream_status),
+            latency_ms: request.map(|request| request.latency_ms),
+        }
+    };
+    Ok(entries.into_iter().map(event).collect())
+}
+
+#[derive(Serialize, ToSchema)]
+struct NetworkPage {
+    data: Vec<NetworkEvent>,
+    /// The `before` of the next page.
+    next_cursor: Option<String>,
+    has_more: bool,
+}
+
+/// RFC 3339, with any offset from UTC.
+fn parse_time(text: &str) -> Option<u64> {
+    let (time, offset_s) = match text.split_at_checked(text.len().checked_sub(6)?)? {
+        // An unescaped plus arrives as a space.
+        (time, offset) if time.len() >= 19 && offset.starts_with(['+', '-', ' ']) => {
+            let (hours, minutes) = offset[1..].split_once(':')?;
+            let seconds = i64::from(hours.parse::<u8>().ok()?) * 3600
+                + i64::from(minutes.parse::<u8>().ok()?) * 60;
+            (time, if offset.starts_with('-') { -seconds } else { seconds })
+        }
+        _ => (text, 0),
+    };
+    let local = humantime::parse_rfc3339_weak(time).ok()?.duration_since(UNIX_EPOCH).ok()?;
+    Some((local.as_millis() as u64).saturating_add_signed(-offset_s * 1000))
+}
+
+async fn log(call: Call) -> Result<Json<NetworkPage>> {
+    let (limit, sandbox_id) = (call.limit(100)?, Some(call.sandbox()?.id.clone()));
+    let verdict = call.query_with("verdict", |name| {
+        Verdict::ALL.into_iter().find(|known| known.name() == name)
+    })?;
+    let since_ms = call.query_with("since", parse_time)?;
+    let query =
+        NetworkQuery { sandbox_id, verdict, since_ms, limit: limit + 1, ..Default::default() };
+    let mut data = read(&call, query).await?;
+    let has_more = data.len() > limit;
+    data.truncate(limit);
+    let next_cursor = data.last().filter(|_| has_more).map(|event| event.id.to_string());
+    Ok(Json(NetworkPage { data, next_cursor, has_more }))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn times_are_read_with_any_offset() {
+        let times = ["T01:00:00Z", "T03:30:00+02:30", "T02:00:00.000 01:00", "T00:00:00-01:00"];
+        let parsed = times.map(|time| super::parse_time(&format!("1970-01-01{time}")));
+        assert_eq!(parsed, [Some(3_600_000); 4]);
+        assert_eq!(["", "yesterday", "ééééé"].map(super::parse_time), [None; 3]);
+    }
+}

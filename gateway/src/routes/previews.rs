@@ -1,0 +1,180 @@
+//! Publishing ports, and their tokens.
+
+use axum::Json;
+use axum::http::StatusCode;
+use serde::{Deserialize, Serialize};
+use simmer_pool::{Changes, Error, Port, PortChange, Record};
+use simmer_protocol::unix_ms;
+use utoipa::ToSchema;
+
+use super::LASTING;
+use crate::call::{Call, timestamp};
+use crate::error::{Result, require};
+use crate::preview::{self, TOKEN_HEADER, TOKEN_PARAMETER};
+use crate::table::{Table, Who};
+
+/// Hosted sandboxes keep their agent there, and clients take it for ours.
+const RESERVED: u16 = 49983;
+
+pub fn routes(table: &mut Table) {
+    for prefix in LASTING {
+        let line = |method, rest| format!("{method} {prefix}/preview-ports{rest}");
+        table
+            .add(&line("GET", ""), Who::Key, "List published ports", list)
+            .gives::<PortList>("200");
+        table
+            .add(&line("POST", ""), Who::Key, "Publish a port", publish)
+            .takes::<Publish>()
+            .gives::<PortReply>("200");
+        table
+            .add(&line("DELETE", "/{port}"), Who::Key, "Unpublish a port", unpublish)
+            .gives_nothing("204");
+        table
+            .add(&line("POST", "/{port}/token"), Who::Key, "Make a token", token)
+            .takes::<Lifetime>()
+            .gives::<PortToken>("200");
+        table
+            .add(&line("POST", "/{port}/token/rotate"), Who::Key, "Revoke its tokens", rotate)
+            .gives::<PortToken>("200");
+    }
+}
+
+#[derive(Clone, Copy, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[schema(as = PreviewAccess)]
+pub enum Access {
+    Public,
+    Private,
+}
+
+impl Access {
+    pub fn is_private(self) -> bool {
+        matches!(self, Self::Private)
+    }
+}
+
+impl From<bool> for Access {
+    fn from(is_private: bool) -> Self {
+        if is_private { Self::Private } else { Self::Public }
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Publish {
+    port: u16,
+    access: Option<Access>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Lifetime {
+    expires_in_seconds: Option<u64>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Port)]
+struct PortReply {
+    port: u16,
+    access: Access,
+    token_version: u32,
+    url: String,
+    tenant_url: Option<String>,
+}
+
+impl PortReply {
+    fn new(call: &Call, record: &Record, number: u16, port: Port) -> Self {
+        let url = |label: String| preview::url(&call.app, &call.head.headers, number, &label);
+        Self {
+            port: number,
+            access: port.is_private.into(),
+            token_version: port.token_version,
+            url: url(record.id.clone()),
+            tenant_url: preview::tenant_label(record).map(url),
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+struct PortList {
+    preview_access: Access,
+    ports: Vec<PortReply>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct PortToken {
+    #[serde(flatten)]
+    port: PortReply,
+    token: String,
+    header: &'static str,
+    query_param: &'static str,
+    preview_access: Access,
+    expires_at: Option<String>,
+}
+
+fn published(call: &Call, number: &str) -> Result<(u16, Port)> {
+    let sandbox = call.sandbox()?;
+    let found = number.parse().ok().and_then(|number| Some((number, sandbox.port(number)?)));
+    Ok(found.ok_or_else(|| Error::no_such("published port", number))?)
+}
+
+async fn change(call: &Call, number: u16, change: PortChange) -> Result<()> {
+    let (sandbox, changes) =
+        (call.sandbox()?, Changes { port: Some((number, change)), ..Changes::default() });
+    Ok(call.app.engine.update(&sandbox, changes).await?)
+}
+
+async fn list(call: Call) -> Result<Json<PortList>> {
+    let record = call.sandbox()?.view().record;
+    let ports = record
+        .ports
+        .published
+        .iter()
+        .map(|(number, port)| PortReply::new(&call, &record, *number, *port));
+    Ok(Json(PortList {
+        preview_access: record.ports.private_by_default.into(),
+        ports: ports.collect(),
+    }))
+}
+
+async fn publish(mut call: Call) -> Result<Json<PortReply>> {
+    let Publish { port: number, access } = call.json().await?;
+    require(number >= 1024 && number != RESERVED, "port must be 1024 to 65535, and not 49983")?;
+    change(&call, number, PortChange::Publish { is_private: access.map(Access::is_private) })
+        .await?;
+    let (_, port) = published(&call, &number.to_string())?;
+    Ok(Json(PortReply::new(&call, &call.sandbox()?.view().record, number, port)))
+}
+
+async fn unpublish(call: Call) -> Result<StatusCode> {
+    let (number, _) = published(&call, &call.params[1])?;
+    change(&call, number, PortChange::Unpublish).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+fn issue(call: &Call, expires_ms: Option<u64>) -> Result<Json<PortToken>> {
+    let (sandbox, (number, port)) = (call.sandbox()?, published(call, &call.params[1])?);
+    let record = sandbox.view().record;
+    Ok(Json(PortToken {
+        port: PortReply::new(call, &record, number, port),
+        token: call.app.access.preview_token(&sandbox, number, port, expires_ms),
+        header: TOKEN_HEADER,
+        query_param: TOKEN_PARAMETER,
+        preview_access: record.ports.private_by_default.into(),
+        expires_at: expires_ms.map(timestamp),
+    }))
+}
+
+async fn token(mut call: Call) -> Result<Json<PortToken>> {
+    let seconds = call.json::<Lifetime>().await?.expires_in_seconds;
+    require(
+        seconds.is_none_or(|seconds| (1..=604_800).contains(&seconds)),
+        "expires_in_seconds must be 1 to 604800",
+    )?;
+    issue(&call, seconds.map(|seconds| unix_ms() + seconds * 1000))
+}
+
+async fn rotate(call: Call) -> Result<Json<PortToken>> {
+    let (number, _) = published(&call, &call.params[1])?;
+    change(&call, number, PortChange::RevokeTokens).await?;
+    issue(&call, None)
+}

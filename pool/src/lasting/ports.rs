@@ -1,0 +1,47 @@
+//! The ports that a sandbox has published.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub const MAX_PORTS: usize = 64;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Ports {
+    /// For ports that do not say.
+    pub private_by_default: bool,
+    pub published: BTreeMap<u16, Port>,
+    /// Only grows, so that publishing a port again revives none of its old tokens.
+    last_version: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Port {
+    pub is_private: bool,
+    pub token_version: u32,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum PortChange {
+    Publish { is_private: Option<bool> },
+    RevokeTokens,
+    Unpublish,
+}
+
+impl Ports {
+    pub(super) fn apply(&mut self, number: u16, change: PortChange) {
+        self.last_version += 1;
+        let token_version = self.last_version;
+        match change {
+            PortChange::Publish { is_private } => {
+                let new = Port { is_private: self.private_by_default, token_version };
+                let port = self.published.entry(number).or_insert(new);
+                port.is_private = is_private.unwrap_or(port.is_private);
+            }
+            PortChange::RevokeTokens => {
+                self.published.entry(number).and_modify(|port| port.token_version = token_version);
+            }
+            PortChange::Unpublish => drop(self.published.remove(&number)),
+        }
+    }
+}

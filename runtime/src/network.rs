@@ -1,0 +1,101 @@
+//! Landing a sandbox's traffic on sockets that the gateway holds.
+//!
+//! The sandbox's network namespace, or its VMM's, has no link to the host. In it every address is
+//! local, and TCP to any of them is steered to one listener. When the gateway goes, so do the
+//! sockets, and connections are refused.
+
+use std::fs::{self, File};
+use std::net::{SocketAddrV4, TcpListener, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::{Context, Result};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use simmer_protocol::{OWN_ADDRESS, RESOLVER};
+use simmer_sys::bpf::Steering;
+use simmer_sys::netlink::{LOOPBACK, Netlink};
+
+use crate::Process;
+
+pub(crate) const TAP: &str = "tap0";
+/// The same for every tap, since a restored guest remembers it.
+const TAP_HARDWARE_ADDRESS: [u8; 6] = [6, 0, 169, 254, 0, 22];
+
+/// The slow part of a [`Landing`]. Nothing reaches its sockets yet.
+pub(crate) struct Wiring {
+    namespace: File,
+    steering: Steering,
+    connections: OwnedFd,
+    dns: OwnedFd,
+}
+
+/// Both sockets are non-blocking. An accepted connection's local address is its destination.
+pub struct Landing {
+    pub connections: TcpListener,
+    /// `None` if a program in the sandbox has taken the port.
+    pub dns: Option<UdpSocket>,
+    /// Connections land for as long as this is held.
+    pub steering: OwnedFd,
+}
+
+impl Process {
+    /// Readies the network ahead of a claim.
+    pub async fn wire(&self) -> Result<()> {
+        let wiring = self.in_network(wire).await?;
+        *self.wiring.lock() = Some(wiring);
+        Ok(())
+    }
+
+    /// Once for each gateway.
+    pub async fn open_network(&self) -> Result<Landing> {
+        let ready = self.wiring.lock().take();
+        let Wiring { namespace, steering, connections, dns } = match ready {
+            Some(wiring) => wiring,
+            None => self.in_network(wire).await?,
+        };
+        let steering = steering.attach(namespace.as_fd()).context("cannot steer connections")?;
+        let dns = net::bind(&dns, &SocketAddrV4::new(RESOLVER, 53)).ok().map(|()| dns.into());
+        Ok(Landing { connections: connections.into(), dns, steering })
+    }
+
+    /// Gives a VMM's namespace the far end of its guest's network card.
+    pub(crate) async fn add_tap(&self) -> Result<()> {
+        let owner = self.note.lock().id_base;
+        self.in_network(move || {
+            simmer_sys::net::create_tap(TAP, owner).context("cannot create a tap")?;
+            // The kernel would answer a ping to any address, as if that had been reached.
+            fs::write("/proc/sys/net/ipv4/icmp_echo_ignore_all", "1")?;
+            let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{TAP}/disable_ipv6"), "1");
+            let netlink = Netlink::open()?;
+            let tap = netlink.index(TAP)?;
+            netlink.set_up(LOOPBACK, None)?;
+            netlink.set_up(tap, Some(TAP_HARDWARE_ADDRESS))?;
+            netlink.add_address(tap, RESOLVER, 30)?;
+            Ok(netlink.route_to_self(RESOLVER)?)
+        })
+        .await
+    }
+}
+
+fn wire() -> Result<Wiring> {
+    let netlink = Netlink::open()?;
+    // With no tap, the sandbox's own programs are in this namespace.
+    if netlink.index(TAP).is_err() {
+        netlink.add_address(LOOPBACK, OWN_ADDRESS, 32)?;
+        netlink.route_to_self(OWN_ADDRESS)?;
+    }
+    let open = |kind| {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = net::socket_with(AddressFamily::INET, kind, flags, None)?;
+        // So that our use of a port does not keep a program in the sandbox from listening on it.
+        sockopt::set_socket_reuseaddr(&socket, true)?;
+        simmer_sys::net::set_transparent(socket.as_fd())?;
+        anyhow::Ok(socket)
+    };
+    let (connections, dns) = (open(SocketType::STREAM)?, open(SocketType::DGRAM)?);
+    sockopt::set_tcp_nodelay(&connections, true)?;
+    net::bind(&connections, &SocketAddrV4::new(RESOLVER, 0))?;
+    net::listen(&connections, 1024)?;
+    let steering = Steering::load(connections.as_fd(), OWN_ADDRESS)
+        .context("cannot load the BPF program that steers connections")?;
+    Ok(Wiring { namespace: File::open("/proc/thread-self/ns/net")?, steering, connections, dns })
+}

@@ -1,0 +1,112 @@
+//! Steering a network namespace's TCP connections, whatever their port, to one listener.
+//!
+//! Netfilter can do the same, but its tables and connection tracking take milliseconds to set up
+//! and to tear down for each namespace.
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use crate::check;
+
+const MAP_CREATE: i32 = 0;
+const MAP_UPDATE: i32 = 2;
+const PROGRAM_LOAD: i32 = 5;
+const LINK_CREATE: i32 = 28;
+const SOCKET_MAP: u64 = 15;
+const LOOKUP_PROGRAM: u64 = 30;
+const LOOKUP_HOOK: u64 = 36;
+
+/// Two adjacent 32-bit fields.
+fn pair(first: u64, second: u64) -> u64 {
+    first | second << 32
+}
+
+/// # Safety
+/// Every pointer among the command's `fields` must be valid for what the kernel reads there.
+unsafe fn bpf(command: i32, fields: &[u64]) -> io::Result<i64> {
+    // SAFETY: the commands used here only read `fields`, and the caller vouches for its pointers.
+    check(unsafe { libc::syscall(libc::SYS_bpf, command, fields.as_ptr(), size_of_val(fields)) })
+}
+
+/// # Safety
+/// As for [`bpf`], and the command must return a new descriptor.
+unsafe fn create(command: i32, fields: &[u64]) -> io::Result<OwnedFd> {
+    // SAFETY: see above.
+    unsafe { bpf(command, fields).map(|fd| OwnedFd::from_raw_fd(fd as i32)) }
+}
+
+fn instruction(code: u8, target: u8, source: u8, offset: i16, value: i32) -> u64 {
+    let head = u64::from(code) | u64::from(target | source << 4) << 8;
+    pair(head | u64::from(offset as u16) << 16, u64::from(value as u32))
+}
+
+fn program(map: i32, spared: Ipv4Addr) -> Vec<u64> {
+    // Offsets into `struct bpf_sk_lookup`, and the numbers of the kernel's helpers.
+    let (family, protocol, destination) = (8, 12, 40);
+    let (map_lookup, release, assign) = (1, 86, 124);
+    let copy = |target, source| instruction(0xbf, target, source, 0, 0);
+    let set = |target, value| instruction(0xb7, target, 0, 0, value);
+    let read = |field| instruction(0x61, 2, 6, field, 0);
+    let call = |helper| instruction(0x85, 0, 0, 0, helper);
+    // Each jump skips to the last two instructions.
+    let pass_if = |value, skip| instruction(0x16, 2, 0, skip, value);
+    let pass_unless = |value, skip| instruction(0x56, 2, 0, skip, value);
+    vec![
+        copy(6, 1),
+        read(family),
+        pass_unless(libc::AF_INET, 20),
+        read(protocol),
+        pass_unless(libc::IPPROTO_TCP, 18),
+        read(destination),
+        pass_if(i32::from_ne_bytes(spared.octets()), 16),
+        instruction(0x57, 2, 0, 0, 0xff), // Keep the first octet.
+        pass_if(127, 14),
+        instruction(0x62, 10, 0, -4, 0), // The key, 0, on the stack.
+        instruction(0x18, 1, 1, 0, map),
+        0,
+        copy(2, 10),
+        instruction(0x07, 2, 0, 0, -4),
+        call(map_lookup),
+        instruction(0x15, 0, 0, 7, 0), // The listener has been closed.
+        copy(7, 0),
+        copy(1, 6),
+        copy(2, 0),
+        set(3, 0),
+        call(assign),
+        copy(1, 7),
+        call(release),
+        set(0, 1),
+        instruction(0x95, 0, 0, 0, 0),
+    ]
+}
+
+/// A program that hands `listener` every IPv4 connection, but those to loopback or `spared`.
+pub struct Steering(OwnedFd);
+
+impl Steering {
+    pub fn load(listener: BorrowedFd, spared: Ipv4Addr) -> io::Result<Self> {
+        // SAFETY: no pointers: four-byte keys, eight-byte values, one entry.
+        let map = unsafe { create(MAP_CREATE, &[pair(SOCKET_MAP, 4), pair(8, 1)]) }?;
+        let (key, value) = (0u32, listener.as_raw_fd() as u64);
+        let entry = [map.as_raw_fd() as u64, &raw const key as u64, &raw const value as u64];
+        // SAFETY: the key and the value have the map's sizes, and outlive the call.
+        unsafe { bpf(MAP_UPDATE, &entry) }?;
+
+        let code = program(map.as_raw_fd(), spared);
+        let mut fields = [0; 9];
+        fields[0] = pair(LOOKUP_PROGRAM, code.len() as u64);
+        fields[1] = code.as_ptr() as u64;
+        fields[2] = c"Apache-2.0".as_ptr() as u64;
+        fields[8] = pair(0, LOOKUP_HOOK);
+        // SAFETY: the code has the stated length, the licence is terminated, and there is no log.
+        unsafe { create(PROGRAM_LOAD, &fields) }.map(Self)
+    }
+
+    /// Steers until the result is closed.
+    pub fn attach(&self, namespace: BorrowedFd) -> io::Result<OwnedFd> {
+        let link = [pair(self.0.as_raw_fd() as u64, namespace.as_raw_fd() as u64), LOOKUP_HOOK];
+        // SAFETY: no pointers.
+        unsafe { create(LINK_CREATE, &link) }
+    }
+}
