@@ -24,6 +24,7 @@ mod leaks;
 mod lifecycle;
 mod limits;
 mod namespace_only;
+mod network;
 mod pool;
 mod streams;
 mod templates;

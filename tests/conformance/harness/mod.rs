@@ -12,7 +12,7 @@ mod stream;
 
 pub use api::{Api, Exec, Reply, Sandbox};
 pub use census::Census;
-pub use gateway::{Gateway, run, simmer};
+pub use gateway::{Builder, Gateway, run, simmer};
 pub use raw::Raw;
 pub use seed::rootfs;
 pub use setting::{

@@ -11,7 +11,7 @@ mod property;
 mod restart;
 mod sandboxes;
 mod snapshots;
-mod support;
+pub mod support;
 mod teams;
 mod tenants;
 mod timers;

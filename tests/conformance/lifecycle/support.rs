@@ -106,34 +106,34 @@ impl Sandbox {
     }
 
     /// Posts to a route that takes no body.
-    pub(super) async fn act(&self, verb: &str) -> Reply {
+    pub async fn act(&self, verb: &str) -> Reply {
         self.api.post(&self.route(verb), Value::Null).await
     }
 
-    pub(super) async fn pause(&self) {
+    pub async fn pause(&self) {
         self.act("pause").await.expect(204);
     }
 
-    pub(super) async fn patch(&self, changes: Value) {
+    pub async fn patch(&self, changes: Value) {
         self.api.call(Method::PATCH, &self.path, changes).await.expect(204);
     }
 
-    pub(super) async fn snapshot(&self) -> String {
+    pub async fn snapshot(&self) -> String {
         text(&self.api.post(&self.route("snapshot"), json!({})).await.expect(201), "id")
     }
 
     /// The sandbox behind a tenant.
-    pub(super) async fn by_id(&self) -> Sandbox {
+    pub async fn by_id(&self) -> Sandbox {
         self.api.sandbox(&text(&self.info().await, "sandbox_id"))
     }
 
-    pub(super) async fn assert_status(&self, status: &str) {
+    pub async fn assert_status(&self, status: &str) {
         let info = self.info().await;
         assert_eq!(info["status"], status, "{info}");
     }
 
     /// Polls the sandbox's record until a field has this value.
-    pub(super) async fn reaches(&self, field: &str, value: &str) -> Value {
+    pub async fn reaches(&self, field: &str, value: &str) -> Value {
         eventually(&format!("{field} to be {value}"), async || {
             let info = self.info().await;
             if info[field] == value { Ok(info) } else { Err(info.to_string()) }
@@ -141,7 +141,7 @@ impl Sandbox {
         .await
     }
 
-    pub(super) async fn stays_active(&self, time: Duration, why: &str) {
+    pub async fn stays_active(&self, time: Duration, why: &str) {
         let start = Instant::now();
         while start.elapsed() < time {
             let info = self.info().await;
