@@ -101,7 +101,7 @@ pub fn remove_tree(path: &Path) -> anyhow::Result<()> {
     Ok(fs::remove_dir_all(path)?)
 }
 
-fn succeed(command: &mut Command) -> anyhow::Result<()> {
+pub fn succeed(command: &mut Command) -> anyhow::Result<()> {
     let output = command.output().with_context(|| format!("cannot start {command:?}"))?;
     let stderr = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{command:?}: {}: {}", output.status, stderr.trim());

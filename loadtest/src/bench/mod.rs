@@ -5,6 +5,7 @@ mod findings;
 mod folder;
 mod gateway;
 mod host;
+mod internet;
 mod pace;
 mod peers;
 mod processes;

@@ -13,12 +13,20 @@ pub struct Settings {
     pub preload: &'static [&'static str],
     pub idle_pause: &'static str,
     pub idle_to_disk: &'static str,
+    pub resolver: Option<&'static str>,
 }
 
 impl Settings {
     /// No interpreter waits, and nothing pauses by itself.
     pub const fn pool(pool: u32) -> Self {
-        Self { pool, interpreters: &[], preload: &[], idle_pause: "off", idle_to_disk: "1h" }
+        Self {
+            pool,
+            interpreters: &[],
+            preload: &[],
+            idle_pause: "off",
+            idle_to_disk: "1h",
+            resolver: None,
+        }
     }
 
     pub fn of(workload: Workload, setup: Setup) -> Self {
@@ -31,7 +39,9 @@ impl Settings {
     }
 
     pub fn to_toml(self, backend: Backend) -> String {
-        let Self { pool, interpreters, preload, idle_pause, idle_to_disk } = self;
+        let Self { pool, interpreters, preload, idle_pause, idle_to_disk, resolver } = self;
+        let egress =
+            resolver.map(|at| format!("[egress]\nresolvers = [{at:?}]\n")).unwrap_or_default();
         let (memory_mib, interpreters) = match backend {
             Backend::Namespace => (512, interpreters),
             // These are part of the template's snapshot, which every gateway of a run shares.
@@ -46,7 +56,8 @@ impl Settings {
              max = {pool}\n\
              memory_mib = {memory_mib}\n\
              interpreters = {interpreters:?}\n\
-             preload = {preload:?}\n"
+             preload = {preload:?}\n\
+             {egress}"
         )
     }
 }

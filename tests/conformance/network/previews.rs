@@ -50,7 +50,9 @@ impl Visitor {
     /// A WebSocket that has been seen to work, or the status of the refusal.
     async fn socket(&self, path: &str, token: Option<&str>) -> Result<WebSocket, u16> {
         let mut request = format!("ws://{}{path}", self.host).into_client_request().unwrap();
-        request.headers_mut().extend(token.map(|t| (HEADER.parse().unwrap(), t.parse().unwrap())));
+        if let Some(token) = token {
+            request.headers_mut().insert(HEADER, token.parse().unwrap());
+        }
         let stream = TcpStream::connect(self.api.address()).await.unwrap();
         match client_async(request, stream).await {
             Ok((mut socket, _)) => {

@@ -5,6 +5,7 @@ mod burst;
 mod files;
 mod holder;
 mod latency;
+mod network;
 mod overload;
 mod rate;
 mod tenants;
@@ -25,6 +26,8 @@ pub enum Section {
     Overload,
     /// 100 MiB up and down
     Files,
+    /// Claims with rules and a secret, and traffic through the gateway
+    Network,
     /// The cost of waking a tenant, and of keeping 1,000 paused
     Tenants,
     /// The cost of a paused tenant whose process holds 50 MiB
@@ -41,6 +44,7 @@ impl Section {
             Self::Burst => "Burst",
             Self::Overload => "Overload",
             Self::Files => "Files",
+            Self::Network => "Network",
             Self::Tenants => "Tenants",
             Self::Holder => "A tenant that holds 50 MiB",
             Self::Activation => "Activation",
@@ -58,6 +62,7 @@ impl Section {
             Self::Burst => burst::run(bench, found).await,
             Self::Overload => overload::run(bench, found).await,
             Self::Files => files::run(bench, found).await,
+            Self::Network => tokio::task::block_in_place(|| network::run(bench, found)),
             Self::Tenants => tenants::run(bench, found).await,
             Self::Holder => holder::run(bench, found).await,
             Self::Activation => activation::run(bench, found).await,
