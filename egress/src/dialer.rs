@@ -122,7 +122,7 @@ impl Dialer {
     pub(crate) async fn connect(&self, to: SocketAddr) -> Result<TcpStream, Refusal> {
         let attempt = async {
             let stream = match self.proxy.as_ref().filter(|_| !self.is_private(to.ip())) {
-                Some(proxy) => proxy.tunnel(to).await?,
+                Some(proxy) => proxy.tunnel(&self.resolver, to).await?,
                 None => TcpStream::connect(to).await?,
             };
             stream.set_nodelay(true).map(|()| stream)
@@ -154,7 +154,8 @@ impl Dialer {
             .tls_backend_preconfigured((*self.tls()).clone())
             .resolve_to_addrs(host, &pinned);
         if let Some(proxy) = self.proxy.as_ref().filter(|_| !self.is_private(addresses[0])) {
-            client = client.proxy(proxy.for_reqwest()?);
+            let addresses = proxy.addresses(&self.resolver).await?;
+            client = client.proxy(proxy.for_reqwest()?).resolve_to_addrs(&proxy.host, &addresses);
         }
         Ok(client.build()?)
     }

@@ -150,9 +150,14 @@ impl Gate {
         let (dialer, rules, address) = (&self.egress.dialer, self.rules(), dialled.ip());
         let mut is_vouched = name.is_some() && self.name_of(dialled, None).as_deref() == name;
         let is_stand_in = dns::is_stand_in(address);
+        // A sandbox does not get to choose which holder of a certificate is sent a secret.
+        let is_privileged = |name: &str| {
+            rules.policy.allows_by_name(name)
+                || dialer.opens_by_name(name)
+                || !self.secrets_for(name).is_empty()
+        };
         let goes_by_name = |name: &&str| {
-            (is_stand_in || !is_vouched)
-                && (is_stand_in || rules.policy.allows_by_name(name) || dialer.opens_by_name(name))
+            (is_stand_in || (!is_vouched && is_privileged(name)))
                 && rules.policy.judge_lookup(name).is_ok()
         };
         let mut addresses = vec![address];

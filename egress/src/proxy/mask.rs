@@ -20,12 +20,13 @@ impl Mask {
         let json = &json[1..json.len() - 1];
         let mut forms = vec![value.into(), json.into(), json.replace('/', "\\/")];
         forms.push(utf8_percent_encode(value, IN_URL).to_string());
-        // In a Basic header it starts anywhere within a group of three bytes. The characters at
-        // either end also depend on its neighbours.
+        // In base64 it starts anywhere within a group of three bytes. The characters at either end
+        // also depend on its neighbours, which for a Basic password are a colon and nothing.
         for shift in 0..3 {
-            let encoded = STANDARD_NO_PAD.encode([&[0; 2][..shift], value.as_bytes()].concat());
+            let encoded = STANDARD_NO_PAD.encode([&b"::"[..shift], value.as_bytes()].concat());
             let own = encoded.get((shift * 4).div_ceil(3)..(shift + value.len()) * 4 / 3);
-            forms.extend(own.filter(|own| own.len() >= 6).map(String::from));
+            let both = own.into_iter().chain(encoded.get(shift..));
+            forms.extend(both.filter(|form| form.len() >= 6).map(String::from));
         }
         for form in forms.into_iter().map(String::into_bytes) {
             if !self.needles.contains(&form) {
@@ -100,7 +101,7 @@ mod tests {
         }
         for user in ["", "a", "ab"] {
             let masked = mask().whole(STANDARD.encode(format!("{user}:{VALUE}")).as_bytes());
-            assert!(masked.iter().filter(|byte| **byte == b'*').count() >= VALUE.len() * 4 / 3 - 1);
+            assert!(masked.iter().filter(|byte| **byte == b'*').count() >= VALUE.len() * 4 / 3);
         }
     }
 

@@ -32,6 +32,8 @@ use crate::{Gate, Refusal, dns};
 /// After this long in silence, the server may be the one to speak first.
 const CLIENT_FIRST: Duration = Duration::from_millis(2);
 const OPEN_WITHIN: Duration = Duration::from_secs(30);
+/// How long a connection that cannot be made by its address is given to name an allowed server.
+const NAME_WITHIN: Duration = Duration::from_secs(3);
 /// Where no rule needs a name, an unfinished opening is taken for another protocol after this.
 const GUESS_AFTER: Duration = Duration::from_millis(250);
 const MAX_ATTEMPTS: usize = 3;
@@ -156,7 +158,7 @@ impl Connection {
             Ok(early) => early,
             // A name may yet change that.
             Err(refusal) if needs_name => {
-                return timeout(OPEN_WITHIN, guest.peek(&mut byte))
+                return timeout(NAME_WITHIN, guest.peek(&mut byte))
                     .await
                     .map(|_| false)
                     .or(Err(refusal));
@@ -194,6 +196,10 @@ impl Connection {
                 return self.end_tls(name, self.replay(seen, guest)).await;
             }
             Opening::Http(_) if has_domains => {
+                return http::serve(self, self.replay(seen, guest), None).await;
+            }
+            // Or a made-up method would open a tunnel to every site at an allowed one's address.
+            Opening::Other if has_domains && self.dialled.port() == 80 => {
                 return http::serve(self, self.replay(seen, guest), None).await;
             }
             Opening::Malformed if has_domains => return Err(Refusal::malformed()),
