@@ -51,7 +51,7 @@ async fn malformed_requests_are_refused_before_they_cost_a_sandbox() {
         (json!({"command": ":", "timeout_s": -1}), "timeout_s"),
         (json!({"command": ":", "timeout_s": 1e300}), "timeout_s"),
         (json!({"command": ":", "output_encoding": "hex"}), "hex"),
-        (json!({"command": ":", "network": {"allow_out": ["yes.test"]}}), "network"),
+        (json!({"command": ":", "network": {"allow_out": ["yes..test"]}}), "yes..test"),
     ] {
         let reply = gateway.post("/run", body).await;
         assert!(reply.error(400, "bad_request").contains(cause), "no {cause:?}: {reply}");

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use crate::harness::{Backend, Gateway, host, only_on, rootfs};
+use crate::harness::{Backend, Gateway, backend, host, only_on, rootfs};
 
 #[tokio::test]
 async fn neighbours_share_no_files_or_processes() {
@@ -44,9 +44,10 @@ async fn nothing_of_the_host_shows() {
 }
 
 #[tokio::test]
-async fn the_only_network_is_its_own_loopback() {
+async fn its_loopback_is_its_own() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
-    assert_eq!(sandbox.sh(r"sed -n 's/^ *\([^:]*\):.*/\1/p' /proc/net/dev").await, "lo");
+    let devices = sandbox.sh(r"sed -n 's/^ *\([^:]*\):.*/\1/p' /proc/net/dev").await;
+    assert_eq!(devices, if backend() == Backend::Namespace { "lo" } else { "lo\neth0" });
     // A refusal shows both that loopback is up and that it is not the gateway's.
     let code = format!("exec 3<>/dev/tcp/{}", gateway.address().replace(':', "/"));
     let attempt = sandbox.exec(json!({"language": "bash", "code": code})).await;

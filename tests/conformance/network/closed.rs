@@ -32,7 +32,7 @@ async fn the_host_its_neighbours_and_special_ranges_are_closed_whatever_the_rule
     let serve = "perl -MSocket -e 'socket S, AF_INET, SOCK_STREAM, 0; \
         bind S, sockaddr_in(25, INADDR_ANY); listen S, 9; exit if fork; \
         while (accept C, S) { print C qq(neighbour\\n); close C }' >/dev/null 2>&1";
-    neighbour.check(&[(serve, ""), ("greet 169.254.0.21", "neighbour")]).await;
+    neighbour.check(&[(serve, ""), ("hear 169.254.0.21", "neighbour")]).await;
 
     let mapped_host = format!("::ffff:{HOST}");
     let own = [HOST, late, HOST_SIX, &mapped_host];
@@ -120,6 +120,7 @@ async fn other_names_never_leave_the_host_and_a_false_one_gains_nothing() {
             ("http a.test shared.test", REFUSED),
             ("get -k --resolve shared.test:443:93.184.216.1 https://shared.test", REFUSED),
             (twice, &format!("{A}\n{REFUSED}")),
+            ("get -X MADEUP -H 'Host: shared.test' http://a.test", REFUSED),
             (&format!("say a.test 80 '{absolute}' >/dev/null; true"), ""),
             (&format!("say a.test 80 '{two_hosts}' >/dev/null; true"), ""),
             ("greet 93.184.216.2", REFUSED),

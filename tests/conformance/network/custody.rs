@@ -39,7 +39,7 @@ async fn a_stand_in_works_only_in_its_own_sandbox_and_towards_its_own_hosts() {
             (&with_key("get https://b.test"), B),
             (&with_key("status https://a.test -H 'Host: b.test'"), "421"),
             (&with_key("status https://b.test -H 'Host: a.test'"), "421"),
-            (&with_key("status https://a.test --request-target https://b.test/"), "421"),
+            (&with_key("get -f https://a.test --request-target https://b.test/"), REFUSED),
             (&with_key("status https://a.test:8443"), "502"),
             (&with_key("status https://misnamed.test"), "502"),
             (&with_key("status https://a.test:444"), "502"),

@@ -36,7 +36,7 @@ async fn connections_and_uses_of_a_secret_are_logged_filtered_and_paged() {
             (r"say 93.184.217.3 7 'twelve bytes\n'", "twelve bytes"),
             ("http x.a.test", A),
             ("greet 93.184.217.3 26", REFUSED),
-            ("greet 1.1.1.1", REFUSED),
+            ("hear 1.1.1.1", REFUSED),
             ("lookup no.test", REFUSED),
             ("get https://b.test/without", B),
             (uses, "200 404 503 502"),

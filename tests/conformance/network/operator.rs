@@ -36,7 +36,7 @@ async fn the_operator_opens_private_destinations_and_sets_a_proxy() {
             ("greet 10.21.0.1", REFUSED),
             ("http other.internal", REFUSED),
             ("http 10.1.0.2 mirror.internal >/dev/null; true", ""),
-            (&format!("greet {HOST} 2525"), "the host"),
+            (&format!("hear {HOST} 2525"), "the host"),
             (&format!("say gateway.internal {port} 'GET /health HTTP/1.0\\r\\n\\r\\n'"), REFUSED),
             (&format!("get http://gateway.internal:{port}/health"), REFUSED),
             ("get https://a.test:8443", REFUSED),
@@ -67,7 +67,7 @@ async fn the_operator_opens_private_destinations_and_sets_a_proxy() {
     sandbox
         .check(&[
             ("get https://a.test", A),
-            ("greet a.test", A),
+            ("hear a.test", A),
             ("http six.test", SIX),
             (r#"get -H "Authorization: Bearer $KEY" https://b.test"#, B),
             ("http mirror.internal", "10.1.0.1"),

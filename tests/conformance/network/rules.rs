@@ -40,13 +40,13 @@ async fn lasting_sandboxes_reach_the_internet_and_run_only_what_it_names() {
     sandbox
         .check(&[
             ("get http://a.test https://b.test", &format!("{A}\n{B}")),
-            ("greet c.test", C),
+            ("hear c.test", C),
             ("greet 93.184.216.9", "93.184.216.9"),
             (r"say a.test 7 'not HTTP\n'", "not HTTP"),
-            ("[[ $(lookup six.test) == 198.18.* ]] && greet six.test", SIX),
+            ("[[ $(lookup six.test) == 198.18.* ]] && hear six.test", SIX),
             ("get https://six.test", SIX),
             ("lookup missing.test", REFUSED),
-            ("greet a.test 26", REFUSED),
+            ("hear a.test 26", REFUSED),
             ("get -o down https://a.test/files/large", ""),
             ("get -o up --data-binary @down http://a.test/body", ""),
             ("echo leak >/dev/udp/93.184.216.1/7; greet a.test", A),
@@ -120,7 +120,7 @@ async fn every_form_of_rule_applies_and_a_malformed_one_changes_nothing() {
     sandbox
         .check(&[
             ("http x.a.test", A),
-            ("greet deep.er.a.test", A),
+            ("hear deep.er.a.test", A),
             ("http a.test", REFUSED),
             ("http 93.184.216.1 nota.test", REFUSED),
             ("http b.test B.TEST:80", B),

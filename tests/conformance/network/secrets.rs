@@ -122,7 +122,8 @@ async fn responses_stream_and_an_echoed_value_is_masked() {
     let with_key = |arguments: &str| format!(r#"-H "Authorization: Bearer $KEY" {arguments}"#);
     let get = |arguments: &str| format!("get {}", with_key(arguments));
     let reflected = get("--compressed -w '|%header{x-reflected}' https://a.test/reflect");
-    let login = basic("me", value);
+    // Only `me:` and the padding are left.
+    let login = format!("Basic bWU6{}=", "*".repeat(23));
     sandbox
         .check(&[
             (&reflected, &format!("{masked}|{masked}")),
@@ -131,10 +132,7 @@ async fn responses_stream_and_an_echoed_value_is_masked() {
             ("get https://a.test/files/forms", &forms.map(stars).join(" ")),
             (&get("https://a.test/files/nearly"), r#"real"val"#),
             (&get("-o many https://a.test/files/many; wc -c <many; tr -d '*' <many"), "340000"),
-            (
-                r#"get -u "me:$LOGIN" https://b.test/reflect"#,
-                &format!("Basic {}", stars(&login[6..])),
-            ),
+            (r#"get -u "me:$LOGIN" https://b.test/reflect"#, &login),
             (&format!("status {}", with_key("https://a.test/compressed")), "502"),
         ])
         .await;

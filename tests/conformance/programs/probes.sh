@@ -14,8 +14,8 @@ lookup() {
     while read -r address kind _; do [[ $kind != STREAM ]] || echo "$address"; done <<<"$found"
 }
 
-# greet HOST [PORT]: the first line from a server that speaks first.
-greet() {
+# hear HOST [PORT]: the first line from a server that speaks first.
+hear() {
     local line
     { read -r line <&3 && echo "$line"; } 3<>"/dev/tcp/$1/${2:-25}"
 }
@@ -26,6 +26,9 @@ say() {
     # shellcheck disable=SC2059
     { printf "$3" >&3 && read -r line <&3 && echo "$line"; } 3<>"/dev/tcp/$1/$2"
 }
+
+# greet HOST [PORT]: like `hear`, but refused at once, since the gateway need not wait for a name.
+greet() { say "$1" "${2:-25}" 'hello\n'; }
 
 # request HOST: the one-line body of a 200, over the connection on descriptor 3.
 request() {
