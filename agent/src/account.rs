@@ -48,6 +48,21 @@ impl Account {
         Ok(Self { name: name.into(), uid, gid, groups, home: home.into() })
     }
 
+    /// Makes a path absolute, from this account's home, and takes out `.` and `..`.
+    pub fn resolve(&self, path: &str) -> String {
+        let start = if path.starts_with('/') { "" } else { &self.home };
+        let path = if path == "~" { "" } else { path.strip_prefix("~/").unwrap_or(path) };
+        let mut parts = Vec::new();
+        for part in start.split('/').chain(path.split('/')) {
+            match part {
+                "" | "." => {}
+                ".." => drop(parts.pop()),
+                part => parts.push(part),
+            }
+        }
+        format!("/{}", parts.join("/"))
+    }
+
     /// The whole environment of a program that this account runs.
     pub fn environment(&self, context: &Context) -> Env {
         let defaults = [
@@ -63,6 +78,28 @@ impl Account {
         env.extend(context.env.clone());
         env
     }
+}
+
+/// Turns ids into names, or else into digits.
+pub struct Names([String; 2]);
+
+impl Names {
+    pub fn read() -> Self {
+        Self(["/etc/passwd", "/etc/group"].map(read_config))
+    }
+
+    pub fn user(&self, uid: u32) -> String {
+        name_of(&self.0[0], uid)
+    }
+
+    pub fn group(&self, gid: u32) -> String {
+        name_of(&self.0[1], gid)
+    }
+}
+
+fn name_of(table: &str, id: u32) -> String {
+    let id = id.to_string();
+    rows(table).find(|fields| fields[2] == id).map_or(id, |fields| fields[0].into())
 }
 
 /// The kernel reads an id of -1 as "leave unchanged", which would mean root.
@@ -95,6 +132,13 @@ mod tests {
         assert_eq!(ids("1000:staff"), Ok((1000, vec![50, 27])));
         assert_eq!(ids("4321"), Ok((4321, vec![4321])));
         assert_eq!(ids("root"), Ok((0, vec![0])));
+    }
+
+    #[test]
+    fn paths_start_at_home() {
+        let ann = Account::parse("ann", PASSWD, GROUP).unwrap();
+        let resolved = ["", "~", "~/a/", "./a/../~b", "/../a//b"].map(|path| ann.resolve(path));
+        assert_eq!(resolved, ["/home/ann", "/home/ann", "/home/ann/a", "/home/ann/~b", "/a/b"]);
     }
 
     #[test]

@@ -14,6 +14,18 @@ use crate::account::Account;
 use crate::failure::{Explain, Result};
 use crate::server::{Reader, Writer};
 
+/// How the name of an unfinished upload starts, and how it ends if it is to replace a file.
+pub const DRAFT: &str = ".simmer-upload-";
+pub const REPLACES: &str = "~";
+
+pub fn make_folders(folder: &Path, owner: &Account) -> io::Result<()> {
+    let missing: Vec<_> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
+    missing.into_iter().rev().try_for_each(|folder| {
+        fs::create_dir_all(folder)?;
+        chown(folder, Some(owner.uid), Some(owner.gid))
+    })
+}
+
 fn open_regular(path: &str, options: &mut OpenOptions) -> io::Result<File> {
     let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
     require_regular(&file.metadata()?)?;
@@ -87,14 +99,11 @@ impl Draft {
         let old = fs::metadata(&target).ok();
         old.as_ref().map(require_regular).transpose()?;
         let folder = target.parent().ok_or(io::ErrorKind::IsADirectory)?;
-        let missing: Vec<_> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
-        for folder in missing.into_iter().rev() {
-            fs::create_dir_all(folder)?;
-            chown(folder, Some(owner.uid), Some(owner.gid))?;
-        }
+        make_folders(folder, owner)?;
         let mut salt = [0; 8];
         rustix::rand::getrandom(&mut salt, rustix::rand::GetRandomFlags::INSECURE)?;
-        let path = folder.join(format!(".simmer-upload-{:x}", u64::from_ne_bytes(salt)));
+        let mark = if old.is_some() { REPLACES } else { "" };
+        let path = folder.join(format!("{DRAFT}{:x}{mark}", u64::from_ne_bytes(salt)));
         let draft = Self { file: File::create_new(&path)?, path, target };
         match old {
             Some(old) => {

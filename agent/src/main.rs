@@ -12,6 +12,7 @@ mod failure;
 mod files;
 mod identity;
 mod server;
+mod services;
 mod trust;
 
 use std::process::ExitCode;

@@ -101,6 +101,12 @@ async fn answer(
             files::receive(&request, reader).await?;
         }
         Request::ReadFile { path } => files::send(&path, writer).await?,
+        Request::Service { service, unix_ms } => {
+            if own_kernel {
+                identity::follow_clock(unix_ms);
+            }
+            crate::services::answer(service, processes, own_kernel, reader, writer).await?;
+        }
         Request::Sync => sync().or_cannot("flush the disks")?,
         Request::MountWorkspace => {
             microvm::mount_workspace().await.map_err(|e| Failure::invalid(format!("{e:#}")))?;

@@ -31,7 +31,8 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn call(&self, method: Method, path: &str, body: Option<Value>) -> Result<Response> {
+    /// Its URL, and the key.
+    pub fn gateway(&self) -> Result<(String, String)> {
         let data_dir = self.location.load()?.data_dir;
         let url = self.url.clone().or_else(|| stored(&data_dir, URL_FILE));
         let url = url.as_deref().unwrap_or("http://127.0.0.1:8787").trim_end_matches('/');
@@ -42,6 +43,11 @@ impl Args {
                     data_dir.join(KEY_FILE)
                 )
             })?;
+        Ok((url.into(), key.trim().into()))
+    }
+
+    pub async fn call(&self, method: Method, path: &str, body: Option<Value>) -> Result<Response> {
+        let (url, key) = self.gateway()?;
         let mut client =
             reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
         if url.starts_with("http://") {
@@ -49,7 +55,9 @@ impl Args {
             client = client.tls_certs_only([]);
         }
         let mut request =
-            client.build()?.request(method, format!("{url}{path}")).header("x-api-key", key.trim());
+            client.build()?.request(method, format!("{url}{path}")).header("x-api-key", key);
+        // The MCP route insists on both.
+        request = request.header("accept", "application/json, text/event-stream");
         if let Some(body) = body {
             request = request.json(&body);
         }

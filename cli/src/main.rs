@@ -3,7 +3,9 @@
 mod client;
 mod config;
 mod doctor;
+mod env;
 mod host;
+mod mcp;
 mod purge;
 mod run;
 mod serve;
@@ -27,6 +29,10 @@ enum Command {
     /// Import and list templates
     #[command(subcommand)]
     Template(template::Command),
+    /// Print the variables that point an SDK at the gateway, for `eval`
+    Env(env::Args),
+    /// Serve MCP tools on standard input and output
+    Mcp(mcp::Args),
     /// Say what this host can do, and how to fix what it cannot
     Doctor(config::Location),
     /// Destroy every sandbox of a stopped gateway
@@ -65,6 +71,8 @@ async fn dispatch(command: Command) -> Result<ExitCode> {
     match command {
         Command::Serve(args) => serve::run(args).await?,
         Command::Template(command) => template::run(command).await?,
+        Command::Env(args) => env::run(args).await?,
+        Command::Mcp(args) => mcp::run(args).await?,
         Command::Purge(args) => purge::run(args).await?,
         Command::Run(args) => return run::run(args).await,
         Command::Doctor(location) => return doctor::run(&location).await,

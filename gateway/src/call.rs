@@ -18,6 +18,7 @@ use crate::App;
 use crate::error::{ApiError, Result, require};
 
 pub const MAX_JSON: usize = 8 << 20;
+pub const MAX_UPLOAD: u64 = 4 << 30;
 const MAX_PAGE: usize = 1000;
 const STALL: Duration = Duration::from_secs(30);
 
@@ -111,16 +112,20 @@ impl Call {
     }
 
     pub fn upload(&mut self) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
-        self.chunks(4 << 30, "4 GiB")
+        self.chunks(MAX_UPLOAD, "4 GiB")
     }
 
     /// An empty body reads as `{}`.
     pub async fn json<T: DeserializeOwned>(&mut self) -> Result<T> {
+        parse_json(&self.bytes().await?)
+    }
+
+    pub async fn bytes(&mut self) -> Result<Vec<u8>> {
         let append = |mut all: Vec<u8>, chunk: Bytes| async move {
             all.extend_from_slice(&chunk);
             Ok(all)
         };
-        parse_json(&self.chunks(MAX_JSON as u64, "8 MiB")?.try_fold(Vec::new(), append).await?)
+        self.chunks(MAX_JSON as u64, "8 MiB")?.try_fold(Vec::new(), append).await
     }
 }
 

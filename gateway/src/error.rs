@@ -11,7 +11,8 @@ use utoipa::ToSchema;
 
 pub type Result<T> = std::result::Result<T, ApiError>;
 
-#[derive(Debug)]
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{message}")]
 pub struct ApiError {
     pub status: StatusCode,
     pub code: &'static str,
@@ -49,6 +50,11 @@ impl ApiError {
             "too_large",
             format!("{what} is larger than {limit}"),
         )
+    }
+
+    pub fn not_offered(feature: &str) -> Self {
+        let message = format!("Simmer does not offer {feature}");
+        Self::new(StatusCode::NOT_IMPLEMENTED, "not_implemented", message)
     }
 
     pub fn internal(cause: impl Into<String>) -> Self {
@@ -99,11 +105,13 @@ through_pool_error!(AgentError, Invalid, simmer_egress::secrets::Error, anyhow::
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let error = ErrorDetail { code: self.code, message: self.message };
+        let error = ErrorDetail { code: self.code, message: self.message.clone() };
         let mut response = (self.status, Json(ErrorReply { error })).into_response();
         if self.status == StatusCode::TOO_MANY_REQUESTS {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
+        // For a dialect whose errors have another shape.
+        response.extensions_mut().insert(self);
         response
     }
 }

@@ -57,7 +57,8 @@ pub async fn handle(app: Arc<App>, route: Arc<Route>, request: Request) -> Respo
         Err(refusal) => Err(refusal),
     };
     let response = answered.unwrap_or_else(|error| {
-        if error.status.is_server_error() && error.status != StatusCode::SERVICE_UNAVAILABLE {
+        let is_fault = !["not_ready", "not_implemented", "sandbox_gone"].contains(&error.code);
+        if error.status.is_server_error() && is_fault {
             let cause = error.cause.as_ref().unwrap_or(&error.message);
             tracing::error!(request_id, route = route.path, cause, "a request failed");
         }

@@ -3,9 +3,12 @@
 
 mod access;
 mod call;
+mod e2b;
 mod error;
 mod exec;
 mod guard;
+mod interpreter;
+mod mcp;
 mod preview;
 mod routes;
 mod server;
@@ -18,6 +21,7 @@ use simmer_pool::Engine;
 use simmer_store::AuditLog;
 
 pub use crate::access::{Access, generate_key};
+pub use crate::mcp::serve_mcp_stdio;
 pub use crate::server::{Tls, serve};
 pub use crate::telemetry::Telemetry;
 

@@ -76,7 +76,8 @@ pub async fn serve(
     // Around the routes, and not a layer on each, so that no path of ours is known to a preview.
     let router = Router::new()
         .fallback_service(api)
-        .layer(from_fn_with_state(app, preview::divert))
+        .layer(from_fn_with_state(app.clone(), preview::divert))
+        .layer(from_fn_with_state(app, crate::e2b::translate))
         .layer(layers);
     let (connections, draining, cut) =
         (TaskTracker::new(), CancellationToken::new(), CancellationToken::new());

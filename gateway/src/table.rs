@@ -89,7 +89,7 @@ impl Table {
 
     pub fn openapi(&self) -> Value {
         let (mut paths, mut schemas) = (json!({}), BTreeMap::new());
-        for route in &self.0 {
+        for route in self.0.iter().filter(|route| !route.path.starts_with(crate::e2b::PREFIX)) {
             paths[&route.path][route.method.as_str().to_lowercase()] = route.describe();
             schemas.extend(route.schemas.iter().map(|(name, schema)| (name, schema)));
         }

@@ -6,6 +6,7 @@
 mod admission;
 mod error;
 mod lasting;
+mod services;
 mod session;
 mod snapshots;
 mod startup;
@@ -31,6 +32,8 @@ pub use crate::lasting::{
     Changes, Created, Filter, NewSandbox, Origin, Place, Port, PortChange, Ports, Record, Sandbox,
     Status, Timers, View, check_secrets,
 };
+pub use crate::lasting::{Lease, LeaseChange, Sample};
+pub use crate::services::{CellRun, Feed};
 pub use crate::session::{Activation, Download, Execution, Overrides, Session, Source};
 pub use crate::snapshots::Snapshot;
 pub use crate::startup::purge;

@@ -103,7 +103,7 @@ impl Session {
     }
 
     /// A pause cuts calls off, because a frozen sandbox would leave them hanging.
-    async fn guard<T, E: From<Error>>(
+    pub(crate) async fn guard<T, E: From<Error>>(
         &self,
         work: impl Future<Output = std::result::Result<T, E>>,
     ) -> std::result::Result<T, E> {
@@ -200,6 +200,9 @@ pub struct Download {
 }
 
 impl Download {
+    pub fn into_session(self) -> Session {
+        self.session
+    }
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
         self.session.guard(async { Ok(self.file.next().await?) }).await
     }

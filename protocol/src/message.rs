@@ -37,6 +37,11 @@ pub enum Request {
     ReadFile {
         path: String,
     },
+    /// Answered by items and output. `unix_ms` is as for an exec.
+    Service {
+        service: crate::services::Service,
+        unix_ms: u64,
+    },
     /// Flushes the root and the workspace to their disks.
     Sync,
     /// Answered by `Usage`.
@@ -55,11 +60,19 @@ pub enum Request {
 pub enum Reply {
     Done,
     Failed(Failure),
-    Started { prestarted: bool },
+    Started {
+        prestarted: bool,
+    },
     Exited(Exit),
     Reading,
     Connected,
-    Usage { cpu_us: u64 },
+    /// Followed by this many bytes of JSON, as data.
+    Item {
+        length: usize,
+    },
+    Usage {
+        cpu_us: u64,
+    },
 }
 
 /// What makes a clone an individual.
@@ -112,6 +125,7 @@ pub struct Exec {
 #[serde(rename_all = "snake_case")]
 pub enum Program {
     Shell(String),
+    Argv(Vec<String>),
     Code {
         language: Language,
         code: String,
@@ -128,6 +142,8 @@ pub enum Language {
     Python,
     Javascript,
     Bash,
+    /// Python on an IPython kernel. Only for a pool to start ahead.
+    Ipython,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

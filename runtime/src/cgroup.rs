@@ -218,6 +218,11 @@ impl Cgroup {
 
     /// Bytes in use, less page cache that the kernel can drop.
     pub fn memory_used(&self) -> Option<u64> {
+        self.memory().map(|(used, _)| used)
+    }
+
+    /// Bytes in use, and bytes of such page cache.
+    pub fn memory(&self) -> Option<(u64, u64)> {
         let (folder, usage, prefix) = match &self.legacy {
             Some(legacy) => (&legacy.memory, "memory.usage_in_bytes", "total_"),
             None => (&self.unified, "memory.current", ""),
@@ -229,7 +234,8 @@ impl Cgroup {
                 ("active_file" | "inactive_file", bytes) => bytes.parse::<u64>().ok(),
                 _ => None,
             });
-        Some(usage.saturating_sub(cached.sum()))
+        let cached = cached.sum();
+        Some((usage.saturating_sub(cached), cached))
     }
 
     pub fn kill(&self) {

@@ -121,6 +121,11 @@ impl Process {
         self.cgroup.set_frozen(frozen)
     }
 
+    /// Bytes that the host has given it, and bytes of page cache beyond those.
+    pub fn memory(&self) -> Option<(u64, u64)> {
+        self.cgroup.memory()
+    }
+
     pub fn is_frozen(&self) -> bool {
         self.cgroup.is_frozen()
     }

@@ -36,7 +36,7 @@ enum Action {
 
 fn command(language: Language, code: &str) -> Vec<String> {
     let [program, flag] = match language {
-        Language::Python => ["python3", "-c"],
+        Language::Python | Language::Ipython => ["python3", "-c"],
         Language::Javascript => ["node", "-e"],
         Language::Bash => ["bash", "-c"],
     };
@@ -48,7 +48,8 @@ fn command(language: Language, code: &str) -> Vec<String> {
 impl Launch {
     fn new(action: Action, context: &Context, uses_driver: bool) -> Result<Self> {
         let account = Account::find(&context.user)?;
-        let (working_dir, env) = (context.working_dir.clone(), account.environment(context));
+        let (working_dir, env) =
+            (account.resolve(&context.working_dir), account.environment(context));
         Ok(Self { action, account, working_dir, env, uses_driver })
     }
 
@@ -63,6 +64,10 @@ impl Launch {
                 return Self::driver(*language, &[], &exec.context);
             }
             Program::Code { language, code } => Action::Run(command(*language, code)),
+            Program::Argv(argv) if argv.is_empty() => {
+                return Err(Failure::invalid("name a program"));
+            }
+            Program::Argv(argv) => Action::Run(argv.clone()),
             Program::Pack => Action::Pack,
             Program::Unpack => Action::Unpack,
         };
@@ -76,11 +81,24 @@ impl Launch {
     /// An interpreter that imports `preload` and then waits for code.
     pub fn driver(language: Language, preload: &[String], context: &Context) -> Result<Self> {
         let argv = match language {
-            Language::Python => {
+            Language::Python | Language::Ipython => {
                 [command(language, include_str!("../drivers/python.py")), preload.to_vec()].concat()
             }
             Language::Javascript => command(language, include_str!("../drivers/node.js")),
             Language::Bash => return Err(Failure::invalid("bash code must fit one argument")),
+        };
+        Self::new(Action::Run(argv), context, true)
+    }
+
+    /// An interpreter that runs cell after cell.
+    pub fn kernel(language: Language, preload: &[String], context: &Context) -> Result<Self> {
+        let argv = match language {
+            Language::Javascript => command(language, include_str!("../drivers/kernel.js")),
+            Language::Bash => command(language, include_str!("../drivers/kernel.sh")),
+            Language::Python | Language::Ipython => {
+                let start = command(language, include_str!("../drivers/kernel.py"));
+                [&start[..], &[language.name().into()], preload].concat()
+            }
         };
         Self::new(Action::Run(argv), context, true)
     }

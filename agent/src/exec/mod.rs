@@ -6,6 +6,8 @@
 mod archive;
 mod cgroups;
 mod child;
+mod jobs;
+mod kernels;
 mod launch;
 mod reaper;
 mod relay;
@@ -20,12 +22,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal};
-use simmer_protocol::{Exec, Exit, Failure, FailureKind, Prestart, Reply};
+use simmer_protocol::{Exec, Exit, Failure, FailureKind, Language, Prestart, Reply};
 
 use self::cgroups::Cgroups;
 use self::child::Child;
 use self::launch::Launch;
 use self::reaper::Reaper;
+pub use self::relay::Stream;
 use self::spares::Spares;
 use crate::failure::{Explain, Result};
 use crate::server::{Reader, Writer};
@@ -41,6 +44,9 @@ pub struct Processes {
     starting: RefCell<BTreeSet<u64>>,
     /// The process and cgroup of each running exec.
     running: RefCell<BTreeMap<u64, (Pid, u64)>>,
+    jobs: RefCell<Vec<Rc<jobs::Job>>>,
+    kernels: kernels::Kernels,
+    pub watches: crate::services::Watches,
 }
 
 impl Processes {
@@ -51,6 +57,9 @@ impl Processes {
             spares: Spares::default(),
             starting: RefCell::default(),
             running: RefCell::default(),
+            jobs: RefCell::default(),
+            kernels: Default::default(),
+            watches: Default::default(),
         }))
     }
 
@@ -72,9 +81,24 @@ impl Processes {
         // A lost host is no reason to end the program: a pause looks the same from here.
         let _ = writer.message(&Reply::Started { prestarted }).await;
 
-        let (cgroup, mut timed_out) = (child.cgroup, false);
+        let (cgroup, relaying) = (child.cgroup, relay::run(&mut child, reader, writer));
+        let exit = self.supervise(cgroup, exec.timeout_ms, kills_before, relaying).await;
+        self.running.borrow_mut().remove(&exec.id);
+        self.tidy_later(child);
+        Ok(exit)
+    }
+
+    /// Waits for an exit code, enforcing the timeout, and says what lay behind it.
+    async fn supervise(
+        &self,
+        cgroup: u64,
+        timeout_ms: Option<u64>,
+        kills_before: u64,
+        exit_code: impl Future<Output = i32>,
+    ) -> Exit {
+        let mut timed_out = false;
         let watchdog = async {
-            if let Some(limit) = exec.timeout_ms {
+            if let Some(limit) = timeout_ms {
                 tokio::time::sleep(Duration::from_millis(limit)).await;
                 timed_out = true;
                 self.cgroups.kill(cgroup);
@@ -83,17 +107,15 @@ impl Processes {
         };
         let code = tokio::select! {
             biased;
-            code = relay::run(&mut child, reader, writer) => code,
+            code = exit_code => code,
             code = watchdog => code,
         };
-        self.running.borrow_mut().remove(&exec.id);
-        self.tidy_later(child);
         let timed_out = timed_out && code == KILLED;
-        Ok(Exit {
+        Exit {
             code: if timed_out { TIMED_OUT } else { code },
             timed_out,
             out_of_memory: code == KILLED && !timed_out && self.cgroups.oom_kills() > kills_before,
-        })
+        }
     }
 
     async fn start(&self, exec: &Exec) -> Result<(Child, bool)> {
@@ -135,11 +157,15 @@ impl Processes {
         });
     }
 
-    pub async fn prestart(&self, prestart: Prestart) -> Result<()> {
+    pub async fn prestart(self: &Rc<Self>, prestart: Prestart) -> Result<()> {
+        if prestart.languages.contains(&Language::Ipython) {
+            self.prestart_kernel(&prestart).await?;
+        }
         self.spares.fill(&prestart, &self.cgroups, &self.reaper).await
     }
 
     pub async fn drop_spares(&self) {
+        self.kernels.drop_spare(self);
         self.spares.drop_all(&self.cgroups).await;
         self.cgroups.collect();
     }

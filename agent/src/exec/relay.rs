@@ -16,7 +16,7 @@ const PIPE: usize = 64 * 1024;
 const TERMINAL_BACKLOG: u64 = 128 * 1024;
 
 #[derive(Clone, Copy)]
-enum Stream {
+pub enum Stream {
     Stdout,
     Stderr,
 }
@@ -24,9 +24,10 @@ enum Stream {
 /// Relays until the program itself exits, whatever its children keep open, and returns its code.
 pub async fn run(child: &mut Child, reader: &mut Reader, writer: &mut Writer) -> i32 {
     let input = feed(child.stdin.take(), child.terminal, reader);
+    let mut sink = Some(writer);
     tokio::select! {
         biased;
-        code = output(child, writer) => code,
+        code = output(child, async |stream, data: &[u8]| forward(&mut sink, stream, data).await) => code,
         code = input => code,
     }
 }
@@ -51,7 +52,7 @@ async fn feed(mut stdin: Option<Port>, terminal: bool, reader: &mut Reader) -> i
     pending().await
 }
 
-async fn write_all(port: &Port, mut data: &[u8]) -> io::Result<()> {
+pub async fn write_all(port: &Port, mut data: &[u8]) -> io::Result<()> {
     while !data.is_empty() {
         let written = port.async_io(Interest::WRITABLE, |mut file: &File| file.write(data)).await?;
         data = &data[written..];
@@ -59,7 +60,7 @@ async fn write_all(port: &Port, mut data: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-async fn output(child: &mut Child, writer: &mut Writer) -> i32 {
+pub async fn output(child: &mut Child, mut pass_on: impl AsyncFnMut(Stream, &[u8])) -> i32 {
     let Child { stdout, stderr, exit, channel, terminal, .. } = child;
     let ended = async {
         tokio::select! {
@@ -69,14 +70,13 @@ async fn output(child: &mut Child, writer: &mut Writer) -> i32 {
         }
     };
     let mut ended = std::pin::pin!(ended);
-    let mut sink = Some(writer);
     let code = loop {
         let (stream, chunk) = tokio::select! {
             code = &mut ended => break code,
             chunk = read(stdout) => (Stream::Stdout, chunk),
             chunk = read(stderr) => (Stream::Stderr, chunk),
         };
-        forward(&mut sink, stream, &chunk).await;
+        pass_on(stream, &chunk).await;
     };
     for (stream, port) in [(Stream::Stdout, stdout), (Stream::Stderr, stderr)] {
         let Some(file) = port.as_ref().map(Port::get_ref) else { continue };
@@ -87,7 +87,7 @@ async fn output(child: &mut Child, writer: &mut Writer) -> i32 {
         };
         let mut rest = Vec::new();
         let _ = file.take(backlog).read_to_end(&mut rest);
-        forward(&mut sink, stream, &rest).await;
+        pass_on(stream, &rest).await;
     }
     code
 }
@@ -105,7 +105,7 @@ async fn forward(sink: &mut Option<&mut Writer>, stream: Stream, data: &[u8]) {
 }
 
 /// The next chunk. At the end of the stream this is empty, and later calls never return.
-async fn read(port: &mut Option<Port>) -> Vec<u8> {
+pub async fn read(port: &mut Option<Port>) -> Vec<u8> {
     let Some(open) = port else { return pending().await };
     let read = |file: &File| {
         let mut chunk = Vec::with_capacity(PIPE);

@@ -75,7 +75,7 @@ impl Spares {
             self.drop_stale(cgroups).await;
             self.stale.set(false);
         }
-        for &language in &wanted.languages {
+        for &language in wanted.languages.iter().filter(|wanted| **wanted != Language::Ipython) {
             if self.interpreters.borrow().iter().any(|spare| spare.language == language) {
                 continue;
             }
@@ -154,7 +154,7 @@ impl Spares {
     }
 }
 
-fn is_read_at_start(language: Language, name: &str) -> bool {
+pub fn is_read_at_start(language: Language, name: &str) -> bool {
     // Python's driver knows whether it has loaded anything that reads these.
     let is_left_to_driver =
         language == Language::Python && trust::VARIABLES.iter().any(|(known, _)| *known == name);
@@ -172,7 +172,7 @@ pub async fn submit(child: &mut Child, exec: &Exec, env: &[String]) -> io::Resul
 }
 
 /// The last line that a failed child wrote to standard error.
-async fn last_words(child: Child) -> Option<String> {
+pub async fn last_words(child: Child) -> Option<String> {
     let stderr = child.stderr?.into_inner();
     let mut text = String::new();
     let stderr = tokio::net::unix::pipe::Receiver::from_file(stderr).ok()?;

@@ -16,8 +16,8 @@ use simmer_protocol::{Exit, Language};
 use simmer_runtime::agent::Event;
 use utoipa::ToSchema;
 
-use self::output::{Capture, Encoding, Piecewise};
-pub use self::request::ExecRequest;
+pub use self::output::{Capture, Encoding, Piecewise};
+pub use self::request::{ExecRequest, LanguageName, check_source, check_timeout};
 pub use self::socket::connect;
 use crate::call::{Call, check_key};
 use crate::error::{ApiError, Result, require};
@@ -61,6 +61,14 @@ pub async fn open_session(
             engine.enter_tenant(&call.owner, new, call.arrived).await?
         }
     })
+}
+
+/// Wakes the call's sandbox, and creates no tenant.
+pub async fn open_existing(call: &Call) -> Result<Session> {
+    match Target::of(call) {
+        Target::Tenant => Ok(call.app.engine.enter(&call.sandbox()?, call.arrived).await?),
+        _ => open_session(call, None, None).await,
+    }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -146,8 +154,7 @@ async fn start(mut call: Call) -> Result<(Execution, Encoding)> {
     Ok((request.start(session, None).await?, encoding))
 }
 
-pub async fn buffered(call: Call) -> Result<Json<ExecResult>> {
-    let (mut execution, encoding) = start(call).await?;
+pub async fn collect(execution: &mut Execution) -> Result<(Capture, Exit)> {
     let mut capture = Capture::default();
     let exit = loop {
         match execution.next().await? {
@@ -156,7 +163,13 @@ pub async fn buffered(call: Call) -> Result<Json<ExecResult>> {
             Event::Exit(exit) => break exit,
         }
     };
-    capture.stderr(&epitaph(&execution, exit));
+    capture.stderr(&epitaph(execution, exit));
+    Ok((capture, exit))
+}
+
+pub async fn buffered(call: Call) -> Result<Json<ExecResult>> {
+    let (mut execution, encoding) = start(call).await?;
+    let (capture, exit) = collect(&mut execution).await?;
     let (stdout, stderr, truncated) = capture.finish(encoding);
     Ok(Json(ExecResult { stdout, stderr, truncated, outcome: Outcome::new(&execution, exit) }))
 }

@@ -50,10 +50,20 @@ pub struct ExecRequest {
 #[derive(Clone, Copy, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 #[schema(as = Language)]
-enum LanguageName {
+pub enum LanguageName {
     Python,
     Javascript,
     Bash,
+}
+
+impl From<LanguageName> for Language {
+    fn from(name: LanguageName) -> Self {
+        match name {
+            LanguageName::Python => Self::Python,
+            LanguageName::Javascript => Self::Javascript,
+            LanguageName::Bash => Self::Bash,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Deserialize, ToSchema)]
@@ -63,7 +73,13 @@ struct Size {
     rows: u16,
 }
 
-fn check_source(field: &str, text: &str, limit: usize, in_words: &str) -> Result<()> {
+pub fn check_timeout(seconds: Option<f64>) -> Result<Duration> {
+    let fits = seconds.is_none_or(|seconds| seconds > 0.0 && seconds <= 86_400.0);
+    require(fits, "timeout_s must be above 0 and at most 86400")?;
+    Ok(seconds.map_or(DEFAULT_TIMEOUT, Duration::from_secs_f64))
+}
+
+pub fn check_source(field: &str, text: &str, limit: usize, in_words: &str) -> Result<()> {
     if text.len() > limit {
         return Err(ApiError::too_large(field, in_words));
     }
@@ -72,11 +88,7 @@ fn check_source(field: &str, text: &str, limit: usize, in_words: &str) -> Result
 
 impl ExecRequest {
     pub fn language(&self) -> Option<Language> {
-        self.language.map(|name| match name {
-            LanguageName::Python => Language::Python,
-            LanguageName::Javascript => Language::Javascript,
-            LanguageName::Bash => Language::Bash,
-        })
+        self.language.map(Into::into)
     }
 
     /// Everything that can be refused without a sandbox.
@@ -102,9 +114,7 @@ impl ExecRequest {
             (None, Some(_), Some(code)) => check_source("code", code, 1 << 20, "1 MiB")?,
             _ => return Err(ApiError::bad_request("give either command, or language with code")),
         }
-        let timeout_fits =
-            self.timeout_s.is_none_or(|seconds| seconds > 0.0 && seconds <= 86_400.0);
-        require(timeout_fits, "timeout_s must be above 0 and at most 86400")?;
+        check_timeout(self.timeout_s)?;
         self.user.iter().try_for_each(|user| check_source("user", user, 256, "256 bytes"))?;
         self.env.iter().try_for_each(|env| check_env("env", env))?;
         self.working_dir.iter().try_for_each(|path| check_path("working_dir", path))?;

@@ -32,9 +32,14 @@ fn is_secure(app: &App, headers: &HeaderMap) -> bool {
 /// As reached by the client that sent `headers`.
 pub fn url(app: &App, headers: &HeaderMap, number: u16, label: &str) -> String {
     let scheme = if is_secure(app, headers) { "https" } else { "http" };
+    format!("{scheme}://{number}-{label}.{}", domain(app, headers))
+}
+
+/// With the port that the client that sent `headers` used.
+pub fn domain(app: &App, headers: &HeaderMap) -> String {
     let port = host(headers).rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
     let port = port.map(|port| format!(":{port}")).unwrap_or_default();
-    format!("{scheme}://{number}-{label}.{}{port}", app.preview_domain)
+    format!("{}{port}", app.preview_domain)
 }
 
 fn short(team_id: &str) -> &str {
@@ -63,7 +68,7 @@ fn find(app: &App, label: &str) -> Option<Arc<Sandbox>> {
     })
 }
 
-fn parse_host(app: &App, host: &str) -> Option<(u16, String)> {
+pub fn parse_host(app: &App, host: &str) -> Option<(u16, String)> {
     let (port, rest) = host.split_once('-')?;
     let (port, rest) = (port.parse().ok()?, rest.to_ascii_lowercase());
     let (label, domain) = rest.split(':').next()?.trim_end_matches('.').split_once('.')?;
@@ -91,7 +96,7 @@ async fn serve(app: &App, number: u16, label: &str, mut request: Request) -> Res
     {
         return Ok(response);
     }
-    let session = app.engine.enter(&sandbox, arrived).await?;
+    let session = app.engine.enter_leased(&sandbox, arrived).await?;
     let revoked = async move { sandbox.port_changed(number, port).await };
     let is_secure = is_secure(app, request.headers());
     forward::pass_on(session, number, request, is_secure, revoked).await

@@ -3,15 +3,17 @@
 use axum::Json;
 use axum::body::Body;
 use axum::http::header;
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use serde::Serialize;
+use simmer_pool::Download;
 use simmer_snapshotter::check_path;
 use utoipa::ToSchema;
 
+use super::archive::{is_folder, zipped};
 use crate::call::Call;
-use crate::error::{ApiError, Result};
-use crate::exec::{self, ExecRequest, ExecResult, Target, open_session};
+use crate::error::{ApiError, Result, require};
+use crate::exec::{self, ExecRequest, ExecResult, open_existing, open_session};
 use crate::table::{Table, Who};
 
 pub fn routes(table: &mut Table) {
@@ -38,9 +40,16 @@ pub fn routes(table: &mut Table) {
         table
             .add(&format!("GET {prefix}/files"), who, "Read a file", download)
             .audited_soon()
-            .query(&["path"])
+            .query(&["path", "format"])
             .gives_media("application/octet-stream");
     }
+    let desktop = |_| async { Err::<(), _>(ApiError::not_offered("a desktop")) };
+    table.add(
+        "POST /superserve.boxd.v1.DesktopService/{method}",
+        Who::Anyone,
+        "Not offered",
+        desktop,
+    );
 }
 
 fn add_execs(table: &mut Table, path: &str, who: Who, summary: &str) {
@@ -70,21 +79,24 @@ async fn upload(mut call: Call) -> Result<Json<Uploaded>> {
     Ok(Json(Uploaded { path, size }))
 }
 
-async fn download(call: Call) -> Result<impl IntoResponse> {
-    let path = path(&call)?;
-    let session = if Target::of(&call) == Target::Tenant {
-        let sandbox = call.sandbox()?;
-        call.app.engine.enter(&sandbox, call.arrived).await?
-    } else {
-        open_session(&call, None, None).await?
-    };
+async fn download(call: Call) -> Result<Response> {
+    let (path, format) = (path(&call)?, call.query::<String>("format")?);
+    require(format.as_ref().is_none_or(|format| format == "zip"), "format may only be zip")?;
+    let session = open_existing(&call).await?;
+    if format.is_some() && is_folder(&session, &path).await? {
+        return zipped(session, path).await;
+    }
+    Ok(file_reply(session.read_file(path).await?))
+}
+
+pub fn file_reply(file: Download) -> Response {
     // An error on the way aborts the connection, so a cut file cannot pass for a whole one.
-    let chunks = stream::try_unfold(session.read_file(path).await?, |mut file| async move {
+    let chunks = stream::try_unfold(file, |mut file| async move {
         file.next().await.map(|chunk| chunk.map(|chunk| (chunk, file)))
     });
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
     ];
-    Ok((headers, Body::from_stream(chunks)))
+    (headers, Body::from_stream(chunks)).into_response()
 }

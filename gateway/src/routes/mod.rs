@@ -1,6 +1,8 @@
 //! Every route.
 
 mod admin;
+mod archive;
+mod code;
 mod data_plane;
 pub mod network;
 mod pools;
@@ -16,6 +18,9 @@ mod workspaces;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 
+pub use self::data_plane::file_reply;
+pub use self::sandboxes::idempotency;
+pub use self::settings::checked;
 use crate::error::{ApiError, Result};
 use crate::guard::Made;
 use crate::table::Table;
@@ -33,16 +38,19 @@ pub fn table() -> Table {
     previews::routes(&mut table);
     pools::routes(&mut table);
     admin::routes(&mut table);
+    code::routes(&mut table);
+    crate::mcp::routes(&mut table);
+    crate::e2b::routes(&mut table);
     table
 }
 
 /// The two ways to name a lasting sandbox.
 const LASTING: [&str; 2] = ["/sandboxes/{id}", "/tenants/{key}"];
 
-type Created<T> = (StatusCode, Extension<Made>, Json<T>);
+pub type Created<T> = (StatusCode, Extension<Made>, Json<T>);
 
 /// A 201, naming the new object for the audit log.
-fn created<T>(name: String, body: T) -> Created<T> {
+pub fn created<T>(name: String, body: T) -> Created<T> {
     (StatusCode::CREATED, Extension(Made(name)), Json(body))
 }
 

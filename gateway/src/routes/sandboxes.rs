@@ -124,15 +124,17 @@ struct Token {
     access_token: String,
 }
 
+/// A create's `Idempotency-Key`, and a digest of its request.
+pub fn idempotency(call: &Call, request: &impl Serialize) -> Result<Option<(String, String)>> {
+    let Some(key) = call.head.headers.get("idempotency-key") else { return Ok(None) };
+    let key = String::from_utf8_lossy(key.as_bytes()).into_owned();
+    check_key("Idempotency-Key", &key)?;
+    Ok(Some((key, hex::encode(Sha256::digest(serde_json::json!(request).to_string())))))
+}
+
 async fn create(mut call: Call) -> Result<Created<SandboxReply>> {
     let request: CreateSandbox = call.json().await?;
-    let mut idempotency = None;
-    if let Some(key) = call.head.headers.get("idempotency-key") {
-        let key = String::from_utf8_lossy(key.as_bytes()).into_owned();
-        check_key("Idempotency-Key", &key)?;
-        idempotency =
-            Some((key, hex::encode(Sha256::digest(serde_json::json!(request).to_string()))));
-    }
+    let idempotency = idempotency(&call, &request)?;
     let settings = request.changes(&call)?;
     let origin = match (request.from_template, request.from_snapshot) {
         (template, None) => Origin::Template(template),

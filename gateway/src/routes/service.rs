@@ -32,11 +32,14 @@ struct Health {
     status: &'static str,
     version: &'static str,
     backend: &'static str,
+    /// What follows `{port}-{id}.` in a preview's address.
+    preview_domain: String,
 }
 
 async fn health(call: Call) -> Result<Json<Health>> {
     let backend = call.app.engine.backend().name();
-    Ok(Json(Health { status: "ok", version: env!("CARGO_PKG_VERSION"), backend }))
+    let preview_domain = crate::preview::domain(&call.app, &call.head.headers);
+    Ok(Json(Health { status: "ok", version: env!("CARGO_PKG_VERSION"), backend, preview_domain }))
 }
 
 async fn ready(call: Call) -> Result<Json<Health>> {

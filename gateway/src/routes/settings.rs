@@ -76,7 +76,7 @@ request_with_settings!(PutTenant {
     workspace: Option<String>,
 });
 
-fn checked(changes: Changes) -> Result<Changes> {
+pub fn checked(changes: Changes) -> Result<Changes> {
     check_label("name", changes.name.as_deref())?;
     changes.env_vars.iter().try_for_each(|env| check_env("env_vars", env))?;
     let metadata = || changes.metadata.iter().flatten();

@@ -48,7 +48,7 @@ struct SnapshotReply {
     sandbox_id: String,
     name: Option<String>,
     status: &'static str,
-    /// `mem+fs`, or `fs` if it holds no memory.
+    /// Always `mem+fs`, as Superserve's SDK knows no other. `memory_preserved` says what it holds.
     kind: &'static str,
     template_id: String,
     size_bytes: u64,
@@ -72,7 +72,7 @@ impl From<Snapshot> for SnapshotReply {
             sandbox_id: snapshot.sandbox_id,
             name: snapshot.name,
             status: "ready",
-            kind: if snapshot.memory_preserved { KIND } else { "fs" },
+            kind: KIND,
             template_id: snapshot.pin.template,
             size_bytes: snapshot.size_bytes,
             memory_preserved: snapshot.memory_preserved,
@@ -150,7 +150,8 @@ async fn delete(call: Call) -> Result<StatusCode> {
 async fn fork(mut call: Call) -> Result<(StatusCode, Json<Vec<SandboxReply>>)> {
     let (parent, count) = (call.sandbox()?, call.json::<Fork>().await?.count.unwrap_or(1));
     require((1..=32).contains(&count), "count must be 1 to 32")?;
-    let forks = call.app.engine.fork(&call.owner, &parent, count, call.arrived).await?;
+    let forks =
+        call.app.engine.fork(&call.owner, &parent, count, Default::default(), call.arrived).await?;
     let replies =
         forks.iter().map(|fork| SandboxReply::opened(&call.app, &fork.sandbox, fork.activation));
     Ok((StatusCode::CREATED, Json(replies.collect())))

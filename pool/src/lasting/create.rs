@@ -199,15 +199,18 @@ impl Engine {
         owner: &Owner,
         parent: &Arc<Sandbox>,
         count: usize,
+        changes: Changes,
         arrived: Instant,
     ) -> Result<Vec<Created>> {
         let (owner, parent) = (owner.clone(), parent.clone());
         self.finish(|engine| async move {
             let draft = engine.capture(&parent).await?;
-            let Record { pin, name, metadata, env_vars, network, timers, .. } =
+            let Record { pin, name, metadata, env_vars, network, mut timers, .. } =
                 parent.view().record;
+            timers.lease.iter_mut().for_each(super::Lease::renew);
             let blank = NewSandbox::new(Origin::Template(None)).record(String::new(), &owner, pin);
-            let record = Record { name, metadata, env_vars, network, timers, ..blank };
+            let mut record = Record { name, metadata, env_vars, network, timers, ..blank };
+            changes.apply(&mut record);
             engine.clone_snapshot(&owner, &draft, record, count, arrived).await
         })
         .await

@@ -42,12 +42,16 @@ enum Chore {
 impl State {
     fn is_due_for_deletion(&self) -> bool {
         self.closed_as.is_none()
-            && self.record.auto_delete_at_ms().is_some_and(|at| at <= unix_ms())
+            && (self.record.auto_delete_at_ms().is_some_and(|at| at <= unix_ms())
+                || self.record.ended_lease().is_some_and(|lease| !lease.pauses))
     }
 
     fn chore(&self, settings: &Settings, now: Instant) -> Option<Chore> {
         if self.deleted || self.closed_as.is_some() {
             return None;
+        }
+        if let Some(lease) = self.record.ended_lease() {
+            return Some(if lease.pauses { Chore::TimeOut } else { Chore::Delete });
         }
         let has_passed = |since: Instant, limit: Duration| now.duration_since(since) >= limit;
         match &self.phase {
@@ -102,6 +106,7 @@ pub async fn keep_house(engine: Arc<Engine>) {
     // A thousand tenants that go idle together must not all write at once.
     let lanes = Arc::new(Semaphore::new(2 * cores()));
     let mut last_sample = Instant::now();
+    engine.tasks.spawn(super::usage::keep_history(engine.clone()));
     while engine.closing.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
         let now = Instant::now();
         for sandbox in &engine.sandboxes {

@@ -16,11 +16,13 @@
 
 mod create;
 mod housekeeping;
+mod lease;
 mod lookup;
 mod pause;
 mod ports;
 mod record;
 mod remove;
+mod usage;
 mod wake;
 
 use std::sync::Arc;
@@ -34,10 +36,12 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::create::{Created, NewSandbox, Origin};
 pub use self::housekeeping::keep_house;
+pub use self::lease::{Lease, LeaseChange};
 pub use self::lookup::Filter;
 pub(crate) use self::pause::drop_spares;
 pub use self::ports::{Port, PortChange, Ports};
 pub use self::record::{Changes, Paused, Pin, Reason, Record, Timers, check_secrets};
+pub use self::usage::Sample;
 use crate::admission::Ticket;
 use crate::team::Slot;
 use crate::{Activation, Engine, Error, Result, Source};
@@ -99,6 +103,7 @@ pub(crate) struct State {
     calls: usize,
     last_active: Instant,
     cpu: housekeeping::CpuWatch,
+    usage: usage::History,
     /// Set while housekeeping has a job here, and for a while after one that failed.
     leave_until: Option<Instant>,
     /// What callers who waited for the last wake are told.
@@ -204,6 +209,7 @@ impl Sandbox {
             calls: 0,
             last_active: Instant::now(),
             cpu: Default::default(),
+            usage: Default::default(),
             leave_until: None,
             last_wake: Activation::new(Source::Active),
             slot: Some(slot),
@@ -229,7 +235,8 @@ impl Sandbox {
     }
 
     pub fn port(&self, number: u16) -> Option<Port> {
-        self.state.lock().record.ports.published.get(&number).copied()
+        let ports = &self.state.lock().record.ports;
+        ports.published.get(&number).copied().or(ports.others)
     }
 
     /// Resolves once the port is no longer published as `was`.

@@ -11,6 +11,8 @@ pub struct Ports {
     /// For ports that do not say.
     pub private_by_default: bool,
     pub published: BTreeMap<u16, Port>,
+    /// How every port that is not published is open all the same, if it is.
+    pub others: Option<Port>,
     /// Only grows, so that publishing a port again revives none of its old tokens.
     last_version: u32,
 }

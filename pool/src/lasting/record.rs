@@ -63,6 +63,7 @@ pub struct Timers {
     pub idle_pause_seconds: Option<f64>,
     pub timeout_seconds: Option<u64>,
     pub auto_delete_seconds: Option<u64>,
+    pub lease: Option<super::Lease>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -150,6 +151,7 @@ pub struct Changes {
     pub idle_pause_seconds: Option<Option<f64>>,
     pub timeout_seconds: Option<Option<u64>>,
     pub auto_delete_seconds: Option<Option<u64>>,
+    pub lease: Option<super::LeaseChange>,
     pub rotate_token: bool,
     pub policy: Option<Policy>,
     /// By variable.
@@ -157,6 +159,8 @@ pub struct Changes {
     /// Binds one variable, or with `None` unbinds it.
     pub secret: Option<(String, Option<Binding>)>,
     pub private_by_default: Option<bool>,
+    /// Opens every port that is not published.
+    pub other_ports_private: Option<bool>,
     pub port: Option<(u16, PortChange)>,
 }
 
@@ -189,8 +193,12 @@ impl Changes {
         set(&mut record.timers.auto_delete_seconds, &self.auto_delete_seconds);
         set(&mut record.network.policy, &self.policy);
         set(&mut record.ports.private_by_default, &self.private_by_default);
+        let others =
+            self.other_ports_private.map(|is_private| super::Port { is_private, token_version: 0 });
+        record.ports.others = others.or(record.ports.others);
         self.apply_secrets(&mut record.network.secrets);
         self.port.iter().for_each(|(number, change)| record.ports.apply(*number, *change));
+        self.lease.inspect(|change| change.apply(record));
         record.token_version += u32::from(self.rotate_token);
         // Set on a paused sandbox, it counts from now.
         if let (Some(Some(_)), Some(paused)) = (self.auto_delete_seconds, &mut record.paused) {

@@ -144,6 +144,7 @@ impl Engine {
             Some(ticket) => ticket,
             None => self.admit(&resources).await?,
         };
+        self.renew_held_lease(sandbox).await?;
         let paused = sandbox.state.lock().record.paused;
         // A stale time of pausing on disk could get a sandbox in use deleted after a crash.
         if may_be_deleted {

@@ -5,6 +5,7 @@
 mod connection;
 mod dial;
 mod exec;
+mod feed;
 mod files;
 
 use std::path::PathBuf;
@@ -19,6 +20,7 @@ pub use simmer_protocol::unix_ms;
 use self::connection::Connection;
 pub use self::connection::{Transport, connect_unix};
 pub use self::exec::{Command, Event, Input, Running, Signaller};
+pub use self::feed::{Feed, Piece};
 pub use self::files::Download;
 
 /// How long an agent may take to answer, which a full disk or a spinning neighbour stretches.

@@ -1,0 +1,181 @@
+"""A Python kernel. agent/src/exec/kernels/driver.rs describes the channel, descriptor 3.
+
+With ipykernel installed, that runs on the main thread, and a second thread is its client.
+Without, cells run in a plain namespace. Arguments: `python` or `ipython`, then modules to import.
+"""
+
+from __future__ import annotations
+
+import sys
+
+# A user's file must not stand in for a module that the kernel imports. Cells get this entry back.
+sys.path[:] = filter(None, sys.path)
+# ruff: noqa: E402
+
+import ast
+import importlib
+import importlib.util
+import json
+import linecache
+import os
+import re
+import signal
+import tempfile
+import threading
+import traceback
+import types
+from typing import Any, Iterator
+
+CHANNEL = 3
+LARGEST_EVENT = 30 << 20
+LARGEST_TABLE = 100_000
+TABLE = "application/vnd.simmer.table+json"
+
+
+def write(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
+
+
+def tell(kind: str, **fields: object) -> None:
+    try:
+        line = json.dumps({kind: fields}, ensure_ascii=False, allow_nan=False).encode(errors="replace")
+        if len(line) > LARGEST_EVENT:
+            raise ValueError("it is larger than 30 MiB")
+    except ValueError as error:
+        return tell("raised", name="ResultLost", value=f"cannot send a result: {error}", traceback="")
+    write(CHANNEL, line + b"\n")
+
+
+def cells() -> Iterator[str]:
+    """Yields each cell's code with its variables set, and ends the cell when resumed."""
+    write(CHANNEL, b"R")
+    unread, code_is_next = b"", False
+    for chunk in iter(lambda: os.read(CHANNEL, 1 << 20), b""):
+        *fields, unread = (unread + chunk).split(b"\0")
+        for field in fields:
+            name, is_set, value = field.partition(b"=")
+            if code_is_next:
+                yield field.decode()
+                write(CHANNEL, b"\n")
+            elif is_set:
+                os.environb[name] = value
+            elif name:
+                os.environb.pop(name, None)
+            code_is_next = not code_is_next and not field
+
+
+def run_plain(code: str, name: str, variables: dict[str, Any]) -> None:
+    linecache.cache[name] = (len(code), None, code.splitlines(True), name)
+    tree: Any = compile(code, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    exec(compile(tree, name, "exec", dont_inherit=True), variables)
+    value = last and eval(compile(ast.Expression(last.value), name, "eval"), variables)
+    if value is not None:
+        tell("shown", main=True, formats={"text/plain": repr(value)})
+
+
+def serve_plain() -> None:
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    signal.signal(signal.SIGINT, lambda *_: None)
+    for number, code in enumerate(cells(), 1):
+        idle = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            try:
+                run_plain(code, f"<cell {number}>", vars(main))
+            finally:
+                signal.signal(signal.SIGINT, idle)
+        except BaseException as error:
+            frames = error.__traceback__
+            while frames and frames.tb_frame.f_globals is globals():
+                frames = frames.tb_next
+            lines = traceback.format_exception(type(error), error, frames)
+            tell("raised", name=type(error).__name__, value=str(error), traceback="".join(lines))
+        sys.stdout.flush()
+        sys.stderr.flush()
+
+
+def as_table(value: Any) -> object:
+    """A pandas frame's columns, by name."""
+    pandas = sys.modules.get("pandas")
+    if not pandas or not isinstance(value, pandas.DataFrame) or value.size > LARGEST_TABLE:
+        return None
+    options = {"orient": "values", "date_format": "iso", "default_handler": str}
+    return {str(name): json.loads(column.to_json(**options)) for name, column in value.items()}
+
+
+def as_json(value: object) -> object:
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        return None
+
+
+def relay(message: dict[str, Any]) -> None:
+    kind, content = message["msg_type"], message["content"]
+    if kind == "stream":
+        write(1 if content["name"] == "stdout" else 2, content["text"].encode(errors="replace"))
+    elif kind in ("execute_result", "display_data", "update_display_data"):
+        tell("shown", main=kind == "execute_result", formats=content["data"])
+    elif kind == "error":
+        lines = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(content["traceback"]))
+        tell("raised", name=content["ename"], value=content["evalue"], traceback=lines)
+
+
+def be_client(connection_file: str) -> None:
+    client = importlib.import_module("jupyter_client").BlockingKernelClient()
+    client.load_connection_file(connection_file)
+    # With a limit, a slow reader would lose output.
+    client.context.setsockopt(importlib.import_module("zmq").RCVHWM, 0)
+    client.start_channels(stdin=False, hb=False, control=False)
+    client.wait_for_ready()
+    for code in cells():
+        client.execute_interactive(code, output_hook=relay, allow_stdin=False, stop_on_error=False)
+
+
+def serve_ipython(preload: list[str]) -> None:
+    folder = tempfile.mkdtemp(prefix=".kernel-")
+    app = importlib.import_module("ipykernel.kernelapp").IPKernelApp.instance(
+        transport="ipc",
+        ip=f"{folder}/socket",
+        connection_file=f"{folder}/connection.json",
+        # What child processes print goes straight to the agent.
+        capture_fd_output=False,
+        log_level="CRITICAL",
+    )
+    app.log_connection_info = lambda: None
+    app.initialize(["--HistoryManager.hist_file=:memory:"])
+    formats = app.shell.display_formatter
+    base = importlib.import_module("IPython.core.formatters").BaseFormatter
+    table = base(parent=formats, format_type=TABLE, print_method="_repr_simmer_table_")
+    table._return_type = dict
+    table.for_type(object, as_table)
+    formats.formatters[TABLE] = table
+    for kind in (dict, list):
+        formats.formatters["application/json"].for_type(kind, as_json)
+    for module in preload:
+        importlib.import_module(module)
+
+    def client() -> None:
+        try:
+            be_client(app.abs_connection_file)
+        except BaseException:
+            write(2, traceback.format_exc().encode())
+        os._exit(1)
+
+    threading.Thread(target=client, daemon=True).start()
+    app.start()
+
+
+def start() -> None:
+    os.set_inheritable(CHANNEL, False)
+    wanted, preload, sys.argv[1:] = sys.argv[1], sys.argv[2:], []
+    if wanted == "ipython" or importlib.util.find_spec("ipykernel"):
+        serve_ipython(preload)
+    else:
+        sys.path.insert(0, "")
+        serve_plain()
+
+
+start()

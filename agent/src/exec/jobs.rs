@@ -1,0 +1,195 @@
+//! Jobs: processes that any number of connections can follow, leave and feed.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use rustix::process::{Pid, Signal};
+use simmer_protocol::services::{JobCall, JobEvent, JobLabel, NewJob, Selector};
+use simmer_protocol::{Exec, Failure, Frame, Program, Request};
+use tokio::sync::mpsc;
+
+use super::child::{Child, Port, resize};
+use super::{Processes, relay};
+use crate::failure::{Explain, Result};
+use crate::server::{Reader, Writer};
+use crate::services::{self, Note, give, missing};
+
+/// How much of its latest output a job keeps while nobody follows it.
+const BACKLOG: usize = 256 << 10;
+/// How many jobs that ended with nobody following wait to tell of it.
+const UNCLAIMED: usize = 16;
+
+pub struct Job {
+    pid: Pid,
+    label: JobLabel,
+    terminal: bool,
+    stdin: RefCell<Option<Rc<Port>>>,
+    signalled: Cell<Option<i32>>,
+    ended: Cell<bool>,
+    followers: RefCell<Vec<mpsc::Sender<Note>>>,
+    /// With its weight.
+    backlog: RefCell<(VecDeque<Note>, usize)>,
+}
+
+impl Job {
+    fn pid(&self) -> u32 {
+        self.pid.as_raw_pid() as u32
+    }
+
+    /// A slow follower slows the job. Returns whether there was one.
+    async fn publish(&self, note: Note) -> bool {
+        loop {
+            self.followers.borrow_mut().retain(|follower| !follower.is_closed());
+            let (followers, mut delivered) = (self.followers.borrow().clone(), false);
+            if followers.is_empty() {
+                break;
+            }
+            for follower in followers {
+                delivered |= follower.send(note.clone()).await.is_ok();
+            }
+            if delivered {
+                return true;
+            }
+        }
+        let (notes, weight) = &mut *self.backlog.borrow_mut();
+        *weight += note.weight();
+        notes.push_back(note);
+        while *weight > BACKLOG {
+            *weight -= notes.pop_front().map_or(*weight, |old| old.weight());
+        }
+        false
+    }
+
+    async fn follow(&self, reader: &mut Reader, writer: &mut Writer) -> Result<()> {
+        let (follower, notes) = mpsc::channel(2);
+        self.followers.borrow_mut().extend((!self.ended.get()).then_some(follower));
+        let (missed, _) = self.backlog.take();
+        give(writer, &JobEvent::Running { pid: self.pid(), terminal: self.terminal }).await?;
+        for note in missed {
+            note.send(writer).await.or_cannot("answer")?;
+        }
+        services::relay(notes, reader, writer).await
+    }
+
+    fn stdin(&self) -> Result<Rc<Port>> {
+        let closed = || Failure::invalid("the process's standard input is not open");
+        self.stdin.borrow().clone().ok_or_else(closed)
+    }
+}
+
+impl Processes {
+    pub async fn job(
+        self: &Rc<Self>,
+        call: JobCall,
+        reader: &mut Reader,
+        writer: &mut Writer,
+    ) -> Result<()> {
+        match call {
+            JobCall::Start(new) => self.start_job(new).await?.follow(reader, writer).await,
+            JobCall::Follow(selector) => {
+                let job = self.find_job(&selector, true)?;
+                if job.ended.get() {
+                    self.forget(&job);
+                }
+                job.follow(reader, writer).await
+            }
+            JobCall::List => {
+                let jobs = self.jobs.borrow().clone();
+                let running = jobs.iter().filter(|job| !job.ended.get());
+                give(writer, &running.map(|job| (job.pid(), &job.label)).collect::<Vec<_>>()).await
+            }
+            JobCall::Input(selector) => {
+                let stdin = self.find_job(&selector, false)?.stdin()?;
+                while let Ok(Some(Frame::Data(data))) = reader.next::<Request>().await {
+                    relay::write_all(&stdin, &data).await.or_cannot("write to the process")?;
+                }
+                Ok(())
+            }
+            JobCall::CloseStdin(selector) => match self.find_job(&selector, false)? {
+                job if job.terminal => Err(Failure::invalid("a terminal ends input with Ctrl-D")),
+                job => {
+                    job.stdin.take();
+                    Ok(())
+                }
+            },
+            JobCall::Resize(selector, size) => {
+                resize(&*self.find_job(&selector, false)?.stdin()?, size)
+                    .or_cannot("resize the terminal")
+            }
+            JobCall::Signal(selector, number) => {
+                let job = self.find_job(&selector, false)?;
+                let signal = Signal::from_named_raw(number)
+                    .ok_or_else(|| Failure::invalid(format!("there is no signal {number}")))?;
+                job.signalled.set(Some(number));
+                rustix::process::kill_process_group(job.pid, signal).or_cannot("send the signal")
+            }
+        }
+    }
+
+    fn find_job(&self, selector: &Selector, even_ended: bool) -> Result<Rc<Job>> {
+        let matches = |job: &&Rc<Job>| match selector {
+            _ if job.ended.get() && !even_ended => false,
+            Selector::Pid(pid) => job.pid() == *pid,
+            Selector::Tag(tag) => job.label.tag.as_ref() == Some(tag),
+        };
+        self.jobs.borrow().iter().rfind(matches).cloned().ok_or_else(|| match selector {
+            Selector::Pid(pid) => missing(format!("there is no process {pid}")),
+            Selector::Tag(tag) => missing(format!("there is no process tagged {tag:?}")),
+        })
+    }
+
+    fn forget(&self, job: &Rc<Job>) {
+        self.jobs.borrow_mut().retain(|other| !Rc::ptr_eq(other, job));
+    }
+
+    /// The caller must follow it before it yields, or the first output can go to the backlog.
+    async fn start_job(self: &Rc<Self>, new: NewJob) -> Result<Rc<Job>> {
+        let NewJob { label, context, stdin, terminal, timeout_ms } = new;
+        context.trust.iter().for_each(|pem| crate::trust::install(pem));
+        let program = Program::Argv(label.argv.clone());
+        let (id, rehearsal, unix_ms) = (0, false, 0);
+        let exec = Exec { id, program, context, stdin, terminal, timeout_ms, rehearsal, unix_ms };
+        let kills_before = self.cgroups.oom_kills();
+        let (mut child, _) = self.start(&exec).await?;
+        let job = Rc::new(Job {
+            pid: child.pid,
+            label,
+            terminal: child.terminal,
+            stdin: child.stdin.take().map(Rc::new).into(),
+            signalled: None.into(),
+            ended: false.into(),
+            followers: RefCell::default(),
+            backlog: RefCell::default(),
+        });
+        self.jobs.borrow_mut().push(job.clone());
+        tokio::task::spawn_local(self.clone().tend(job.clone(), child, timeout_ms, kills_before));
+        Ok(job)
+    }
+
+    async fn tend(self: Rc<Self>, job: Rc<Job>, mut child: Child, limit: Option<u64>, kills: u64) {
+        let cgroup = child.cgroup;
+        let output = relay::output(&mut child, async |stream, data: &[u8]| {
+            if !data.is_empty() {
+                job.publish(Note::Output(stream, data.into())).await;
+            }
+        });
+        let exit = self.supervise(cgroup, limit, kills, output).await;
+        self.tidy_later(child);
+        job.stdin.take();
+        let signal = job.signalled.get().filter(|signal| exit.code == 128 + signal);
+        if job.publish(Note::item(&JobEvent::Ended { exit, signal })).await {
+            self.forget(&job);
+        }
+        job.ended.set(true);
+        job.followers.take();
+        let mut jobs = self.jobs.borrow_mut();
+        let mut excess =
+            jobs.iter().filter(|job| job.ended.get()).count().saturating_sub(UNCLAIMED);
+        jobs.retain(|job| {
+            let goes = excess > 0 && job.ended.get();
+            excess -= usize::from(goes);
+            !goes
+        });
+    }
+}

@@ -1,0 +1,229 @@
+//! One kernel's process, and the task that feeds it cells.
+//!
+//! On its channel a driver reads fields that each end in NUL: `NAME=value` to set a variable or
+//! `NAME` to unset one, an empty field, then the code. It answers with a [`CellEvent`] on each
+//! line, and an empty line when the cell is done. Output goes to its ordinary streams.
+
+use std::io::Read;
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal};
+use simmer_protocol::services::{Cell, CellEvent, MAX_ITEM};
+use simmer_protocol::{Env, Failure};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::{mpsc, watch};
+
+use crate::exec::child::Child;
+use crate::exec::launch::Launch;
+use crate::exec::relay::{Stream, read};
+use crate::exec::spares::last_words;
+use crate::exec::{KILLED, Processes};
+use crate::failure::{Explain, Result};
+use crate::services::{Note, exhausted};
+
+/// A cell that outlasts its timeout is interrupted, and after this much more its kernel is killed.
+const GRACE: Duration = Duration::from_secs(5);
+const MAX_WAITING: usize = 128;
+
+pub struct Task {
+    pub cell: Cell,
+    pub notes: mpsc::Sender<Note>,
+}
+
+pub struct Driver {
+    pub cgroup: u64,
+    pid: Pid,
+    tasks: mpsc::Sender<Task>,
+    started: watch::Receiver<Option<Result<()>>>,
+    running: Rc<std::cell::Cell<Option<u64>>>,
+}
+
+impl Driver {
+    pub fn spawn(processes: &Rc<Processes>, launch: Launch) -> Result<Rc<Self>> {
+        let mut child = Child::fork(&processes.cgroups, &processes.reaper, None)
+            .or_cannot("start a process")?;
+        child.stdin = None;
+        let ((tasks, queue), (tell, started)) = (mpsc::channel(MAX_WAITING), watch::channel(None));
+        let (cgroup, pid, running) = (child.cgroup, child.pid, Rc::default());
+        let driver = Self { cgroup, pid, tasks, started, running: Rc::clone(&running) };
+        let processes = processes.clone();
+        tokio::task::spawn_local(async move {
+            if let Err(mut failure) = child.start(&launch).await {
+                processes.cgroups.kill(cgroup);
+                failure.message.extend(last_words(child).await.map(|words| format!(": {words}")));
+                tell.send_replace(Some(Err(failure)));
+                return;
+            }
+            tell.send_replace(Some(Ok(())));
+            let env = launch.env.clone();
+            Runner { processes, child, launch, env, running }.serve(queue).await;
+        });
+        Ok(Rc::new(driver))
+    }
+
+    pub async fn ready(&self) -> Result<()> {
+        let mut started = self.started.clone();
+        let outcome = started.wait_for(Option::is_some).await.ok().and_then(|done| done.clone());
+        outcome.unwrap_or_else(|| Err(Failure::invalid("the interpreter did not start")))
+    }
+
+    pub fn is_alive(&self) -> bool {
+        !self.tasks.is_closed()
+    }
+
+    pub fn submit(&self, task: Task) -> Result<()> {
+        let refuse = |_| exhausted("the context has ended, or has too many cells waiting".into());
+        self.tasks.try_send(task).map_err(refuse)
+    }
+
+    pub fn interrupt(&self, cell: u64) {
+        if self.running.get() == Some(cell) {
+            let _ = rustix::process::kill_process_group(self.pid, Signal::INT);
+        }
+    }
+}
+
+struct Runner {
+    processes: Rc<Processes>,
+    child: Child,
+    launch: Launch,
+    /// The variables as the driver was last told them.
+    env: Env,
+    running: Rc<std::cell::Cell<Option<u64>>>,
+}
+
+impl Runner {
+    async fn serve(mut self, mut queue: mpsc::Receiver<Task>) {
+        let mut count = 0;
+        loop {
+            let Task { cell, notes } = tokio::select! {
+                biased;
+                _ = &mut self.child.exit => break,
+                task = queue.recv() => match task {
+                    Some(task) if task.notes.is_closed() => continue,
+                    Some(task) => task,
+                    None => break,
+                },
+                // Output between cells is dropped, so that it cannot block what runs behind them.
+                _ = read(&mut self.child.stdout) => continue,
+                _ = read(&mut self.child.stderr) => continue,
+            };
+            count += 1;
+            let _ = notes.send(Note::item(&CellEvent::Began { count })).await;
+            self.running.set(Some(cell.id));
+            let (death, timed_out) = self.run(&cell, &notes).await;
+            self.running.set(None);
+            if let Some(cause) = &death {
+                queue.close();
+                let _ = notes.send(died(cause)).await;
+            }
+            let _ = notes.send(Note::item(&CellEvent::Finished { timed_out })).await;
+            if death.is_some() {
+                break;
+            }
+        }
+        queue.close();
+        self.processes.cgroups.kill(self.child.cgroup);
+        while let Some(Task { notes, .. }) = queue.recv().await {
+            let _ = notes.try_send(died("ended before this cell's turn"));
+            let _ = notes.try_send(Note::item(&CellEvent::Finished { timed_out: false }));
+        }
+    }
+
+    fn request(&mut self, cell: &Cell) -> Vec<u8> {
+        let mut env = self.launch.account.environment(&cell.context);
+        env.extend(cell.env.clone());
+        let set = env.iter().filter(|(name, value)| self.env.get(*name) != Some(value));
+        let unset = self.env.keys().filter(|name| !env.contains_key(*name)).cloned();
+        let mut fields: Vec<_> =
+            set.map(|(name, value)| format!("{name}={value}")).chain(unset).collect();
+        fields.extend([String::new(), cell.code.clone(), String::new()]);
+        self.env = env;
+        fields.join("\0").into()
+    }
+
+    /// Returns how the kernel died, if it did, and whether the cell timed out.
+    async fn run(&mut self, cell: &Cell, notes: &mpsc::Sender<Note>) -> (Option<String>, bool) {
+        let (request, processes) = (self.request(cell), self.processes.clone());
+        let (pid, cgroup, kills) =
+            (self.child.pid, self.child.cgroup, processes.cgroups.oom_kills());
+        let mut timed_out = false;
+        let watchdog = async {
+            if let Some(limit) = cell.timeout_ms {
+                tokio::time::sleep(Duration::from_millis(limit)).await;
+                timed_out = true;
+                let _ = rustix::process::kill_process_group(pid, Signal::INT);
+                tokio::time::sleep(GRACE).await;
+                processes.cgroups.kill(cgroup);
+            }
+            std::future::pending().await
+        };
+        let exit = tokio::select! {
+            exit = self.converse(&request, notes) => exit,
+            exit = watchdog => exit,
+        };
+        let death = exit.map(|code| match code {
+            KILLED if processes.cgroups.oom_kills() > kills => "ran out of memory".into(),
+            KILLED if timed_out => "was killed, as the cell would not stop at its timeout".into(),
+            code => format!("ended with exit code {code}"),
+        });
+        (death, timed_out)
+    }
+
+    /// Returns the kernel's exit code if it ends before the cell does.
+    async fn converse(&mut self, request: &[u8], notes: &mpsc::Sender<Note>) -> Option<i32> {
+        let Child { channel, stdout, stderr, exit, cgroup, .. } = &mut self.child;
+        let (mut answers, mut requests) = channel.split();
+        let mut sending = pin!(async {
+            let _ = requests.write_all(request).await;
+            std::future::pending::<()>().await
+        });
+        let (mut buffer, mut searched, mut ended) = (Vec::new(), 0, None);
+        loop {
+            buffer.reserve(16 << 10);
+            let output = tokio::select! {
+                () = &mut sending => None,
+                chunk = read(stdout) => Some((Stream::Stdout, chunk)),
+                chunk = read(stderr) => Some((Stream::Stderr, chunk)),
+                Ok(1..) = answers.read_buf(&mut buffer) => None,
+                code = &mut *exit => {
+                    ended = Some(code.unwrap_or(255));
+                    None
+                }
+            };
+            if let Some((stream, chunk)) = output {
+                let _ = notes.send(Note::Output(stream, chunk.into())).await;
+                continue;
+            }
+            // What was printed before an event comes before it.
+            for (stream, port) in [(Stream::Stdout, &*stdout), (Stream::Stderr, &*stderr)] {
+                let Some(file) = port.as_ref().map(|port| port.get_ref()) else { continue };
+                let (waiting, mut rest) =
+                    (rustix::io::ioctl_fionread(file).unwrap_or(0), Vec::new());
+                let _ = file.take(waiting).read_to_end(&mut rest);
+                let _ = notes.send(Note::Output(stream, rest.into())).await;
+            }
+            if ended.is_some() {
+                return ended;
+            }
+            while let Some(at) = buffer[searched..].iter().position(|byte| *byte == b'\n') {
+                let line: Rc<[u8]> = buffer.drain(..=std::mem::take(&mut searched) + at).collect();
+                if line.len() == 1 {
+                    return None;
+                }
+                let _ = notes.send(Note::Item(line)).await;
+            }
+            searched = buffer.len();
+            if searched > MAX_ITEM {
+                self.processes.cgroups.kill(*cgroup);
+            }
+        }
+    }
+}
+
+fn died(cause: &str) -> Note {
+    let value = format!("the interpreter {cause}, and its state is lost");
+    Note::item(&CellEvent::Raised { name: "ContextDied".into(), traceback: value.clone(), value })
+}

@@ -1,0 +1,133 @@
+//! E2B's code interpreter, whose answers are lines of JSON.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::body::Body;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use futures_util::StreamExt;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use simmer_protocol::services::CellEvent;
+use simmer_protocol::{Env, Language};
+use simmer_runtime::agent::unix_ms;
+
+use super::envd::check_path;
+use super::{add_data_route, enter};
+use crate::call::Call;
+use crate::error::{ApiError, Result};
+use crate::interpreter::{self, Code, ContextReply, Output, TABLE};
+use crate::table::Table;
+
+/// The field of a result that each media type goes to.
+const FIELDS: [(&str, &str); 11] = [
+    ("text/plain", "text"),
+    ("text/html", "html"),
+    ("text/markdown", "markdown"),
+    ("text/latex", "latex"),
+    ("image/svg+xml", "svg"),
+    ("image/png", "png"),
+    ("image/jpeg", "jpeg"),
+    ("application/pdf", "pdf"),
+    ("application/json", "json"),
+    ("application/javascript", "javascript"),
+    (TABLE, "data"),
+];
+
+pub fn routes(table: &mut Table) {
+    add_data_route(table, "POST /execute", execute);
+    add_data_route(table, "POST /contexts", create);
+    add_data_route(table, "GET /contexts", list);
+    add_data_route(table, "DELETE /contexts/{context}", remove);
+    add_data_route(table, "POST /contexts/{context}/restart", restart);
+}
+
+fn language(name: String) -> Result<Language> {
+    match &*name.to_lowercase() {
+        "python" => Ok(Language::Python),
+        "javascript" | "js" => Ok(Language::Javascript),
+        "bash" => Ok(Language::Bash),
+        _ => Err(ApiError::not_offered(&format!("the language {name:?}"))),
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Execute {
+    code: String,
+    context_id: Option<String>,
+    language: Option<String>,
+    env_vars: Option<Env>,
+}
+
+async fn execute(mut call: Call) -> Result<impl IntoResponse> {
+    let request: Execute = call.json().await?;
+    let language = request.language.map(language).transpose()?;
+    let code = Code::new(request.code, language, request.context_id, request.env_vars)?;
+    let lines = code.run(enter(&call).await?, None).await?.filter_map(async |output| {
+        // Cutting the connection is how the SDKs learn that the sandbox has gone.
+        output.map(line).transpose().map(|line| line.map(|line| format!("{line}\n")))
+    });
+    Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)))
+}
+
+fn line(output: Output) -> Option<Value> {
+    let printed =
+        |kind, text| json!({"type": kind, "text": text, "timestamp": unix_ms() * 1_000_000});
+    Some(match output {
+        Output::Stdout(text) => printed("stdout", text),
+        Output::Stderr(text) => printed("stderr", text),
+        Output::Event(CellEvent::Began { count }) => {
+            json!({"type": "number_of_executions", "execution_count": count})
+        }
+        Output::Event(CellEvent::Shown { main, formats }) => result(main, formats),
+        Output::Event(CellEvent::Raised { name, value, traceback }) => {
+            json!({"type": "error", "name": name, "value": value, "traceback": traceback})
+        }
+        Output::Event(CellEvent::Finished { .. }) => return None,
+    })
+}
+
+fn result(main: bool, formats: BTreeMap<String, Value>) -> Value {
+    let mut result = json!({"type": "result", "is_main_result": main});
+    for (media_type, value) in formats {
+        match FIELDS.iter().find(|(known, _)| *known == media_type) {
+            Some((_, field)) => result[field] = value,
+            None => result["extra"][media_type] = value,
+        }
+    }
+    result
+}
+
+fn describe(context: ContextReply) -> Value {
+    json!({"id": context.id, "language": context.language, "cwd": context.working_dir})
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NewContext {
+    language: Option<String>,
+    cwd: Option<String>,
+}
+
+async fn create(mut call: Call) -> Result<Json<Value>> {
+    let request: NewContext = call.json().await?;
+    let language = request.language.map(language).transpose()?;
+    request.cwd.iter().try_for_each(|path| check_path(path))?;
+    let session = enter(&call).await?;
+    Ok(Json(describe(interpreter::create_context(&session, language, None, request.cwd).await?)))
+}
+
+async fn list(call: Call) -> Result<Json<Vec<Value>>> {
+    let contexts = interpreter::list_contexts(&enter(&call).await?).await?;
+    Ok(Json(contexts.into_iter().map(describe).collect()))
+}
+
+async fn remove(call: Call) -> Result<StatusCode> {
+    interpreter::remove_context(&call, &enter(&call).await?).await
+}
+
+async fn restart(call: Call) -> Result<StatusCode> {
+    interpreter::restart_context(&call, &enter(&call).await?).await
+}

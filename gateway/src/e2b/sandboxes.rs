@@ -1,0 +1,202 @@
+//! Creating sandboxes, and their lifecycle.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::http::StatusCode;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use simmer_pool::{Changes, Lease, LeaseChange, NewSandbox, Origin};
+use simmer_runtime::Resources;
+
+use super::info::opened;
+use super::network::{self, Network};
+use super::{refuse, snapshots};
+use crate::call::Call;
+use crate::error::{ApiError, Result, require};
+use crate::routes::{Created, checked, created, idempotency};
+use crate::table::{Table, Who};
+
+const DEFAULT_TIMEOUT: u64 = 300;
+
+pub fn routes(table: &mut Table) {
+    for root in ["/e2b", "/e2b/v2"] {
+        table.add(&format!("POST {root}/sandboxes"), Who::Key, "", create);
+        table.add(&format!("POST {root}/sandboxes/{{id}}/connect"), Who::Key, "", connect);
+    }
+    table.add("POST /e2b/sandboxes/{id}/resume", Who::Key, "", connect);
+    table.add("DELETE /e2b/sandboxes/{id}", Who::Key, "", kill);
+    table.add("POST /e2b/sandboxes/{id}/pause", Who::Key, "", pause);
+    table.add("POST /e2b/sandboxes/{id}/timeout", Who::Key, "", set_timeout);
+    table.add("POST /e2b/sandboxes/{id}/refreshes", Who::Key, "", refresh);
+    table.add("PUT /e2b/sandboxes/{id}/network", Who::Key, "", network::replace);
+    table.add("PUT /e2b/sandboxes/{id}/paused-retention", Who::Key, "", set_retention);
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Create {
+    #[serde(rename = "templateID")]
+    template: String,
+    timeout: Option<u64>,
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+    auto_pause: Option<bool>,
+    auto_pause_memory: Option<bool>,
+    auto_resume: Option<AutoResume>,
+    paused_retention_seconds: Option<u64>,
+    metadata: Option<BTreeMap<String, String>>,
+    env_vars: Option<BTreeMap<String, String>>,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+    network: Option<Network>,
+    /// A token is always issued, and the SDKs always send one that they have.
+    secure: Option<bool>,
+    mcp: Option<Value>,
+    iam: Option<Value>,
+    volume_mounts: Option<Vec<Value>>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct AutoResume {
+    enabled: bool,
+}
+
+pub fn check_timeout(seconds: Option<u64>) -> Result<u64> {
+    let seconds = seconds.unwrap_or(DEFAULT_TIMEOUT);
+    require(seconds <= 366 * 86_400, "timeout must be at most a year").map(|()| seconds)
+}
+
+fn check_size(has: Resources, cpu_count: Option<u32>, memory_mb: Option<u32>) -> Result<()> {
+    let Resources { vcpu, memory_mib, .. } = has;
+    refuse(
+        cpu_count.is_some_and(|n| n != vcpu) || memory_mb.is_some_and(|n| n != memory_mib),
+        &format!("a size other than the template's, {vcpu} vCPU and {memory_mib} MiB"),
+    )
+}
+
+async fn create(mut call: Call) -> Result<Created<Value>> {
+    let request: Create = call.json().await?;
+    refuse(request.mcp.is_some(), "E2B's MCP gateway")?;
+    refuse(request.iam.is_some(), "workload identity tokens")?;
+    refuse(request.volume_mounts.iter().any(|mounts| !mounts.is_empty()), "volumes")?;
+    refuse(request.auto_pause_memory == Some(false), "a pause that drops memory")?;
+    let idempotency = idempotency(&call, &request)?;
+    let mut network = request.network.unwrap_or_default();
+    network.allow_internet_access = network.allow_internet_access.or(request.allow_internet_access);
+    let (engine, name) = (&call.app.engine, template_name(&request.template));
+    let (origin, resources) = match engine.pool(Some(name)) {
+        Ok(pool) => (Origin::Template(Some(name.into())), pool.status().template.image.resources),
+        Err(no_template) => {
+            let snapshot = snapshots::find(&call, name).ok_or(no_template)?;
+            (Origin::Snapshot(snapshot.id), snapshot.pin.resources)
+        }
+    };
+    check_size(resources, request.cpu_count, request.memory_mb)?;
+    let lease = Lease {
+        seconds: check_timeout(request.timeout)?,
+        pauses: request.auto_pause.unwrap_or(false),
+        wakes_on_call: request.auto_resume.is_some_and(|resume| resume.enabled),
+        until_ms: 0,
+    };
+    let settings = checked(Changes {
+        metadata: request.metadata,
+        env_vars: request.env_vars,
+        // Its programs expect to run until the timeout, however quiet they are.
+        idle_pause_seconds: Some(Some(0.0)),
+        auto_delete_seconds: Some(request.paused_retention_seconds),
+        lease: Some(LeaseChange::New(lease)),
+        other_ports_private: Some(network.allow_public_traffic == Some(false)),
+        policy: network.policy()?,
+        ..Changes::default()
+    })?;
+    let language = engine.kernel_language(Some(name));
+    let new = NewSandbox { settings, idempotency, language, ..NewSandbox::new(origin) };
+    let made = engine.create(&call.owner, new, call.arrived).await?;
+    Ok(created(made.sandbox.id.clone(), opened(&call, &made.sandbox)))
+}
+
+/// Simmer's name for what the SDKs call a template or a snapshot.
+pub fn template_name(id: &str) -> &str {
+    match id.strip_suffix(":default").unwrap_or(id) {
+        "code-interpreter-v1" => "code-interpreter",
+        name => name,
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Connect {
+    timeout: Option<u64>,
+    memory: Option<bool>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+    cpu_count: Option<u32>,
+}
+
+async fn connect(mut call: Call) -> Result<(StatusCode, Json<Value>)> {
+    let (sandbox, request) = (call.sandbox()?, call.json::<Connect>().await?);
+    let record = sandbox.view().record;
+    refuse(request.memory == Some(false), "a resume that reboots")?;
+    check_size(record.pin.resources, request.cpu_count, request.memory_mb)?;
+    call.app.engine.enter_for(&sandbox, check_timeout(request.timeout)?, call.arrived).await?;
+    let status = if record.is_held() { StatusCode::CREATED } else { StatusCode::OK };
+    Ok((status, Json(opened(&call, &sandbox))))
+}
+
+async fn kill(call: Call) -> Result<StatusCode> {
+    call.app.engine.delete(&call.sandbox()?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Pause {
+    memory: Option<bool>,
+    require_healthy_guest: Option<bool>,
+}
+
+async fn pause(mut call: Call) -> Result<StatusCode> {
+    let (sandbox, request) = (call.sandbox()?, call.json::<Pause>().await?);
+    refuse(request.memory == Some(false), "a pause that drops memory")?;
+    refuse(request.require_healthy_guest == Some(true), "a strict pause")?;
+    call.app.engine.pause(&sandbox).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub async fn update(call: &Call, changes: Changes) -> Result<StatusCode> {
+    call.app.engine.update(&call.sandbox()?, checked(changes)?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Timeout {
+    #[serde(alias = "duration")]
+    timeout: Option<u64>,
+}
+
+async fn set_timeout(mut call: Call) -> Result<StatusCode> {
+    let seconds = call.json::<Timeout>().await?.timeout;
+    let seconds = seconds.ok_or_else(|| ApiError::bad_request("timeout is missing"))?;
+    let lease = Some(LeaseChange::EndIn(check_timeout(Some(seconds))?));
+    update(&call, Changes { lease, ..Changes::default() }).await
+}
+
+async fn refresh(mut call: Call) -> Result<StatusCode> {
+    let lease = Some(LeaseChange::Extend(check_timeout(call.json::<Timeout>().await?.timeout)?));
+    update(&call, Changes { lease, ..Changes::default() }).await
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Retention {
+    paused_retention_seconds: Option<u64>,
+}
+
+async fn set_retention(mut call: Call) -> Result<StatusCode> {
+    let auto_delete_seconds = Some(call.json::<Retention>().await?.paused_retention_seconds);
+    update(&call, Changes { auto_delete_seconds, ..Changes::default() }).await
+}

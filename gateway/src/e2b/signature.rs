@@ -1,0 +1,74 @@
+//! File URLs that the SDKs sign with a sandbox's access token.
+
+use std::sync::Arc;
+
+use axum::extract::{Query, Request};
+use axum::http::{Method, StatusCode};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+use sha2::{Digest, Sha256};
+use simmer_pool::Sandbox;
+use simmer_runtime::agent::unix_ms;
+use subtle::ConstantTimeEq;
+use tokio::sync::Semaphore;
+
+use crate::App;
+use crate::error::{ApiError, Result};
+
+pub fn is_signed(request: &Request) -> bool {
+    let mut pairs = request.uri().query().unwrap_or_default().split('&');
+    request.uri().path() == "/files" && pairs.any(|pair| pair.starts_with("signature="))
+}
+
+pub struct Signed {
+    /// What the SDK hashed, before and after the token.
+    around: (String, String),
+    signature: String,
+}
+
+fn denied(message: &str) -> ApiError {
+    ApiError::new(StatusCode::UNAUTHORIZED, "auth_failed", message)
+}
+
+impl Signed {
+    pub fn read(request: &Request) -> Result<Self> {
+        let Query::<Vec<(String, String)>>(query) = Query::try_from_uri(request.uri())
+            .map_err(|error| ApiError::bad_request(error.body_text()))?;
+        // The last of each, which is the one that the handler takes.
+        let get = |name| query.iter().rfind(|(key, _)| key == name).map(|(_, value)| &**value);
+        let [path, user, signature] =
+            ["path", "username", "signature"].map(|n| get(n).unwrap_or(""));
+        let expiry = get("signature_expiration");
+        if expiry.is_some_and(|at| !at.parse().is_ok_and(|at: u64| at >= unix_ms() / 1000)) {
+            return Err(denied("the signature has expired"));
+        }
+        // A colon would let a signature for one path and user be read as that of another.
+        if user.contains(':') {
+            return Err(denied("a signed username cannot have a colon"));
+        }
+        let operation = if request.method() == Method::POST { "write" } else { "read" };
+        let after = expiry.map(|at| format!(":{at}")).unwrap_or_default();
+        Ok(Self {
+            around: (format!("{path}:{operation}:{user}:"), after),
+            signature: signature.into(),
+        })
+    }
+
+    /// On one origin such a URL names no sandbox, so every leased one is tried.
+    pub async fn signer(self, app: Arc<App>, named: Option<Arc<Sandbox>>) -> Result<Arc<Sandbox>> {
+        // Anyone can ask for this search, so it gets one thread.
+        static SEARCHING: Semaphore = Semaphore::const_new(1);
+        let turn = SEARCHING.acquire().await;
+        let search = move || {
+            let (_turn, start) = (turn, Sha256::new().chain_update(&self.around.0));
+            let candidates = named.map_or_else(|| app.engine.leased_sandboxes(), |one| vec![one]);
+            candidates.into_iter().find(|sandbox| {
+                let hash = start.clone().chain_update(app.access.token(sandbox));
+                let hash = STANDARD_NO_PAD.encode(hash.chain_update(&self.around.1).finalize());
+                format!("v1_{hash}").as_bytes().ct_eq(self.signature.as_bytes()).into()
+            })
+        };
+        let found = tokio::task::spawn_blocking(search).await.ok().flatten();
+        found.ok_or_else(|| denied("the signature opens no file"))
+    }
+}

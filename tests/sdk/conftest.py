@@ -1,0 +1,40 @@
+import e2b
+import pytest
+import superserve
+
+from gateway import Gateway
+
+
+@pytest.fixture(scope="session", autouse=True)
+def gateway():
+    gateway = Gateway()
+    gateway.start()
+    try:
+        gateway.need_template("base")
+        yield gateway
+    finally:
+        gateway.destroy()
+
+
+@pytest.fixture(autouse=True)
+def leave_no_sandbox(gateway):
+    yield
+    for sandbox in gateway.call("GET", "/sandboxes"):
+        gateway.api.delete(f"/sandboxes/{sandbox['id']}")
+
+
+@pytest.fixture
+def interpreter_template(gateway):
+    gateway.need_template("code-interpreter")
+
+
+@pytest.fixture
+def box():
+    """An E2B sandbox."""
+    return e2b.Sandbox.create()
+
+
+@pytest.fixture
+def served():
+    """A Superserve sandbox."""
+    return superserve.Sandbox.create(name="test")
