@@ -63,6 +63,18 @@ cached() (
     echo "$stamp" >"$path.stamp"
 )
 
+unpack_registry() {
+    update_package_lists
+    unpack_package docker-registry "$1"
+}
+
+# What makes and serves test images. The registry is unpacked: installing it would start a service.
+need_image_tools() {
+    need_packages apache2-utils busybox-static musl-tools skopeo
+    PATH=$PATH:$target/tools/registry/usr/bin
+    command -v docker-registry >/dev/null || cached "$target/tools/registry" 1 unpack_registry
+}
+
 # Prints why Firecracker cannot be tested here, or nothing.
 firecracker_obstacle() {
     if [[ $(uname -m) != x86_64 ]]; then

@@ -3,6 +3,7 @@
 // Each suite that includes this file uses a part of it.
 #![allow(dead_code)]
 
+use std::env;
 use std::fs::{self, File};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
@@ -23,8 +24,8 @@ impl Tar {
 
     /// A root with a shell and the usual tools, from the host's `busybox-static`.
     pub fn busybox() -> Self {
-        let tar = Self::new().file("bin/busybox", fs::read("/bin/busybox").unwrap());
-        let names = run(Command::new("/bin/busybox").arg("--list"));
+        let tar = Self::new().file("bin/busybox", busybox_program());
+        let names = run(Command::new("busybox").arg("--list"));
         let names = names.lines().filter(|name| *name != "busybox");
         names.fold(tar, |tar, name| tar.symlink(&format!("bin/{name}"), "busybox"))
     }
@@ -66,6 +67,12 @@ impl Tar {
     pub fn bytes(self) -> Vec<u8> {
         self.0.into_inner().unwrap()
     }
+}
+
+pub fn busybox_program() -> Vec<u8> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let found = env::split_paths(&path).find_map(|folder| fs::read(folder.join("busybox")).ok());
+    found.expect("a static busybox is on PATH")
 }
 
 pub fn digest(bytes: &[u8]) -> String {
