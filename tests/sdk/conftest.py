@@ -2,12 +2,14 @@ import e2b
 import pytest
 import superserve
 
-from gateway import Gateway
+from gateway import SETTINGS, Gateway
+from internet import ADDRESS, AUTHORITY_FILE, Internet
 
 
 @pytest.fixture(scope="session", autouse=True)
 def gateway():
-    gateway = Gateway()
+    egress = f'[egress]\nopen = ["{ADDRESS}"]\nca_certificates = ["{AUTHORITY_FILE}"]'
+    gateway = Gateway(settings=SETTINGS + egress)
     gateway.start()
     try:
         gateway.need_template("base")
@@ -26,6 +28,13 @@ def leave_no_sandbox(gateway):
 @pytest.fixture
 def interpreter_template(gateway):
     gateway.need_template("code-interpreter")
+
+
+@pytest.fixture
+def internet():
+    with Internet() as server:
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture

@@ -2,15 +2,18 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::fs;
+use std::os::unix::fs::{MetadataExt, lchown};
 use std::rc::Rc;
 
 use rustix::process::{Pid, Signal};
 use simmer_protocol::services::{JobCall, JobEvent, JobLabel, NewJob, Selector};
-use simmer_protocol::{Exec, Failure, Frame, Program, Request};
+use simmer_protocol::{Exec, Failure, Frame, Program, Request, WORKSPACE};
 use tokio::sync::mpsc;
 
 use super::child::{Child, Port, resize};
 use super::{Processes, relay};
+use crate::account::Account;
 use crate::failure::{Explain, Result};
 use crate::server::{Reader, Writer};
 use crate::services::{self, Note, give, missing};
@@ -76,6 +79,16 @@ impl Job {
         let closed = || Failure::invalid("the process's standard input is not open");
         self.stdin.borrow().clone().ok_or_else(closed)
     }
+}
+
+/// Agent frameworks make `/workspace` as the job's user, but templates come with it, as root's
+/// mount point. While nothing is mounted or written there, it goes to the first other user.
+fn offer_workspace(user: &str) -> Option<()> {
+    let folder = fs::symlink_metadata(WORKSPACE).ok().filter(|it| it.is_dir() && it.uid() == 0)?;
+    let is_free = folder.dev() == fs::metadata("/").ok()?.dev()
+        && fs::read_dir(WORKSPACE).ok()?.next().is_none();
+    let owner = Account::find(user).ok().filter(|owner| is_free && owner.uid != 0)?;
+    lchown(WORKSPACE, Some(owner.uid), Some(owner.gid)).ok()
 }
 
 impl Processes {
@@ -147,6 +160,7 @@ impl Processes {
     async fn start_job(self: &Rc<Self>, new: NewJob) -> Result<Rc<Job>> {
         let NewJob { label, context, stdin, terminal, timeout_ms } = new;
         context.trust.iter().for_each(|pem| crate::trust::install(pem));
+        offer_workspace(&context.user);
         let program = Program::Argv(label.argv.clone());
         let (id, rehearsal, unix_ms) = (0, false, 0);
         let exec = Exec { id, program, context, stdin, terminal, timeout_ms, rehearsal, unix_ms };
