@@ -33,7 +33,7 @@ use crate::{Gate, Refusal, dns};
 const CLIENT_FIRST: Duration = Duration::from_millis(2);
 const OPEN_WITHIN: Duration = Duration::from_secs(30);
 /// How long a connection that cannot be made by its address is given to name an allowed server.
-const NAME_WITHIN: Duration = Duration::from_secs(3);
+const NAME_WITHIN: Duration = Duration::from_secs(5);
 /// Where no rule needs a name, an unfinished opening is taken for another protocol after this.
 const GUESS_AFTER: Duration = Duration::from_millis(250);
 const MAX_ATTEMPTS: usize = 3;
@@ -178,13 +178,13 @@ impl Connection {
     async fn carry(self: &Arc<Self>, mut guest: TcpStream) -> Result<(), Refusal> {
         let rules = self.gate.rules();
         let has_domains = rules.policy.has_domains();
-        let needs_name = has_domains || dns::is_stand_in(self.dialled.ip());
+        let needs_name =
+            has_domains || !rules.secrets.is_empty() || dns::is_stand_in(self.dialled.ip());
         let mut sniffer = Sniffer::default();
         let opening = match self.server_speaks_first(&guest, needs_name).await? {
             true => Opening::Other,
             false => {
-                let is_patient = needs_name || !rules.secrets.is_empty();
-                let patience = if is_patient { OPEN_WITHIN } else { GUESS_AFTER };
+                let patience = if needs_name { OPEN_WITHIN } else { GUESS_AFTER };
                 timeout(patience, sniff(&mut guest, &mut sniffer))
                     .await
                     .unwrap_or(Opening::Malformed)
