@@ -53,8 +53,8 @@ async fn connections_are_bounded_and_nonsense_ends_only_its_own() {
     ends(A, 80, r"GET / HTTP/1.1\r\nHost: a.test\r\nX: %900000s");
     ends(A, 80, r"GET / HTTP/1.1\r\n\r\n");
     let mut probes: Vec<_> = probes.iter().map(|probe| (probe.as_str(), "")).collect();
-    let after_a_good_one = r"{ request a.test; printf '\1\2\r\n\r\n' >&3; cat <&3 >/dev/null; true; } \
-        3<>/dev/tcp/a.test/80";
+    let after_a_good_one = r"{ request a.test; printf '\1\2\r\n\r\n' >&3; cat <&3 >/dev/null; \
+        true; } 3<>/dev/tcp/a.test/80";
     probes.extend([
         (after_a_good_one, A),
         // Inside TLS that the gateway ends.

@@ -82,7 +82,8 @@ async fn echoes(socket: &mut WebSocket) -> bool {
 }
 
 async fn start_app(sandbox: &Sandbox) {
-    let exec = json!({"command": "python3 - >/dev/null 2>&1", "stdin": include_str!("../programs/web_app.py")});
+    let app = include_str!("../programs/web_app.py");
+    let exec = json!({"command": "python3 - >/dev/null 2>&1", "stdin": app});
     sandbox.exec(exec).await.success();
 }
 

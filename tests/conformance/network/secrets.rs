@@ -163,8 +163,8 @@ async fn waiting_interpreters_use_a_secret_and_trust_the_operators_authority() {
         for url in 'https://a.test', 'https://b.test':\n    \
             print(web.urlopen(web.Request(url, headers=headers)).read().decode(), end='')";
     let node = "const headers = { authorization: `Bearer ${process.env.KEY}` };
-        const get = (url, then) =>
-          require('https').get(url, { headers }, (reply) => reply.on('end', then).pipe(process.stdout));
+        const get = (url, then) => require('https').get(url, { headers }, (reply) =>
+          reply.on('end', then).pipe(process.stdout));
         get('https://a.test', () => get('https://b.test', () => {}));";
     for (language, code) in [("python", python), ("javascript", node)] {
         gateway.pool_settles_at(1).await;

@@ -84,7 +84,8 @@ async fn claims(bench: &Bench, found: &mut Findings, gateway: &Gateway) -> anyho
          each kind, one at a time and in turn."
     ));
     let client = &gateway.client;
-    let secret = json!({"name": "key", "value": "value", "hosts": ["api.example.test"], "auth": {"type": "bearer"}});
+    let auth = json!({"type": "bearer"});
+    let secret = json!({"name": "key", "value": "value", "hosts": [SMALL.name], "auth": auth});
     client::call(client.post(&["secrets"]).json(&secret)).await?;
     let kinds = [json!({}), json!({"network": rules(), "secrets": {"KEY": "key"}})];
 
@@ -150,7 +151,7 @@ async fn downloads(
     let rounds = bench.args.size(9, 2);
     found.note(format!(
         "One Python client, in a sandbox or beside the gateway, and a server across a veth pair. \
-         The gateway passes TLS through, so those rows send a real ClientHello and encrypt nothing. \
+         The gateway passes TLS through, so its rows send a ClientHello and encrypt nothing. \
          Downloads are of {} MiB, in {rounds} alternating rounds.",
         LARGE.body_bytes >> 20
     ));
