@@ -6,8 +6,6 @@ use simmer_protocol::{Context, Env, Failure};
 use crate::failure::Result;
 use crate::files::read_config;
 
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Account {
     pub name: String,
@@ -66,7 +64,7 @@ impl Account {
     /// The whole environment of a program that this account runs.
     pub fn environment(&self, context: &Context) -> Env {
         let defaults = [
-            ("PATH", PATH),
+            ("PATH", simmer_protocol::DEFAULT_PATH),
             ("HOME", &self.home),
             ("USER", &self.name),
             ("LOGNAME", &self.name),

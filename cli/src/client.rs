@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use reqwest::{Method, Response};
+use reqwest::{Body, Method, Response};
 use serde_json::Value;
 
 use crate::config::Location;
@@ -47,6 +47,10 @@ impl Args {
     }
 
     pub async fn call(&self, method: Method, path: &str, body: Option<Value>) -> Result<Response> {
+        self.send(method, path, body.map(|body| body.to_string().into())).await
+    }
+
+    pub async fn send(&self, method: Method, path: &str, body: Option<Body>) -> Result<Response> {
         let (url, key) = self.gateway()?;
         let mut client =
             reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
@@ -59,7 +63,7 @@ impl Args {
         // The MCP route insists on both.
         request = request.header("accept", "application/json, text/event-stream");
         if let Some(body) = body {
-            request = request.json(&body);
+            request = request.header("content-type", "application/json").body(body);
         }
         let response = request
             .send()
@@ -72,4 +76,28 @@ impl Args {
         }
         Ok(response)
     }
+}
+
+/// For one part of a path or a query.
+pub fn escaped(text: &str) -> String {
+    percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
+}
+
+/// Hands each server-sent event to `take`, until that returns something.
+pub async fn events<T>(
+    mut response: Response,
+    mut take: impl FnMut(Value) -> Result<Option<T>>,
+) -> Result<T> {
+    let mut pending = Vec::new();
+    while let Some(chunk) = response.chunk().await? {
+        pending.extend(chunk);
+        while let Some(end) = pending.iter().position(|byte| *byte == b'\n') {
+            let line: Vec<_> = pending.drain(..=end).collect();
+            let Some(event) = line.strip_prefix(b"data:") else { continue };
+            if let Some(result) = take(serde_json::from_slice(event)?)? {
+                return Ok(result);
+            }
+        }
+    }
+    bail!("the gateway closed the connection before the end")
 }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 use serde::Deserialize;
 use simmer_gateway::Tls;
-use simmer_pool::MemorySettings;
+use simmer_pool::{ImageSettings, MemorySettings};
 use simmer_runtime::firecracker;
 
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize, ValueEnum)]
@@ -54,6 +54,8 @@ pub struct Config {
     pub data_dir: PathBuf,
     pub backend: BackendChoice,
     pub default_template: Option<String>,
+    pub template_aliases: BTreeMap<String, String>,
+    pub images: ImageSettings,
     pub cgroup_parent: Option<PathBuf>,
     pub idle_pause: Period,
     pub idle_to_disk: Period,
@@ -74,6 +76,8 @@ impl Default for Config {
             data_dir: "/var/lib/simmer".into(),
             backend: BackendChoice::Auto,
             default_template: None,
+            template_aliases: BTreeMap::new(),
+            images: ImageSettings::default(),
             cgroup_parent: None,
             idle_pause: seconds(30),
             idle_to_disk: seconds(600),

@@ -26,7 +26,7 @@ enum Command {
     Serve(serve::Args),
     /// Run a script or a command in a fresh sandbox
     Run(run::Args),
-    /// Import and list templates
+    /// Build, import and list templates
     #[command(subcommand)]
     Template(template::Command),
     /// Print the variables that point an SDK at the gateway, for `eval`

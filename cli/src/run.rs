@@ -74,23 +74,10 @@ fn has_input() -> bool {
 }
 
 pub async fn run(args: Args) -> Result<ExitCode> {
-    let mut response =
-        args.gateway.call(Method::POST, "/run/stream", Some(request(&args)?)).await?;
-    let mut pending = Vec::new();
-    while let Some(chunk) = response.chunk().await? {
-        pending.extend(chunk);
-        while let Some(end) = pending.iter().position(|byte| *byte == b'\n') {
-            let line: Vec<_> = pending.drain(..=end).collect();
-            let Some(event) = line.strip_prefix(b"data:") else { continue };
-            if let Some(code) = show(&serde_json::from_slice(event)?, args.timeout)? {
-                return Ok(code);
-            }
-        }
-    }
-    bail!("the gateway closed the connection before the program ended")
+    let response = args.gateway.call(Method::POST, "/run/stream", Some(request(&args)?)).await?;
+    client::events(response, |event| show(&event, args.timeout)).await
 }
 
-/// Returns the exit code if this is the last event.
 fn show(event: &Value, timeout: Duration) -> Result<Option<ExitCode>> {
     let streams: [(_, &mut dyn Write); 2] =
         [("stdout", &mut std::io::stdout()), ("stderr", &mut std::io::stderr())];

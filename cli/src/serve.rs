@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use simmer_egress::Egress;
 use simmer_gateway::{Access, App, Telemetry, generate_key};
-use simmer_pool::{Engine, Settings};
+use simmer_pool::{Engine, Settings, stands_for};
 use simmer_runtime::disk;
 use simmer_store::{AuditLog, DataDir};
 use tokio::net::{TcpListener, TcpSocket};
@@ -87,14 +87,18 @@ async fn serve(
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let templates = catalog.list()?;
-    let exists = |name: &String| templates.iter().any(|template| template.image.name == *name);
+    let exists =
+        |name: &String| templates.iter().any(|template| stands_for(&template.image.name, name));
     if let Some((name, _)) = pools.iter().find(|(name, _)| !exists(name)) {
-        anyhow::bail!("--pool names {name:?}, which is no template: import it first");
+        anyhow::bail!("--pool names {name:?}, which is no template: import or build it first");
     }
     for template in
         config.templates.keys().chain(&config.default_template).filter(|name| !exists(name))
     {
-        tracing::warn!(template, "the settings name a template that has not been imported");
+        tracing::warn!(
+            template,
+            "the settings name a template that has not been imported or built"
+        );
     }
     let tls = config.tls.as_ref().map(|tls| tls.acceptor()).transpose()?;
     let listener =
@@ -106,6 +110,8 @@ async fn serve(
     let settings = Settings {
         data_dir: dir.into(),
         default_template: config.default_template.clone(),
+        template_aliases: config.template_aliases.clone(),
+        images: config.images.clone(),
         idle_pause: config.idle_pause.0,
         idle_to_disk: config.idle_to_disk.0,
         memory: config.memory.clone(),

@@ -27,6 +27,13 @@ pub enum Error {
     Overloaded(&'static str),
     #[error("the team is at its quota of {0} sandboxes")]
     Quota(u32),
+    /// With its code.
+    #[error("{1}")]
+    TooMany(&'static str, &'static str),
+    #[error("{0} needs an admin key")]
+    NeedsAdmin(&'static str),
+    #[error("{0}")]
+    Building(String),
     #[error("{0}")]
     DiskFull(String),
     #[error("{0}")]

@@ -11,9 +11,11 @@ mod session;
 mod snapshots;
 mod startup;
 mod team;
+mod templates;
 mod warm;
 mod workspaces;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,13 +39,19 @@ pub use crate::services::{CellRun, Feed};
 pub use crate::session::{Activation, Download, Execution, Overrides, Session, Source};
 pub use crate::snapshots::Snapshot;
 pub use crate::startup::purge;
-pub use crate::team::Owner;
+pub use crate::team::{DEFAULT_TEAM, Owner};
+pub use crate::templates::{
+    Build, BuildRecord, BuildRequest, BuildStatus, ImageSettings, LogLine, LogStream, Recipe,
+    TemplateView, shown_name, stands_for,
+};
 pub use crate::warm::{Pool, PoolStatus};
 pub use crate::workspaces::{Branch, Version, WorkspaceView};
 
 pub struct Settings {
     pub data_dir: PathBuf,
     pub default_template: Option<String>,
+    pub template_aliases: BTreeMap<String, String>,
+    pub images: ImageSettings,
     /// `None` is never.
     pub idle_pause: Option<Duration>,
     pub idle_to_disk: Option<Duration>,
@@ -64,6 +72,7 @@ pub struct Engine {
     /// Held to read a snapshot's files, and exclusively to change or remove a snapshot.
     snapshot_files: tokio::sync::RwLock<()>,
     names: team::NameLocks,
+    templates: templates::Templates,
     reaper: Arc<warm::Reaper>,
     was_ready: std::sync::atomic::AtomicBool,
     tasks: TaskTracker,

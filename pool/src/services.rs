@@ -50,8 +50,9 @@ impl Session {
 
 impl Engine {
     /// What to ask a pool for, so that under traffic it goes on starting the kernels that it has.
-    pub fn kernel_language(&self, template: Option<&str>) -> Option<Language> {
-        let template = self.pool(template).ok()?.status().template;
+    pub fn kernel_language(&self, team_id: &str, template: Option<&str>) -> Option<Language> {
+        let name = template.map(String::from).or_else(|| self.default_template())?;
+        let template = self.ready_pool(team_id, &name)?.template();
         template.image.prestart.languages.iter().copied().find(|it| *it == Language::Ipython)
     }
 }

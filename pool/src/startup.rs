@@ -14,6 +14,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::admission::{Admission, cores};
 use crate::lasting::{Paused, Phase, Place, Reason, keep_house};
+use crate::templates::{keep_tidy, stands_for};
 use crate::warm::Reaper;
 use crate::{Engine, Record, Sandbox, Settings, Snapshot, workspaces};
 
@@ -36,8 +37,9 @@ impl Engine {
             teams: Default::default(),
             snapshot_files: Default::default(),
             names: Default::default(),
+            templates: Default::default(),
             was_ready: Default::default(),
-            closing: Default::default(),
+            closing: catalog.closing.clone(),
             settings,
             backend,
             catalog,
@@ -48,18 +50,23 @@ impl Engine {
         });
         engine.recover().await?;
         let templates = engine.catalog.list()?;
-        let (default, only) = (engine.default_template(), templates.len() == 1);
+        let imported = templates.iter().filter(|template| template.built.is_none()).count();
+        let default = engine.default_template();
         for template in templates {
-            let is_default = default.as_ref().map_or(only, |name| *name == template.image.name);
+            let is_default = match &default {
+                Some(name) => stands_for(&template.image.name, name),
+                None => imported == 1 && template.built.is_none(),
+            };
             engine.serve_template(template, is_default)?;
         }
+        engine.tasks.spawn(keep_tidy(engine.clone()));
         engine.tasks.spawn(keep_house(engine.clone()));
         Ok(engine)
     }
 
     async fn recover(self: &Arc<Self>) -> Result<()> {
-        let sandboxes: Vec<Record> = self.store.all().await?;
-        let snapshots: Vec<Snapshot> = self.store.all().await?;
+        let mut sandboxes: Vec<Record> = self.store.all().await?;
+        let mut snapshots: Vec<Snapshot> = self.store.all().await?;
         let workspaces: Vec<workspaces::Record> = self.store.all().await?;
         self.check_backend(sandboxes.len() + snapshots.len() + workspaces.len()).await?;
 
@@ -81,10 +88,11 @@ impl Engine {
                 record.files().iter().map(String::as_str).collect(),
             )?;
         }
-        let pins =
-            sandboxes.iter().map(|record| &record.pin).chain(snapshots.iter().map(|s| &s.pin));
-        self.catalog
-            .collect(&pins.map(|pin| (pin.template.clone(), pin.version.clone())).collect())?;
+        let of_snapshots = snapshots.iter_mut().map(|snapshot| &mut snapshot.pin);
+        for pin in sandboxes.iter_mut().map(|record| &mut record.pin).chain(of_snapshots) {
+            pin.in_use = self.catalog.in_use(&pin.template, &pin.version);
+        }
+        self.recover_templates().await?;
 
         snapshots.into_iter().for_each(|snapshot| self.index_snapshot(snapshot));
         workspaces.into_iter().for_each(|record| drop(self.index_workspace(record)));
@@ -136,7 +144,7 @@ impl Engine {
         };
         let workspace = record.workspace.as_ref().map(|name| self.workspace(&record.team_id, name));
         let slot = self.team(&record.team_id).take_slot(None)?;
-        let sandbox = self.enrol(record, phase, slot).await;
+        let sandbox = self.enrol(record, phase, slot, false).await;
         workspace.transpose()?.inspect(|workspace| workspace.attach(&sandbox));
         Ok(())
     }
@@ -165,7 +173,7 @@ impl Engine {
 }
 
 /// Removes what a crash left in `folder` between writing files and writing their record.
-fn sweep(folder: &Path, listed: HashSet<&str>) -> Result<()> {
+pub(crate) fn sweep(folder: &Path, listed: HashSet<&str>) -> Result<()> {
     std::fs::create_dir_all(folder).with_context(|| format!("cannot create {folder:?}"))?;
     let entries = folder.read_dir()?.flatten();
     let mut strays =

@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 use crate::workspaces::Workspace;
 use crate::{Engine, Error, Result, Sandbox, Snapshot};
 
+pub const DEFAULT_TEAM: &str = "default";
+
 /// The team that a call is made for.
 #[derive(Debug, Clone)]
 pub struct Owner {

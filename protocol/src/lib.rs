@@ -24,6 +24,9 @@ pub const VSOCK_PORT: u32 = 52;
 pub const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 21);
 pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 22);
 
+/// For a template that sets none.
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
 /// Where a workspace is mounted in a sandbox.
 pub const WORKSPACE: &str = "/workspace";
 

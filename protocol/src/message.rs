@@ -115,7 +115,7 @@ pub struct Exec {
     pub stdin: bool,
     pub terminal: Option<WindowSize>,
     pub timeout_ms: Option<u64>,
-    /// Run only to touch pages, so it leaves pre-started processes alone.
+    /// Not the user's own, so it leaves pre-started processes alone.
     pub rehearsal: bool,
     /// The host's clock, by which a microVM corrects its drift.
     pub unix_ms: u64,
@@ -134,6 +134,28 @@ pub enum Program {
     Pack,
     /// Reads a tar archive from standard input into the working directory.
     Unpack,
+    Build(BuildTask),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BuildTask {
+    /// Writes a line to standard error once it has looked at the working directory. At the end of
+    /// standard input it kills every other program, and writes what has changed as an OCI layer.
+    Changes,
+    /// Unpacks the tar archive on standard input.
+    Copy(CopyTask),
+    /// Unless there is one.
+    AddUser { name: String, sudo: bool },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct CopyTask {
+    /// A folder, which is created if need be, or else the new name of the one file.
+    pub destination: String,
+    pub is_one_file: bool,
+    pub owner: String,
+    pub mode: Option<u32>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -14,6 +14,7 @@ mod host;
 mod ids;
 pub mod namespace;
 mod network;
+pub mod overlay;
 mod process;
 pub mod saved;
 
@@ -28,6 +29,7 @@ use simmer_protocol::Prestart;
 pub use simmer_protocol::launch::Layer;
 
 pub use crate::agent::Agent;
+use crate::agent::service::{FIRST_START, RESTART};
 pub use crate::cgroup::check_cgroups;
 pub use crate::host::{Host, Scratch};
 pub use crate::network::Landing;
@@ -50,6 +52,7 @@ pub struct Image {
     pub layers: Vec<Layer>,
     pub resources: Resources,
     pub prestart: Prestart,
+    pub service: agent::service::Service,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -60,6 +63,8 @@ pub enum Start {
     Cold,
     /// From what the sandbox's folder holds.
     Again,
+    /// A sandbox for a build's steps, from an image that has not been prepared.
+    Build,
 }
 
 pub struct Started {
@@ -68,6 +73,22 @@ pub struct Started {
     pub memory_preserved: bool,
     /// Why saved memory could not be used.
     pub warning: Option<String>,
+}
+
+impl Started {
+    /// For a machine that has started from files alone.
+    async fn with_service(machine: Arc<dyn Machine>, image: &Image, how: Start) -> Result<Self> {
+        let within = if how == Start::Again { RESTART } else { FIRST_START };
+        let started =
+            machine.agent().start_service(&image.service, &image.prestart.context, within).await;
+        let warning = match started {
+            // Its owner must still get to the files, if only to mend them.
+            Err(failure) if how == Start::Again => Some(failure.to_string()),
+            Err(failure) => return Err(machine.process().abandon(failure.into()).await),
+            Ok(()) => None,
+        };
+        Ok(Self { machine, memory_preserved: false, warning })
+    }
 }
 
 /// Its futures must run to the end: a cancelled one can leave a sandbox half made.

@@ -73,7 +73,7 @@ impl Backend for Namespace {
             return Err(container.process.abandon(error).await);
         }
         phases.finish("agent");
-        Ok(Started { machine: Arc::new(container), memory_preserved: false, warning: None })
+        Started::with_service(Arc::new(container), image, how).await
     }
 
     async fn adopt(&self, id: &str) -> Result<Option<Arc<dyn Machine>>> {

@@ -42,7 +42,8 @@ pub fn import(source: &Path, root: &Path, workdir: &str) -> Result<()> {
     attempt().map_err(|error| Invalid(format!("cannot import {source:?}: {error:#}")).into())
 }
 
-fn complete(workdir: &str) -> Result<()> {
+/// Only for a thread that is confined to the root.
+pub fn complete(workdir: &str) -> Result<()> {
     let holds_programs =
         |folder: &Path| ["bin", "usr"].iter().all(|name| folder.join(name).exists());
     if let [Ok(only)] = &fs::read_dir("/")?.collect::<Vec<_>>()[..] {

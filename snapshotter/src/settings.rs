@@ -5,6 +5,7 @@ use simmer_protocol::{Context, Env, Language, Prestart};
 use simmer_runtime::Resources;
 
 use crate::Invalid;
+use crate::spec::{MAX_COMMAND, check_text};
 
 pub const MAX_POOL: u32 = 10_000;
 const MAX_ENV_ENTRY: usize = 127 << 10;
@@ -25,6 +26,9 @@ pub struct Settings {
     pub env: Env,
     pub interpreters: Option<Vec<Language>>,
     pub preload: Option<Vec<String>>,
+    pub start_cmd: Option<String>,
+    pub ready_cmd: Option<String>,
+    pub claim_cmd: Option<String>,
 }
 
 impl Settings {
@@ -42,6 +46,10 @@ impl Settings {
             env: under.env.into_iter().chain(self.env).collect(),
             interpreters: self.interpreters.or(under.interpreters),
             preload: self.preload.or(under.preload),
+            // One template's test of readiness says nothing of another's process.
+            ready_cmd: self.ready_cmd.or(under.ready_cmd.filter(|_| self.start_cmd.is_none())),
+            start_cmd: self.start_cmd.or(under.start_cmd),
+            claim_cmd: self.claim_cmd.or(under.claim_cmd),
         }
     }
 
@@ -72,6 +80,13 @@ impl Settings {
         };
         if let Some(name) = self.preload.iter().flatten().find(|name| !is_module(name)) {
             return Err(Invalid(format!("preload: {name:?} is not a module's name")));
+        }
+        for (field, command) in [
+            ("start_cmd", &self.start_cmd),
+            ("ready_cmd", &self.ready_cmd),
+            ("claim_cmd", &self.claim_cmd),
+        ] {
+            command.iter().try_for_each(|command| check_text(field, command, MAX_COMMAND))?;
         }
         self.workdir.iter().try_for_each(|path| check_path("workdir", path))?;
         check_env("env", &self.env)

@@ -3,11 +3,12 @@
 use serde::{Deserialize, Serialize};
 use simmer_protocol::Env;
 
+use crate::variables::plain_but_for;
 use crate::{Invalid, check_env, expand};
 
 pub const MAX_STEPS: usize = 256;
 /// The kernel's limit on one argument, less some room.
-const MAX_COMMAND: usize = 127 << 10;
+pub(crate) const MAX_COMMAND: usize = 127 << 10;
 const MAX_PATH: usize = 4095;
 const MAX_NAME: usize = 255;
 const MAX_SOURCES: usize = 1024;
@@ -56,6 +57,24 @@ pub enum Step {
 }
 
 impl BuildSpec {
+    /// For a spec whose writer meant its text as it stands. A variable may still extend itself.
+    pub fn taken_literally(mut self) -> Self {
+        let plain = |text: &mut String| *text = plain_but_for("", text);
+        for step in &mut self.steps {
+            match step {
+                Step::Run(_) => {}
+                Step::Env { key, value } | Step::Arg { key, value } => {
+                    *value = plain_but_for(key, value)
+                }
+                Step::Workdir(text) | Step::User { name: text, .. } => plain(text),
+                Step::Copy { sources, destination, owner, .. } => {
+                    sources.iter_mut().chain(owner).chain([destination]).for_each(plain);
+                }
+            }
+        }
+        self
+    }
+
     pub fn check(&self) -> Result<(), Invalid> {
         check_text("from", &self.from, MAX_PATH)?;
         if self.steps.len() > MAX_STEPS {
@@ -115,7 +134,7 @@ fn check_expandable(field: &str, text: &str, limit: usize) -> Result<(), Invalid
     expand(text, &Env::new()).map(drop)
 }
 
-fn check_text(field: &str, text: &str, limit: usize) -> Result<(), Invalid> {
+pub(crate) fn check_text(field: &str, text: &str, limit: usize) -> Result<(), Invalid> {
     let fault = if text.trim().is_empty() {
         "is empty".into()
     } else if text.len() > limit {

@@ -82,6 +82,25 @@ pub fn expand(text: &str, env: &Env) -> Result<String, Invalid> {
     if outer.is_empty() { Ok(output) } else { Err(fault("a brace is not closed")) }
 }
 
+/// Text for [`expand`] in which only `$NAME` and `${NAME}` are references.
+pub fn plain_but_for(name: &str, text: &str) -> String {
+    let mut pieces = text.split('$');
+    let mut marked = Expandable::plain(pieces.next().unwrap_or_default());
+    for piece in pieces {
+        let referred = match piece.strip_prefix('{').map(split_name) {
+            Some((inner, rest)) if rest.starts_with('}') => inner,
+            _ => split_name(piece).0,
+        };
+        if referred == name && !name.is_empty() {
+            marked.push_dollar("$")
+        } else {
+            marked.push_plain('$')
+        }
+        marked.0.push_str(piece);
+    }
+    marked.0
+}
+
 /// Builds text for [`expand`].
 #[derive(Default)]
 pub struct Expandable(pub String);

@@ -10,7 +10,9 @@ use rustix::io::FdFlags;
 use rustix::process::{DumpableBehavior, Gid, Uid};
 use rustix::{stdio, thread};
 use serde::{Deserialize, Serialize};
-use simmer_protocol::{Context, Env, Exec, Failure, FailureKind, Language, MAX_ARGUMENT, Program};
+use simmer_protocol::{
+    BuildTask, Context, Env, Exec, Failure, FailureKind, Language, MAX_ARGUMENT, Program,
+};
 use simmer_sys::process::{execve, reset_signals};
 
 use super::archive::{complain, pack, unpack};
@@ -32,6 +34,7 @@ enum Action {
     Run(Vec<String>),
     Pack,
     Unpack,
+    Build(BuildTask),
 }
 
 fn command(language: Language, code: &str) -> Vec<String> {
@@ -70,6 +73,7 @@ impl Launch {
             Program::Argv(argv) => Action::Run(argv.clone()),
             Program::Pack => Action::Pack,
             Program::Unpack => Action::Unpack,
+            Program::Build(task) => Action::Build(task.clone()),
         };
         let mut launch = Self::new(action, &exec.context, false)?;
         if exec.terminal.is_some() {
@@ -125,8 +129,12 @@ pub fn wait_and_run(mut descriptors: Vec<OwnedFd>, terminal: &bool) -> i32 {
         }
         (Ok(()), action) => {
             drop(channel);
-            let archived = if matches!(action, Action::Pack) { pack() } else { unpack() };
-            return archived.map_or_else(|error| complain(&error), |()| 0);
+            let done = match action {
+                Action::Build(task) => super::build::run(task),
+                Action::Pack => pack(),
+                _ => unpack(),
+            };
+            return done.map_or_else(|error| complain(&error), |()| 0);
         }
     };
     // Whatever is missing, it is the request that named it.

@@ -4,6 +4,7 @@
 //! an interpreter's whole start, can happen before the request arrives.
 
 mod archive;
+mod build;
 mod cgroups;
 mod child;
 mod jobs;

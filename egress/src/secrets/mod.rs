@@ -22,6 +22,8 @@ use crate::Domain;
 const MAX_VALUE: usize = 8192;
 const MAX_HOSTS: usize = 64;
 const MAX_SECRETS: usize = 1000;
+/// Starts the names of what the gateway keeps for a team, which no route shows.
+const HIDDEN: char = '.';
 const AUTHORITY: &str = "egress_authority";
 
 #[derive(Debug, thiserror::Error)]
@@ -52,6 +54,22 @@ pub struct Record {
 }
 
 impl Record {
+    fn new(team_id: &str, name: String) -> Self {
+        let (id, now) = (uuid::Uuid::new_v4().to_string(), unix_ms());
+        let (provider, hosts, auth, sealed) = Default::default();
+        Self {
+            id,
+            team_id: team_id.into(),
+            name,
+            provider,
+            hosts,
+            auth,
+            created_ms: now,
+            updated_ms: now,
+            sealed,
+        }
+    }
+
     pub(crate) fn auth_for(&self, host: &str) -> Option<&Auth> {
         self.auth.for_host(host).filter(|_| self.hosts.iter().any(|domain| domain.matches(host)))
     }
@@ -172,6 +190,7 @@ impl Vault {
 
     pub fn get(&self, team_id: &str, name: &str) -> Result<Arc<Secret>> {
         let found = self.index.read().by_team.get(team_id).and_then(|team| team.get(name).cloned());
+        let found = found.filter(|_| !name.starts_with(HIDDEN));
         found.ok_or_else(|| Error::NotFound(name[..name.floor_char_boundary(256)].into()))
     }
 
@@ -183,6 +202,7 @@ impl Vault {
             .get(team_id)
             .into_iter()
             .flat_map(BTreeMap::values)
+            .filter(|secret| !secret.record.name.starts_with(HIDDEN))
             .cloned()
             .collect()
     }
@@ -190,7 +210,7 @@ impl Vault {
     pub async fn create(&self, team_id: &str, new: NewSecret) -> Result<Arc<Secret>> {
         let NewSecret { name, value, provider: preset, hosts, auth } = new;
         let is_name = (1..=128).contains(&name.len())
-            && !name.starts_with('.')
+            && !name.starts_with(HIDDEN)
             && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
         require(
             is_name,
@@ -213,18 +233,35 @@ impl Vault {
             return Err(Error::Exists(name));
         }
         require(self.list(team_id).len() < MAX_SECRETS, "a team may have 1000 secrets")?;
-        let record = Record {
-            id: uuid::Uuid::new_v4().to_string(),
-            team_id: team_id.into(),
-            provider: preset,
-            created_ms: unix_ms(),
-            updated_ms: unix_ms(),
-            sealed: String::new(),
-            name,
-            hosts,
-            auth,
-        };
-        self.save(&keyring, record, value).await
+        self.save(
+            &keyring,
+            Record { provider: preset, hosts, auth, ..Record::new(team_id, name) },
+            value,
+        )
+        .await
+    }
+
+    fn hidden(&self, team_id: &str, label: &str) -> Option<Arc<Secret>> {
+        self.index.read().by_team.get(team_id)?.get(&format!("{HIDDEN}{label}")).cloned()
+    }
+
+    /// Stores a value that is for the gateway's own use.
+    pub async fn keep(&self, team_id: &str, label: &str, value: String) -> Result<()> {
+        let (keyring, old) = (self.keyring.lock().await, self.hidden(team_id, label));
+        let record = old.map_or_else(
+            || Record::new(team_id, format!("{HIDDEN}{label}")),
+            |old| old.record.clone(),
+        );
+        self.save(&keyring, record, value).await.map(drop)
+    }
+
+    pub fn kept(&self, team_id: &str, label: &str) -> Option<String> {
+        self.hidden(team_id, label).map(|secret| secret.value.clone())
+    }
+
+    pub async fn discard(&self, team_id: &str, label: &str) -> Result<()> {
+        let Some(secret) = self.hidden(team_id, label) else { return Ok(()) };
+        self.remove(&secret.record).await
     }
 
     pub async fn set_value(&self, team_id: &str, name: &str, value: &str) -> Result<Arc<Secret>> {
@@ -234,12 +271,16 @@ impl Vault {
     }
 
     pub async fn delete(&self, team_id: &str, name: &str) -> Result<()> {
+        self.remove(&self.get(team_id, name)?.record).await
+    }
+
+    async fn remove(&self, Record { id, team_id, name, .. }: &Record) -> Result<()> {
         let _changing = self.keyring.lock().await;
-        let id = self.get(team_id, name)?.record.id.clone();
-        self.store.delete::<Record>(&id).await?;
+        self.store.delete::<Record>(id).await?;
         let mut index = self.index.write();
-        index.by_id.remove(&id);
-        index.by_team.get_mut(team_id).map(|team| team.remove(name));
+        if index.by_id.remove(id).is_some() {
+            index.by_team.get_mut(team_id).map(|team| team.remove(name));
+        }
         Ok(())
     }
 

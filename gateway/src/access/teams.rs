@@ -5,14 +5,13 @@ use std::time::Instant;
 use axum::http::StatusCode;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+pub use simmer_pool::DEFAULT_TEAM;
 use simmer_pool::{Error, Owner};
 use simmer_store::Document;
 use utoipa::ToSchema;
 
 use super::Access;
 use crate::error::ApiError;
-
-pub const DEFAULT_TEAM: &str = "default";
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Team {

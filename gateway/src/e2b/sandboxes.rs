@@ -87,7 +87,7 @@ async fn create(mut call: Call) -> Result<Created<Value>> {
     let mut network = request.network.unwrap_or_default();
     network.allow_internet_access = network.allow_internet_access.or(request.allow_internet_access);
     let (engine, name) = (&call.app.engine, template_name(&request.template));
-    let (origin, resources) = match engine.pool(Some(name)) {
+    let (origin, resources) = match engine.pool(&call.owner.team_id, Some(name)).await {
         Ok(pool) => (Origin::Template(Some(name.into())), pool.status().template.image.resources),
         Err(no_template) => {
             let snapshot = snapshots::find(&call, name).ok_or(no_template)?;
@@ -112,7 +112,7 @@ async fn create(mut call: Call) -> Result<Created<Value>> {
         policy: network.policy()?,
         ..Changes::default()
     })?;
-    let language = engine.kernel_language(Some(name));
+    let language = engine.kernel_language(&call.owner.team_id, Some(name));
     let new = NewSandbox { settings, idempotency, language, ..NewSandbox::new(origin) };
     let made = engine.create(&call.owner, new, call.arrived).await?;
     Ok(created(made.sandbox.id.clone(), opened(&call, &made.sandbox)))

@@ -52,7 +52,7 @@ async fn take(mut call: Call) -> Result<Created<Value>> {
     let name = name.as_deref().map(template_name);
     check_label("name", name)?;
     let engine = &call.app.engine;
-    if name.is_some() && engine.pool(name).is_ok() {
+    if name.is_some_and(|name| engine.template(&call.owner.team_id, name).is_ok()) {
         return Err(Error::Conflict("a template has this name".into()).into());
     }
     let saves_memory = engine.backend().saves_memory();

@@ -86,7 +86,7 @@ fn parse<T: DeserializeOwned>(arguments: Value) -> Result<T> {
 
 pub async fn open(call: &Call) -> Result<Session> {
     let template: Option<String> = call.query("template")?;
-    let language = call.app.engine.kernel_language(template.as_deref());
+    let language = call.app.engine.kernel_language(&call.owner.team_id, template.as_deref());
     open_session(call, template, language).await
 }
 

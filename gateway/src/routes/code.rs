@@ -68,7 +68,7 @@ struct CellReply {
 async fn open(call: &Call, template: Option<String>) -> Result<Session> {
     let applies = template.is_none() || Target::of(call) == Target::Tenant;
     require(applies, "unknown field `template` for this route")?;
-    let language = call.app.engine.kernel_language(template.as_deref());
+    let language = call.app.engine.kernel_language(&call.owner.team_id, template.as_deref());
     open_session(call, template, language).await
 }
 

@@ -12,6 +12,7 @@ pub mod secrets;
 mod service;
 mod settings;
 mod snapshots;
+pub mod templates;
 mod tenants;
 mod workspaces;
 
@@ -36,6 +37,7 @@ pub fn table() -> Table {
     network::routes(&mut table);
     secrets::routes(&mut table);
     previews::routes(&mut table);
+    templates::routes(&mut table);
     pools::routes(&mut table);
     admin::routes(&mut table);
     code::routes(&mut table);

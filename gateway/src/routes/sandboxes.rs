@@ -89,7 +89,7 @@ impl SandboxReply {
             name: record.name,
             status: status.name(),
             backend: app.engine.backend().name(),
-            template: record.pin.template,
+            template: simmer_pool::shown_name(&record.pin.template).into(),
             created_at: timestamp(record.created_us / 1000),
             vcpu_count: record.pin.resources.vcpu,
             memory_mib: record.pin.resources.memory_mib,

@@ -73,7 +73,7 @@ impl From<Snapshot> for SnapshotReply {
             name: snapshot.name,
             status: "ready",
             kind: KIND,
-            template_id: snapshot.pin.template,
+            template_id: simmer_pool::shown_name(&snapshot.pin.template).into(),
             size_bytes: snapshot.size_bytes,
             memory_preserved: snapshot.memory_preserved,
             created_at: timestamp(snapshot.created_ms),

@@ -140,7 +140,7 @@ impl Engine {
             None => None,
         };
         let (member, source) =
-            self.claim(template, Wants { language: new.language, network: true }).await?;
+            self.claim(owner, template, Wants { language: new.language, network: true }).await?;
         let record = new.record(member.id.clone(), owner, Pin::from(&*member.template));
         record.check()?;
         let machine = member.machine.clone();
@@ -159,7 +159,7 @@ impl Engine {
         let template = record.pin.template.clone();
         let ticket =
             member.keep().unwrap_or_else(|| self.admission.admit_anyway(&record.pin.resources));
-        let sandbox = self.enrol(record, Phase::active(machine, ticket), slot).await;
+        let sandbox = self.enrol(record, Phase::active(machine, ticket), slot, true).await;
         let activation = Some(Activation::new(source).finish(&template, arrived));
         workspace.inspect(|workspace| workspace.attach(&sandbox));
         Ok(Created { sandbox, activation })
@@ -253,7 +253,7 @@ impl Engine {
             let activation =
                 Activation { memory_preserved: Some(preserved), ..Activation::new(Source::Cold) };
             let activation = Some(activation.finish(&record.pin.template, arrived));
-            Created { sandbox: self.enrol(record, phase, slot).await, activation }
+            Created { sandbox: self.enrol(record, phase, slot, true).await, activation }
         });
         Ok(join_all(created).await)
     }

@@ -270,12 +270,31 @@ impl Sandbox {
 }
 
 impl Engine {
-    /// Takes in a sandbox whose record is stored.
-    pub(crate) async fn enrol(&self, record: Record, phase: Phase, slot: Slot) -> Arc<Sandbox> {
+    async fn run_claim_cmd(&self, sandbox: &Sandbox, machine: &dyn Machine) {
+        let record = sandbox.view().record;
+        let Some(script) = &record.pin.claim_cmd else { return };
+        if let Err(failure) =
+            machine.agent().run_claim_cmd(script, &record.context(&self.egress)).await
+        {
+            sandbox.state.lock().record.warning = Some(failure.to_string());
+        }
+    }
+
+    /// Takes in a sandbox whose record is stored. One that is not new has been adopted.
+    pub(crate) async fn enrol(
+        &self,
+        record: Record,
+        phase: Phase,
+        slot: Slot,
+        is_new: bool,
+    ) -> Arc<Sandbox> {
         let machine = phase.machine();
         let sandbox = Sandbox::new(&self.egress, record, phase, slot);
         if let Some(machine) = machine {
             sandbox.open_gate(&machine).await;
+            if is_new {
+                self.run_claim_cmd(&sandbox, &*machine).await;
+            }
         }
         self.index(&sandbox);
         sandbox

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use simmer_egress::secrets::Binding;
-use simmer_egress::{Policy, Rules};
+use simmer_egress::{Egress, Policy, Rules};
 use simmer_protocol::{Context, Env};
 use simmer_runtime::Resources;
 use simmer_runtime::agent::unix_ms;
-use simmer_snapshotter::Template;
+use simmer_snapshotter::{InUse, Template};
 use simmer_store::Document;
 
 use super::ports::{MAX_PORTS, PortChange, Ports};
@@ -49,12 +49,22 @@ pub struct Pin {
     pub version: String,
     pub resources: Resources,
     pub context: Context,
+    #[serde(default)]
+    pub claim_cmd: Option<String>,
+    #[serde(skip)]
+    pub(crate) in_use: InUse,
 }
 
 impl From<&Template> for Pin {
-    fn from(Template { version, image }: &Template) -> Self {
-        let (resources, context) = (image.resources, image.prestart.context.clone());
-        Self { template: image.name.clone(), version: version.clone(), resources, context }
+    fn from(Template { version, image, settings, in_use, .. }: &Template) -> Self {
+        Self {
+            template: image.name.clone(),
+            version: version.clone(),
+            resources: image.resources,
+            context: image.prestart.context.clone(),
+            claim_cmd: settings.claim_cmd.clone(),
+            in_use: in_use.clone(),
+        }
     }
 }
 
@@ -89,6 +99,14 @@ impl Paused {
 }
 
 impl Record {
+    /// What its programs get unless they say otherwise.
+    pub(crate) fn context(&self, egress: &Egress) -> Context {
+        let mut context = self.pin.context.clone();
+        context.env.extend(self.env_vars.clone());
+        egress.equip(&mut context, &self.network);
+        context
+    }
+
     /// The limits that depend on more than one change.
     pub(crate) fn check(&self) -> Result<()> {
         check_secrets(&self.network, &self.env_vars)?;

@@ -24,9 +24,7 @@ impl Sandbox {
             return Err(Error::Overloaded("the sandbox has 128 calls in progress").refused("queue"));
         }
         state.calls += 1;
-        let mut defaults = state.record.pin.context.clone();
-        defaults.env.extend(state.record.env_vars.clone());
-        egress.equip(&mut defaults, &state.record.network);
+        let defaults = state.record.context(egress);
         Ok(Some(Session {
             activation: Activation::new(Source::Active),
             resources: state.record.pin.resources,
@@ -192,10 +190,11 @@ impl Engine {
             }
         };
         if let Some(warning) = started.warning {
-            tracing::warn!(sandbox = sandbox.id, warning, "a sandbox has lost its memory");
+            tracing::warn!(sandbox = sandbox.id, warning, "a sandbox has not come back whole");
             sandbox.state.lock().record.warning = Some(warning);
         }
         sandbox.open_gate(&started.machine).await;
+        self.run_claim_cmd(sandbox, &*started.machine).await;
         Ok((started.machine, started.memory_preserved))
     }
 }

@@ -7,7 +7,6 @@ mod replay;
 mod sizer;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -16,7 +15,7 @@ use parking_lot::Mutex;
 use simmer_egress::{Gate, Rules};
 use simmer_protocol::Language;
 use simmer_runtime::{Phases, Start};
-use simmer_snapshotter::{HOST, Settings, Template};
+use simmer_snapshotter::{Settings, Template};
 use tokio::sync::{Notify, OnceCell};
 use tokio_util::sync::CancellationToken;
 
@@ -26,14 +25,16 @@ use crate::admission::{Ticket, cores};
 use crate::session::Hold;
 use crate::{Activation, Engine, Error, Owner, Result, Session, Source, new_id};
 
-const DEFAULT_MIN: u32 = 4;
-const DEFAULT_MAX: u32 = 32;
+const DEFAULT_MIN: usize = 4;
+const DEFAULT_MAX: usize = 32;
+const BUILT_MAX: usize = 8;
 
 pub struct Pool {
     epoch: Instant,
     state: Mutex<State>,
     /// Wakes the task that refills it.
     changed: Notify,
+    closed: CancellationToken,
 }
 
 struct State {
@@ -76,6 +77,10 @@ pub struct PoolStatus {
 }
 
 impl Pool {
+    pub fn template(&self) -> Arc<Template> {
+        self.state.lock().template.clone()
+    }
+
     pub fn status(&self) -> PoolStatus {
         let state = &mut *self.state.lock();
         PoolStatus {
@@ -128,10 +133,11 @@ impl Engine {
     /// Makes `template` the current version of its name, with a pool.
     pub(crate) fn serve_template(
         self: &Arc<Self>,
-        template: Template,
+        template: impl Into<Arc<Template>>,
         is_default: bool,
     ) -> Result<Arc<Pool>> {
-        let (name, template) = (template.image.name.clone(), Arc::new(template));
+        let template = template.into();
+        let name = template.image.name.clone();
         let vacancy = match self.pools.entry(name.clone()) {
             dashmap::Entry::Vacant(vacancy) => vacancy,
             dashmap::Entry::Occupied(pool) => {
@@ -142,8 +148,11 @@ impl Engine {
                 return Ok(pool.get().clone());
             }
         };
-        let (min, max) =
-            if is_default { (DEFAULT_MIN as usize, DEFAULT_MAX as usize) } else { (0, 0) };
+        let (min, max) = match (is_default, &template.built) {
+            (true, _) => (DEFAULT_MIN, DEFAULT_MAX),
+            (false, Some(_)) => (0, BUILT_MAX),
+            (false, None) => (0, 0),
+        };
         let state = State {
             template,
             prepared: Arc::default(),
@@ -158,8 +167,12 @@ impl Engine {
             has_filled: false,
             trouble: None,
         };
-        let pool =
-            Arc::new(Pool { epoch: Instant::now(), state: state.into(), changed: Notify::new() });
+        let pool = Arc::new(Pool {
+            epoch: Instant::now(),
+            state: state.into(),
+            changed: Notify::new(),
+            closed: self.closing.child_token(),
+        });
         let Settings { min, max, .. } = self.catalog.overrides(&name);
         pool.set_bounds(min, max)?;
         metrics::counter!("simmer_pool_failures_total", "template" => name).increment(0);
@@ -167,39 +180,8 @@ impl Engine {
         Ok(vacancy.insert(pool).clone())
     }
 
-    pub async fn import_template(
-        self: &Arc<Self>,
-        name: String,
-        source: PathBuf,
-        settings: Settings,
-    ) -> Result<Arc<Template>> {
-        self.finish(|engine| async move {
-            let template =
-                engine.catalog.import(&name, &source, settings).await.map_err(Error::starting)?;
-            let is_default = engine
-                .default_template()
-                .map_or(engine.pools.is_empty(), |default| default == name);
-            Ok(engine.serve_template(template, is_default)?.status().template)
-        })
-        .await
-    }
-
-    pub(crate) fn default_template(&self) -> Option<String> {
-        let host = || self.backend.shares_host_files().then(|| HOST.to_owned());
-        let only =
-            || self.pools.iter().next().filter(|_| self.pools.len() == 1).map(|p| p.key().clone());
-        self.settings.default_template.clone().or_else(host).or_else(only)
-    }
-
-    pub fn pool(&self, template: Option<&str>) -> Result<Arc<Pool>> {
-        let name =
-            template.map(str::to_owned).or_else(|| self.default_template()).ok_or_else(|| {
-                Error::Invalid("name a template, or import one and set default_template".into())
-            })?;
-        self.pools
-            .get(&name)
-            .map(|pool| pool.clone())
-            .ok_or_else(|| Error::no_such("template", &name))
+    pub(crate) fn close_pool(&self, key: &str) {
+        self.pools.remove(key).inspect(|(_, pool)| pool.closed.cancel());
     }
 
     /// Whether the pools have first filled. Templates that come later do not take that back.
@@ -234,7 +216,7 @@ impl Engine {
     ) -> Result<Session> {
         let slot = self.team(&owner.team_id).take_slot(owner.max_sandboxes)?;
         let wants = Wants { language, network: !network.policy.allow_out.is_empty() };
-        let (member, source) = self.claim(template, wants).await?;
+        let (member, source) = self.claim(owner, template, wants).await?;
         let image = &member.template.image;
         let mut defaults = image.prestart.context.clone();
         if wants.network || !network.secrets.is_empty() {
@@ -244,6 +226,10 @@ impl Engine {
             // With nothing denied, `allow_out` is all that it reaches.
             network.policy.deny_out.clear();
             Gate::new(&self.egress, &member.id, network, false).open(&member.machine).await?;
+        }
+        if let Some(script) = &member.template.settings.claim_cmd {
+            let ran = member.machine.agent().run_claim_cmd(script, &defaults).await;
+            ran.map_err(|failure| Error::SandboxFailed(failure.to_string()))?;
         }
         Ok(Session {
             activation: Activation::new(source).finish(&image.name, arrived),
@@ -259,10 +245,11 @@ impl Engine {
 
     pub(crate) async fn claim(
         self: &Arc<Self>,
+        owner: &Owner,
         template: Option<&str>,
         wants: Wants,
     ) -> Result<(Member, Source)> {
-        let (pool, language) = (self.pool(template)?, wants.language);
+        let (pool, language) = (self.pool(&owner.team_id, template).await?, wants.language);
         pool.note_demand(wants);
         if let Some(member) = pool.take(language) {
             return Ok((member, Source::Warm));
@@ -289,7 +276,7 @@ impl Engine {
         Ok(template)
     }
 
-    async fn start_member(
+    pub(crate) async fn start_member(
         &self,
         template: Arc<Template>,
         ticket: Ticket,

@@ -26,7 +26,7 @@ pub async fn keep_full(engine: Arc<Engine>, pool: Arc<Pool>) {
         tokio::select! {
             () = pool.changed.notified() => {}
             () = tokio::time::sleep(FIRST_RETRY) => {}
-            () = engine.closing.cancelled() => return pool.state.lock().ready.clear(),
+            () = pool.closed.cancelled() => return pool.state.lock().ready.clear(),
         }
     }
 }
@@ -88,7 +88,7 @@ async fn refill(engine: Arc<Engine>, pool: Arc<Pool>, ticket: Ticket, extras: Ex
         Ok((member, took)) => {
             state.sizer.refilled_in(took);
             state.trouble = None;
-            if Arc::ptr_eq(&member.template, &state.template) && !engine.closing.is_cancelled() {
+            if Arc::ptr_eq(&member.template, &state.template) && !pool.closed.is_cancelled() {
                 state.ready.push_back(member);
             }
         }

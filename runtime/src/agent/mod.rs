@@ -7,6 +7,7 @@ mod dial;
 mod exec;
 mod feed;
 mod files;
+pub mod service;
 
 use std::path::PathBuf;
 use std::sync::Arc;

@@ -131,7 +131,8 @@ impl Firecracker {
             Err(error) => return Err(error),
         };
         let machine = Arc::new(self.boot(id, image).await?);
-        Ok(Started { machine, memory_preserved: false, warning })
+        let started = Started::with_service(machine, image, Start::Again).await?;
+        Ok(Started { warning: warning.or(started.warning), ..started })
     }
 }
 
@@ -176,7 +177,10 @@ impl Backend for Firecracker {
         if how == Start::Again {
             return self.start_again(id, image).await;
         }
-        let vm = self.clone_template(id, image, how, &template::snapshot_dir(self, image)).await?;
+        let vm = match how {
+            Start::Build => template::boot_blank(self, id, image).await?,
+            _ => self.clone_template(id, image, how, &template::snapshot_dir(self, image)).await?,
+        };
         Ok(Started { machine: Arc::new(vm), memory_preserved: false, warning: None })
     }
 

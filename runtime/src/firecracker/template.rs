@@ -7,9 +7,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use simmer_protocol::{Language, Prestart, Program};
 
+use super::vm::Vm;
 use super::{Firecracker, Tools, pages};
 use crate::agent::Command;
+use crate::agent::service::FIRST_START;
 use crate::helper::agent_version;
+use crate::overlay::{MERGED, with_overlay};
 use crate::saved::{self, Manifest};
 use crate::{Image, Machine, Start, blocking, disk};
 
@@ -21,7 +24,8 @@ pub fn base_drive(image: &Image) -> PathBuf {
 /// Named after the settings that are baked into it.
 pub fn snapshot_dir(backend: &Firecracker, image: &Image) -> PathBuf {
     let Tools { kernel, boot_args, .. } = &*backend.tools;
-    let settings = (&image.resources, in_snapshot(&image.prestart), kernel, boot_args);
+    let settings =
+        (&image.resources, in_snapshot(&image.prestart), &image.service, kernel, boot_args);
     let hash = xxhash_rust::xxh64::xxh64(&serde_json::to_vec(&settings).unwrap_or_default(), 0);
     image.dir.join(format!("firecracker/{hash:016x}"))
 }
@@ -33,13 +37,33 @@ fn in_snapshot(prestart: &Prestart) -> Prestart {
     prestart
 }
 
-pub async fn prepare(backend: &Firecracker, image: &Image) -> Result<()> {
+async fn ensure_base(backend: &Firecracker, image: &Image) -> Result<()> {
     let [root] = &image.layers[..] else { bail!("the template needs the namespace backend") };
-    let (base, root) = (base_drive(image), root.lowers[0].clone());
-    if !base.exists() {
-        let draft = backend.host.scratch();
-        blocking(move || build_base(&root, &draft, &base)).await?;
+    let (base, lowers) = (base_drive(image), root.lowers.clone());
+    if base.exists() {
+        return Ok(());
     }
+    let [draft, upper, spare] = [(); 3].map(|()| backend.host.scratch());
+    blocking(move || {
+        if let [root] = &lowers[..] {
+            return build_base(root, &draft, &base);
+        }
+        fs::create_dir(&*upper)?;
+        with_overlay(&upper, &lowers, &spare, || build_base(Path::new(MERGED), &draft, &base))
+    })
+    .await
+}
+
+/// Boots the image on an empty disk.
+pub(super) async fn boot_blank(backend: &Firecracker, id: &str, image: &Image) -> Result<Vm> {
+    ensure_base(backend, image).await?;
+    let (host, name, disk_mib) = (backend.host.clone(), id.to_owned(), image.resources.disk_mib);
+    blocking(move || host.create(&name, disk_mib)).await?;
+    backend.boot(id, image).await
+}
+
+pub async fn prepare(backend: &Firecracker, image: &Image) -> Result<()> {
+    ensure_base(backend, image).await?;
     let target = snapshot_dir(backend, image);
     let existing = target.clone();
     let fits = |manifest: Manifest| {
@@ -99,10 +123,9 @@ fn trial(language: Language) -> Program {
 }
 
 async fn take_snapshot(backend: &Firecracker, id: String, image: &Image, to: &Path) -> Result<()> {
-    let (host, name, disk_mib) = (backend.host.clone(), id.clone(), image.resources.disk_mib);
-    blocking(move || host.create(&name, disk_mib)).await?;
-    let vm = backend.boot(&id, image).await?;
+    let vm = boot_blank(backend, &id, image).await?;
     let take = async {
+        vm.agent().start_service(&image.service, &image.prestart.context, FIRST_START).await?;
         // What these read stays in the guest's page cache, and so is shared by every clone.
         let Prestart { context, languages, .. } = &image.prestart;
         for program in languages.iter().copied().map(trial).chain([Program::Shell(":".into())]) {

@@ -1,29 +1,11 @@
 //! Threads whose `/` is an image's root, so that no link in there leads out.
 
-use std::ffi::CString;
-use std::fs::{self, File};
-use std::os::unix::fs::symlink;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
-use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags};
+use anyhow::{Context, Result};
 use rustix::thread::UnshareFlags;
-
-/// Lowers the calling thread's priority for good, so that builds yield to requests.
-pub fn yield_to_requests() {
-    let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), 10);
-}
-
-fn in_own_thread(own: UnshareFlags, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
-    let apart = || {
-        yield_to_requests();
-        simmer_sys::process::unshare(own).context("cannot confine a thread")?;
-        rustix::process::umask(0o022.into());
-        work()
-    };
-    std::thread::scope(|scope| scope.spawn(apart).join())
-        .map_err(|_| anyhow!("a thread panicked"))?
-}
+use simmer_runtime::overlay::{MERGED, in_own_thread, with_overlay};
 
 fn enter(root: &Path) -> Result<()> {
     rustix::process::chroot(root).with_context(|| format!("cannot enter {root:?}"))?;
@@ -42,33 +24,11 @@ pub fn inside_overlay(
     spare: &Path,
     work: impl FnOnce() -> Result<()> + Send,
 ) -> Result<()> {
-    for folder in ["work", "merged"] {
-        fs::create_dir_all(spare.join(folder))?;
-    }
-    // A mount's options must fit in one page, so every folder gets a short name.
-    symlink(upper, spare.join("upper"))?;
-    let names: Vec<_> = (0..lowers.len()).map(|index| index.to_string()).collect();
-    lowers.iter().zip(&names).try_for_each(|(lower, name)| symlink(lower, spare.join(name)))?;
-    // With these three off, `upper` gains only whiteouts and opaque marks. Unless it is
-    // volatile, unmounting flushes the whole file system.
-    let options = CString::new(format!(
-        "lowerdir={},upperdir=upper,workdir=work,redirect_dir=off,index=off,metacopy=off,volatile",
-        names.join(":")
-    ))?;
-    in_own_thread(UnshareFlags::FS | UnshareFlags::NEWNS, || {
-        let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
-        rustix::mount::mount_change("/", private).context("cannot make mounts private")?;
-        std::env::set_current_dir(spare)?;
-        let flags = MountFlags::NODEV | MountFlags::NOEXEC | MountFlags::NOATIME;
-        rustix::mount::mount("overlay", "merged", "overlay", flags, options.as_c_str())
-            .context("cannot mount the layers (can the data folder hold an overlay?)")?;
+    with_overlay(upper, lowers, spare, || {
         let outside = File::open(".")?;
-        enter(Path::new("merged"))?;
+        enter(Path::new(MERGED))?;
         let result = work();
-        // A thread's mounts outlive its join, and the next layer needs `upper` to be free.
         rustix::process::fchdir(outside)?;
-        enter(Path::new("."))?;
-        rustix::mount::unmount("merged", UnmountFlags::DETACH).context("cannot unmount layers")?;
-        result
+        enter(Path::new(".")).and(result)
     })
 }

@@ -18,6 +18,7 @@ use std::fs::{self, File, Permissions};
 use std::io::{BufReader, Read};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -26,7 +27,9 @@ use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use simmer_runtime::disk;
 
-pub(crate) use self::confine::{inside, yield_to_requests};
+pub(crate) use simmer_runtime::overlay::yield_to_requests;
+
+pub(crate) use self::confine::inside;
 pub(crate) use self::unpack::unpack;
 
 /// Overlayfs takes 500.
@@ -60,6 +63,12 @@ pub(crate) struct Draft {
 impl Draft {
     pub fn tree(&self) -> PathBuf {
         self.dir.join(TREE)
+    }
+
+    fn weigh(&mut self) -> Result<()> {
+        // From inside, where the longest path still fits.
+        inside(&self.tree(), || measure().map(|size| self.size = size))?;
+        Ok(fs::write(self.dir.join(SIZE), self.size.to_string())?)
     }
 }
 
@@ -132,12 +141,28 @@ impl Layers {
         self.commit(&[self.draft(&self.lowers(stack), key, work)?])
     }
 
+    /// Makes the bottom layer `key` from a folder that never changes, sharing its files.
+    pub(crate) fn link_in(&self, key: &str, folder: &Path) -> Result<()> {
+        let mut draft = Draft { dir: self.unused_path(), key: key.into(), size: 0 };
+        fs::create_dir(&draft.dir)?;
+        let tree = draft.tree();
+        let copy = |how: &str| {
+            disk::remove(&tree)?;
+            disk::run(
+                Command::new("cp").args(["--archive", how, "--"]).arg(folder.join(".")).arg(&tree),
+            )
+        };
+        copy("--link").or_else(|_| copy("--reflink=auto"))?;
+        draft.weigh()?;
+        self.commit(&[draft])
+    }
+
     fn unused_path(&self) -> PathBuf {
         self.dir.join(DRAFTS).join(uuid::Uuid::new_v4().to_string())
     }
 
     /// A file with no name, on the store's file system.
-    pub(crate) fn scratch_file(&self) -> Result<File> {
+    pub fn scratch_file(&self) -> Result<File> {
         let path = self.unused_path();
         let file = disk::create(&path)?;
         disk::remove(&path).map(|()| file)
@@ -159,9 +184,7 @@ impl Layers {
             _ => confine::inside_overlay(&tree, lowers, &spare, work)?,
         }
         disk::remove(&spare)?;
-        // Measured from inside, where the longest path still fits.
-        inside(&tree, || measure().map(|size| draft.size = size))?;
-        fs::write(draft.dir.join(SIZE), draft.size.to_string())?;
+        draft.weigh()?;
         Ok(draft)
     }
 

@@ -1,5 +1,8 @@
 //! `simmer template`
 
+mod build;
+mod context;
+
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -12,10 +15,23 @@ use crate::{client, host};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Build a template from a Dockerfile or an image, or build it again
+    Build(Box<build::Args>),
+    /// Follow the log of a template's latest build
+    Logs(Named),
+    /// Delete a template that no sandbox uses
+    Delete(Named),
     /// Make a template from a root file system
     Import(Box<Import>),
     /// List a running gateway's templates
     List(client::Args),
+}
+
+#[derive(clap::Args)]
+pub struct Named {
+    name: String,
+    #[command(flatten)]
+    gateway: client::Args,
 }
 
 #[derive(clap::Args)]
@@ -57,8 +73,22 @@ fn parse_variable(text: &str) -> Result<(String, String), String> {
         .ok_or_else(|| "expected NAME=VALUE".into())
 }
 
+fn route(name: &str) -> String {
+    format!("/templates/{}", client::escaped(name))
+}
+
 pub async fn run(command: Command) -> Result<()> {
     match command {
+        Command::Build(args) => build::run(*args).await,
+        Command::Logs(Named { name, gateway }) => {
+            let template: Value =
+                gateway.call(Method::GET, &route(&name), None).await?.json().await?;
+            let build = template["latest_build_id"].as_str().context("it has no build")?;
+            build::follow(&gateway, &name, build).await
+        }
+        Command::Delete(Named { name, gateway }) => {
+            gateway.call(Method::DELETE, &route(&name), None).await.map(drop)
+        }
         Command::Import(args) => import(*args).await,
         Command::List(gateway) => list(&gateway).await,
     }
@@ -117,10 +147,14 @@ async fn import(args: Import) -> Result<()> {
 
 async fn list(gateway: &client::Args) -> Result<()> {
     let templates: Vec<Value> = gateway.call(Method::GET, "/templates", None).await?.json().await?;
-    let columns = ["name", "version", "vcpu", "memory_mib", "disk_mib", "pids"];
+    let columns = ["name", "status", "version", "vcpu", "memory_mib", "disk_mib", "pids"];
     let mut table = simmer_loadtest::table::Table::new(columns);
     for template in templates {
-        let cell = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let cell = |value: &Value| match value {
+            Value::String(text) => text.clone(),
+            Value::Null => "-".into(),
+            other => other.to_string(),
+        };
         table.row(columns.map(|column| cell(&template[column])));
     }
     print!("{table}");

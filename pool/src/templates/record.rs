@@ -1,0 +1,104 @@
+//! What is stored about a template and its builds.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use simmer_egress::Policy;
+use simmer_snapshotter::{BuildSpec, Layers, Settings, Stack};
+use simmer_store::Document;
+
+/// All that decides what a build makes.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Recipe {
+    pub spec: BuildSpec,
+    /// Where steps and programs run if the image does not say. `None` is the usual default.
+    pub default_workdir: Option<String>,
+    pub settings: Settings,
+    pub network: Policy,
+    /// The id of what `copy` steps take their files from.
+    pub context: Option<String>,
+    /// In place of `context`, by the step's index.
+    pub step_contexts: BTreeMap<usize, String>,
+    /// Changed to leave all cached steps behind.
+    pub cache_salt: String,
+}
+
+impl Recipe {
+    pub fn hash(&self) -> String {
+        Layers::key(None, &serde_json::json!(self).to_string())
+    }
+
+    pub(super) fn contexts(&self) -> impl Iterator<Item = &String> {
+        self.context.iter().chain(self.step_contexts.values())
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct TemplateRecord {
+    pub id: String,
+    pub team_id: String,
+    pub name: String,
+    pub created_ms: u64,
+    pub recipe: Recipe,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum BuildStatus {
+    Pending,
+    Building,
+    Snapshotting,
+    Ready,
+    Failed,
+    Cancelled,
+}
+
+impl BuildStatus {
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Ready | Self::Failed | Self::Cancelled)
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct BuildRecord {
+    pub id: String,
+    pub team_id: String,
+    pub template_id: String,
+    pub status: BuildStatus,
+    pub recipe_hash: String,
+    /// `code: detail`.
+    pub error: Option<String>,
+    pub created_us: u64,
+    pub started_ms: Option<u64>,
+    pub finished_ms: Option<u64>,
+    /// As far as it came, kept so that the next build need not start over.
+    pub(super) stack: Stack,
+}
+
+impl Document for TemplateRecord {
+    const TABLE: &'static str = "templates";
+
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn team_id(&self) -> &str {
+        &self.team_id
+    }
+
+    fn unique_name(&self) -> Option<&str> {
+        Some(&self.name)
+    }
+}
+
+impl Document for BuildRecord {
+    const TABLE: &'static str = "builds";
+
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn team_id(&self) -> &str {
+        &self.team_id
+    }
+}

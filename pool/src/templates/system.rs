@@ -1,0 +1,36 @@
+//! The templates that every gateway can build.
+
+use simmer_protocol::Language;
+use simmer_snapshotter::{SYSTEM_PREFIX, Settings, dockerfile};
+
+use super::{Recipe, TemplateRecord};
+
+/// Owns their records. No real team has this id.
+pub const SYSTEM: &str = "system";
+
+macro_rules! recipes {
+    ($($name:literal: $size:literal),*) => {
+        [$(($name, $size, include_str!(concat!("../../../templates/", $name, ".Dockerfile")))),*]
+    };
+}
+
+/// Each with its number of CPUs and of GiB.
+const RECIPES: [(&str, u32, &str); 8] = recipes!(
+    "base": 1, "python-3.11": 1, "node-22": 1, "python-ml": 2, "code-interpreter": 2,
+    "claude-code": 2, "hermes": 2, "openclaw": 2
+);
+
+pub fn records() -> impl Iterator<Item = TemplateRecord> {
+    RECIPES.into_iter().map(|(name, size, text)| {
+        let (vcpu, memory_mib, disk_mib) = (Some(size), Some(size * 1024), Some(size * 4096));
+        let interpreters =
+            (name == "code-interpreter").then(|| vec![Language::Python, Language::Ipython]);
+        let recipe = Recipe {
+            spec: dockerfile::parse(text).expect("the recipes are sound"),
+            settings: Settings { vcpu, memory_mib, disk_mib, interpreters, ..Settings::default() },
+            ..Recipe::default()
+        };
+        let (id, name) = (format!("system-{name}"), format!("{SYSTEM_PREFIX}{name}"));
+        TemplateRecord { id, team_id: SYSTEM.into(), name, created_ms: 0, recipe }
+    })
+}
