@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use simmer_protocol::{Failure, FailureKind, OWN_ADDRESS, Reply};
-use tokio::io::{AsyncReadExt, copy_bidirectional_with_sizes, join};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, copy_buf};
 use tokio::net::TcpStream;
 
 use crate::server::{Reader, Writer};
@@ -29,7 +29,20 @@ pub async fn carry(port: u16, reader: Reader, mut writer: Writer) -> std::io::Re
     };
     server.set_nodelay(true)?;
     writer.message(&Reply::Connected).await?;
-    let mut host = join(reader.into_inner(), writer.into_inner());
-    host.read_u8().await?;
-    copy_bidirectional_with_sizes(&mut host, &mut server, BUFFER, BUFFER).await.map(drop)
+    let mut from_host = BufReader::with_capacity(BUFFER, reader.into_inner());
+    from_host.read_u8().await?;
+    let (from_server, mut to_server) = server.split();
+    let (mut from_server, mut to_host) =
+        (BufReader::with_capacity(BUFFER, from_server), writer.into_inner());
+    let up = async {
+        // A server may answer and close before it has read everything.
+        let _ = copy_buf(&mut from_host, &mut to_server).await;
+        let _ = to_server.shutdown().await;
+        std::future::pending().await
+    };
+    // Firecracker tells the host of no half-close, so the server's end must close it all.
+    tokio::select! {
+        ended = copy_buf(&mut from_server, &mut to_host) => ended.map(drop),
+        never = up => never,
+    }
 }
