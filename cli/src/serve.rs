@@ -86,9 +86,9 @@ async fn serve(
     Opened { store, backend, catalog }: &Opened,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
-    let templates = catalog.list()?;
-    let exists =
-        |name: &String| templates.iter().any(|template| stands_for(&template.image.name, name));
+    // Only names: a template that is held here would never be collected.
+    let names: Vec<_> = catalog.list()?.into_iter().map(|template| template.image.name).collect();
+    let exists = |name: &String| names.iter().any(|known| stands_for(known, name));
     if let Some((name, _)) = pools.iter().find(|(name, _)| !exists(name)) {
         anyhow::bail!("--pool names {name:?}, which is no template: import or build it first");
     }
