@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use simmer_protocol::unix_ms;
+use simmer_protocol::{BuildTask, Program, unix_ms};
+use simmer_runtime::agent::Command;
 use simmer_runtime::agent::service::CommandFailed;
 use simmer_runtime::{Start, blocking};
 use simmer_snapshotter::{Built, Template};
@@ -164,6 +165,10 @@ impl Job {
             .start_member(template.clone(), ticket, Start::Refill)
             .await
             .or_fail("boot_failed")?;
-        member.machine.agent().warm(&image.prestart).await.or_fail("boot_failed")
+        let (agent, context) = (member.machine.agent(), image.prestart.context.clone());
+        agent.warm(&image.prestart).await.or_fail("boot_failed")?;
+        // This needs no shell. It is refused if the user is missing, and else does nothing.
+        let probe = Program::Build(BuildTask::AddUser { name: context.user.clone(), sudo: false });
+        agent.exec(Command::new(probe, context), None).await.map(drop).or_fail("boot_failed")
     }
 }
