@@ -28,6 +28,7 @@ pub struct Settings {
     pub preload: Option<Vec<String>>,
     pub start_cmd: Option<String>,
     pub ready_cmd: Option<String>,
+    pub ready_timeout_s: Option<u32>,
     pub claim_cmd: Option<String>,
 }
 
@@ -48,6 +49,7 @@ impl Settings {
             preload: self.preload.or(under.preload),
             // One template's test of readiness says nothing of another's process.
             ready_cmd: self.ready_cmd.or(under.ready_cmd.filter(|_| self.start_cmd.is_none())),
+            ready_timeout_s: self.ready_timeout_s.or(under.ready_timeout_s),
             start_cmd: self.start_cmd.or(under.start_cmd),
             claim_cmd: self.claim_cmd.or(under.claim_cmd),
         }
@@ -61,6 +63,7 @@ impl Settings {
             ("memory_mib", self.memory_mib, 64..=1 << 20),
             ("disk_mib", self.disk_mib, 32..=1 << 20),
             ("pids", self.pids, 16..=1 << 20),
+            ("ready_timeout_s", self.ready_timeout_s, 1..=3600),
         ] {
             if value.is_some_and(|value| !range.contains(&value)) {
                 return Err(Invalid(format!(

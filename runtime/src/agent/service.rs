@@ -22,7 +22,10 @@ const KEPT_OUTPUT: usize = 2048;
 pub struct Service {
     pub start_cmd: Option<String>,
     pub ready_cmd: Option<String>,
-    /// Ends the wait for it to be ready.
+    /// In place of the usual limits on the wait for it to be ready.
+    #[serde(skip)]
+    pub ready_within: Option<Duration>,
+    /// Ends that wait.
     #[serde(skip)]
     pub give_up: CancellationToken,
 }
@@ -117,7 +120,7 @@ impl Agent {
             }
             std::future::pending().await
         };
-        let mut last = String::new();
+        let (mut last, within) = (String::new(), service.ready_within.unwrap_or(within));
         let ready = timeout(within, self.until_ready(service, context, &mut last));
         let is_ready = tokio::select! {
             biased;

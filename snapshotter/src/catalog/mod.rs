@@ -15,6 +15,7 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
@@ -143,7 +144,10 @@ impl Catalog {
 
     fn image(&self, name: &str, dir: PathBuf, layers: Vec<Layer>, settings: &Settings) -> Image {
         let Settings { start_cmd, ready_cmd, .. } = settings.clone();
-        let service = Service { start_cmd, ready_cmd, give_up: self.closing.child_token() };
+        let ready_within =
+            settings.ready_timeout_s.map(|seconds| Duration::from_secs(seconds.into()));
+        let service =
+            Service { start_cmd, ready_cmd, ready_within, give_up: self.closing.child_token() };
         let (resources, prestart) = (settings.resources(), settings.prestart());
         Image { name: name.into(), dir, layers, resources, prestart, service }
     }
