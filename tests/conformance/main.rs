@@ -18,6 +18,7 @@ mod firecracker_only;
 mod gateway;
 mod guest;
 mod harness;
+mod images;
 mod interpreters;
 mod isolation;
 mod leaks;

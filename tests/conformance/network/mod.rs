@@ -10,4 +10,4 @@ mod previews;
 mod rules;
 mod secrets;
 mod support;
-mod world;
+pub mod world;

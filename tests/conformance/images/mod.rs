@@ -1,0 +1,16 @@
+//! Templates built from OCI images.
+
+#[path = "../../../snapshotter/tests/support/images.rs"]
+mod oci;
+
+mod cli;
+mod contents;
+mod failures;
+mod registries;
+mod roots;
+mod start;
+mod steps;
+mod support;
+mod system;
+mod teams;
+mod versions;
