@@ -9,6 +9,7 @@ mod internet;
 mod pace;
 mod peers;
 mod processes;
+mod registry;
 mod report;
 mod sections;
 mod series;

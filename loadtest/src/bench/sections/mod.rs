@@ -4,6 +4,7 @@ mod activation;
 mod burst;
 mod files;
 mod holder;
+mod images;
 mod latency;
 mod network;
 mod overload;
@@ -28,6 +29,8 @@ pub enum Section {
     Files,
     /// Claims with rules and a secret, and traffic through the gateway
     Network,
+    /// Pulls and builds, and claims of a large image and of a web server
+    Images,
     /// The cost of waking a tenant, and of keeping 1,000 paused
     Tenants,
     /// The cost of a paused tenant whose process holds 50 MiB
@@ -45,6 +48,7 @@ impl Section {
             Self::Overload => "Overload",
             Self::Files => "Files",
             Self::Network => "Network",
+            Self::Images => "Images",
             Self::Tenants => "Tenants",
             Self::Holder => "A tenant that holds 50 MiB",
             Self::Activation => "Activation",
@@ -63,6 +67,7 @@ impl Section {
             Self::Overload => overload::run(bench, found).await,
             Self::Files => files::run(bench, found).await,
             Self::Network => tokio::task::block_in_place(|| network::run(bench, found)),
+            Self::Images => images::run(bench, found).await,
             Self::Tenants => tenants::run(bench, found).await,
             Self::Holder => holder::run(bench, found).await,
             Self::Activation => activation::run(bench, found).await,
