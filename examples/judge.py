@@ -1,7 +1,7 @@
 """A code-execution API: judges a Python submission against test cases, each in a fresh sandbox.
 
-    SIMMER_URL=http://127.0.0.1:8787 SIMMER_API_KEY=… python3 judge.py 8000
-    curl localhost:8000 -d '{"code": "print(input())", "cases": [{"input": "a", "output": "a"}]}'
+SIMMER_URL=http://127.0.0.1:8787 SIMMER_API_KEY=… python3 judge.py 8000
+curl localhost:8000 -d '{"code": "print(input())", "cases": [{"input": "a", "output": "a"}]}'
 """
 
 from __future__ import annotations
@@ -16,7 +16,9 @@ import httpx
 
 SECONDS = float(os.environ.get("JUDGE_SECONDS", "2"))
 simmer = httpx.Client(
-    base_url=os.environ["SIMMER_URL"], headers={"X-API-Key": os.environ["SIMMER_API_KEY"]}, timeout=60
+    base_url=os.environ["SIMMER_URL"],
+    headers={"X-API-Key": os.environ["SIMMER_API_KEY"]},
+    timeout=60,
 )
 runners = ThreadPoolExecutor(8)
 

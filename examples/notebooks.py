@@ -20,7 +20,9 @@ from urllib.parse import quote
 import httpx
 
 simmer = httpx.Client(
-    base_url=os.environ["SIMMER_URL"], headers={"X-API-Key": os.environ["SIMMER_API_KEY"]}, timeout=90
+    base_url=os.environ["SIMMER_URL"],
+    headers={"X-API-Key": os.environ["SIMMER_API_KEY"]},
+    timeout=90,
 )
 
 

@@ -1,7 +1,7 @@
 FROM debian:bookworm-slim
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-      ca-certificates curl git nodejs procps python3 python3-pip python-is-python3 sudo \
+      ca-certificates curl git iproute2 nodejs procps python3 python3-pip python-is-python3 sudo \
  && rm -rf /var/lib/apt/lists/*
 RUN (id user || useradd --create-home --shell /bin/bash user) \
  && chown user:user /home/user && chmod 755 /home/user \

@@ -135,6 +135,7 @@ async fn serve(
         let app = App {
             engine: engine.clone(),
             audit: audit.clone(),
+            tickets: Default::default(),
             preview_domain: preview_domain.trim_end_matches('.').to_ascii_lowercase(),
             has_tls: tls.is_some(),
             access,

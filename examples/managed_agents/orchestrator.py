@@ -25,12 +25,19 @@ RUNNER = Path(__file__).with_name("runner.py").read_text()
 
 anthropic = AsyncAnthropic(auth_token=KEY)
 simmer = httpx.AsyncClient(
-    base_url=os.environ["SIMMER_URL"], headers={"X-API-Key": os.environ["SIMMER_API_KEY"]}, timeout=None
+    base_url=os.environ["SIMMER_URL"],
+    headers={"X-API-Key": os.environ["SIMMER_API_KEY"]},
+    timeout=None,
 )
 
 
 async def store_key() -> None:
-    new = {"name": SECRET, "value": KEY, "hosts": [anthropic.base_url.host], "auth": {"type": "bearer"}}
+    new = {
+        "name": SECRET,
+        "value": KEY,
+        "hosts": [anthropic.base_url.host],
+        "auth": {"type": "bearer"},
+    }
     reply = await simmer.post("/secrets", json=new)
     if reply.status_code == 409:
         reply = await simmer.patch(f"/secrets/{SECRET}", json={"value": KEY})

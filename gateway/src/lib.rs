@@ -21,6 +21,7 @@ use simmer_pool::Engine;
 use simmer_store::AuditLog;
 
 pub use crate::access::{Access, generate_key};
+pub use crate::e2b::Tickets;
 pub use crate::mcp::serve_mcp_stdio;
 pub use crate::server::{Tls, serve};
 pub use crate::telemetry::Telemetry;
@@ -35,4 +36,5 @@ pub struct App {
     pub has_tls: bool,
     /// In lower case. `localhost` works besides.
     pub preview_domain: String,
+    pub tickets: Tickets,
 }

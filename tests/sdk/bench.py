@@ -17,7 +17,10 @@ import superserve
 from gateway import Gateway, until
 
 SETTINGS = 'default_template = "base"\n[templates.base]\nmin = 4\nmax = 4\ninterpreters = []'
-SDKS = {"E2B": lambda: e2b.Sandbox.create(), "Superserve": lambda: superserve.Sandbox.create(name="x")}
+SDKS = {
+    "E2B": lambda: e2b.Sandbox.create(),
+    "Superserve": lambda: superserve.Sandbox.create(name="x"),
+}
 WARM_UP = 5
 
 
@@ -51,7 +54,10 @@ def main(rounds=200):
         print("|---|--:|--:|--:|--:|")
         for name, create in SDKS.items():
             rows = [measure(gateway, create) for _ in range(WARM_UP + int(rounds))][WARM_UP:]
-            cuts = [statistics.quantiles(column, n=100, method="inclusive") for column in zip(*rows)]
+            cuts = [
+                statistics.quantiles(column, n=100, method="inclusive")
+                for column in zip(*rows, strict=True)
+            ]
             print(f"| {name} |", *(f"{cut[49]:.1f} / {cut[98]:.1f} |" for cut in cuts))
     finally:
         gateway.destroy()

@@ -1,9 +1,9 @@
 import e2b
 import pytest
 import superserve
+from internet import ADDRESS, AUTHORITY_FILE, Internet
 
 from gateway import SETTINGS, Gateway
-from internet import ADDRESS, AUTHORITY_FILE, Internet
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -40,7 +40,7 @@ def internet():
 @pytest.fixture
 def box():
     """An E2B sandbox."""
-    return e2b.Sandbox.create()
+    return e2b.Sandbox.create(timeout=1800)
 
 
 @pytest.fixture

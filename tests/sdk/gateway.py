@@ -15,7 +15,7 @@ SCRATCH = Path(os.environ["SIMMER_TEST_DIR"])
 TOOLS = Path(os.environ["SIMMER_TEST_TOOLS"])
 ROOTS = {
     "base": os.environ["SIMMER_TEST_ROOTFS"],
-    "code-interpreter": os.environ.get("SIMMER_TEST_INTERPRETER_ROOTFS"),
+    "code-interpreter": os.environ["SIMMER_TEST_INTERPRETER_ROOTFS"],
 }
 URL, KEY = os.environ["SIMMER_URL"], os.environ["SIMMER_API_KEY"]
 HERE = Path(__file__).parent
@@ -97,7 +97,5 @@ class Gateway:
         return next((p for p in self.call("GET", "/pools") if p["template"] == template), None)
 
     def need_template(self, name):
-        if not ROOTS[name]:
-            pytest.skip(f"THERE IS NO ROOT FILE SYSTEM FOR {name} HERE")
         if not self.pool(name):
             self.call("POST", "/templates/import", {"name": name, "path": ROOTS[name]}, 201)

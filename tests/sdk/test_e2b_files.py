@@ -108,7 +108,10 @@ def test_a_signed_url_opens_one_file_for_one_use(box):
 @pytest.mark.smoke
 def test_a_watch_sees_changes_in_new_folders_and_after_a_pause(box):
     box.files.make_dir("w")
-    flat, deep = box.files.watch_dir("w"), box.files.watch_dir("w", recursive=True, include_entry=True)
+    flat, deep = (
+        box.files.watch_dir("w"),
+        box.files.watch_dir("w", recursive=True, include_entry=True),
+    )
     box.files.write("w/file", "1")
     box.pause()
     box.connect()

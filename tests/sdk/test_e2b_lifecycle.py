@@ -1,5 +1,5 @@
 import signal
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 
 import httpx
 import pytest
@@ -60,7 +60,9 @@ def test_keys_and_tokens_are_checked(gateway, box):
         Sandbox.connect(box.sandbox_id, api_key=theirs)
 
     def status(path, headers):
-        return httpx.get(URL + path, headers={"E2b-Sandbox-Id": box.sandbox_id, **headers}).status_code
+        return httpx.get(
+            URL + path, headers={"E2b-Sandbox-Id": box.sandbox_id, **headers}
+        ).status_code
 
     traffic = {"E2B-Traffic-Access-Token": box.traffic_access_token}
     other = Sandbox.create()
@@ -96,7 +98,7 @@ def test_a_timeout_kills_and_can_be_moved(box):
     before = box.get_info().end_at
     box.connect(timeout=10)
     assert box.get_info().end_at == before
-    box.connect(timeout=7200)
+    box.connect(timeout=9000)
     assert box.get_info().end_at > before + HOUR
     box.set_timeout(0)
     until(lambda: not box.is_running())
@@ -115,7 +117,7 @@ def test_a_timeout_can_pause(auto_resume):
             box.files.read("kept")
         box.connect()
     assert box.files.read("kept") == "yes"
-    assert box.get_info().end_at > datetime.now(timezone.utc) + timedelta(seconds=60)
+    assert box.get_info().end_at > datetime.now(UTC) + timedelta(seconds=60)
 
 
 @pytest.mark.smoke
@@ -138,7 +140,7 @@ def test_a_paused_sandbox_outlasts_its_timeout_but_not_its_retention():
     box.set_timeout(0)
     clock.set_timeout(1)
     until(lambda: not clock.is_running())
-    assert box.get_info().paused_expires_at > datetime.now(timezone.utc)
+    assert box.get_info().paused_expires_at > datetime.now(UTC)
     box.set_paused_retention(1)
     until(lambda: not ids(Sandbox.list()))
 
@@ -180,7 +182,7 @@ def test_snapshots_and_forks_carry_files_and_where_they_can_processes(box):
     box.files.write("note", "before")
     sleeper = box.commands.run("sleep 9999", background=True, timeout=0).pid
     snapshot = box.create_snapshot("golden")
-    copies = [Sandbox.create(snapshot.snapshot_id), *box.fork(timeout=7200)]
+    copies = [Sandbox.create(snapshot.snapshot_id), *box.fork(timeout=9000)]
     box.files.write("note", "after")
     for copy in copies:
         assert copy.files.read("note") == "before"

@@ -25,8 +25,13 @@ def test_an_unknown_version_is_refused(tmp_path):
     installed = Path(superserve.__file__).parent
     shutil.copytree(installed, tmp_path / "superserve")
     (tmp_path / "superserve-0.12.0.dist-info").mkdir()
-    (tmp_path / "superserve-0.12.0.dist-info/METADATA").write_text("Name: superserve\nVersion: 0.12.0")
-    assert "its version is 0.12.0" in run(python("current"), "-c", CREATE, cwd=tmp_path, check=False).stderr
+    (tmp_path / "superserve-0.12.0.dist-info/METADATA").write_text(
+        "Name: superserve\nVersion: 0.12.0"
+    )
+    assert (
+        "its version is 0.12.0"
+        in run(python("current"), "-c", CREATE, cwd=tmp_path, check=False).stderr
+    )
 
 
 def test_without_the_preload_no_sandbox_is_made(gateway):
@@ -39,7 +44,8 @@ def test_node_refuses_other_ways_to_the_vendor_and_leaves_other_hosts_alone():
         require("https").get("https://sandbox.superserve.ai/exec").on("error", async (error) => {
           console.log(error.message);
           console.log((await fetch(new Request(`${process.env.SIMMER_URL}/health`))).status);
-          console.log((await require("util").promisify(require("dns").lookup)("localhost", 4)).address);
+          const lookUp = require("util").promisify(require("dns").lookup);
+          console.log((await lookUp("localhost", 4)).address);
         });
     """
     refusal, *rest = run(node(), "-e", script).stdout.splitlines()

@@ -6,9 +6,9 @@ import threading
 from contextlib import contextmanager, suppress
 
 import httpx
+from internet import AUTHORITY_FILE, NAMES
 
 from gateway import HERE, PATIENCE, python, run, until
-from internet import AUTHORITY_FILE, NAMES
 
 EXAMPLES = HERE.parents[1] / "examples"
 
@@ -99,7 +99,9 @@ class Queue:
             case ["sessions", session, "events"]:
                 request.reply({"data": []})
                 if request.body:
-                    self.results[session] = json.loads(request.body)["events"][0]["content"][0]["text"]
+                    self.results[session] = json.loads(request.body)["events"][0]["content"][0][
+                        "text"
+                    ]
                     self.answered[session].set()
 
     def work(self, session, token):
@@ -135,7 +137,9 @@ def test_managed_agents_with_a_stand_in_for_the_queue(gateway, internet, interpr
         inside = gateway.call("POST", f"/tenants/{session}/exec", {"command": "env; ls /workspace"})
         assert "'s-key" not in inside["stdout"] and inside["stdout"].endswith("\nmine\n")
     assert sorted(queue.stopped) == ["first", "second"]
-    assert {(seen.headers["Authorization"], seen.headers["X-Api-Key"]) for seen in internet.seen} == {
+    assert {
+        (seen.headers["Authorization"], seen.headers["X-Api-Key"]) for seen in internet.seen
+    } == {
         ("Bearer the-environment's-key", None),
         ("Bearer the-session's-token", None),
     }

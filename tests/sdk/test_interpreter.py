@@ -9,10 +9,20 @@ from e2b_code_interpreter import AsyncSandbox, Sandbox
 
 from gateway import until
 
-# For each language: set a variable, show it, loop for ever, and print a variable of the environment.
+# For each language: set a variable, show it, loop for ever, and print one from the environment.
 CELLS = {
-    "python": ("n = 41", "print(n + 1)", "while True: pass", "import os; print(os.getenv('A', ''))"),
-    "javascript": ("let n = 41", "console.log(n + 1)", "for (;;);", "console.log(process.env.A ?? '')"),
+    "python": (
+        "n = 41",
+        "print(n + 1)",
+        "while True: pass",
+        "import os; print(os.getenv('A', ''))",
+    ),
+    "javascript": (
+        "let n = 41",
+        "console.log(n + 1)",
+        "for (;;);",
+        "console.log(process.env.A ?? '')",
+    ),
     "bash": ("declare n=41", "echo $((n + 1))", "while :; do sleep 1; done", "echo $A"),
 }
 
@@ -28,14 +38,21 @@ def plain():
     return Sandbox.create("base", envs={"A": "the sandbox's"})
 
 
-def test_a_pool_member_has_its_kernel_and_shows_rich_results(gateway, interpreter_template):
+@pytest.mark.smoke
+def test_a_pool_member_has_a_kernel_whose_variables_survive_a_pause(gateway, interpreter_template):
     until(lambda: gateway.pool("code-interpreter")["ready"])
-    box = Sandbox.create(envs={"A": "set at the claim"})
+    box = Sandbox.create(envs={"A": "set at the claim"}, timeout=3600)
     waiting = box.commands.run("pgrep -f 'A Python kerne[l]'").stdout.strip()
     first = box.run_code("import os; print(os.getpid(), os.environ['A']); get_ipython().kernel")
     assert printed(first) == f"{waiting} set at the claim"
     assert "IPythonKernel" in first.text and first.execution_count == 1
+    box.files.write("mine.py", "value = 5")
+    box.pause()
+    assert box.connect().run_code("import mine; os.getpid(), mine.value").text == f"({waiting}, 5)"
 
+
+def test_ipython_shows_rich_results(interpreter_template):
+    box = Sandbox.create()
     table = box.run_code("import pandas as pd; pd.DataFrame({'a': [1, None], 2: ['x', 'y']})")
     [result] = table.results
     assert result.data == {"a": [1, None], "2": ["x", "y"]} and "<table" in result.html
@@ -43,7 +60,7 @@ def test_a_pool_member_has_its_kernel_and_shows_rich_results(gateway, interprete
     assert base64.b64decode(plot.png).startswith(b"\x89PNG") and not plot.is_main_result
     assert box.run_code("{'a': [1]}").results[0].json == {"a": [1]}
     assert box.run_code("[float('nan'), object]").text == "[nan, object]"
-    assert printed(box.run_code("!echo shell\nos.system('echo child');")).split() in (
+    assert printed(box.run_code("!echo shell\nimport os; os.system('echo child');")).split() in (
         ["shell", "child"],
         ["child", "shell"],
     )
@@ -57,9 +74,7 @@ def test_a_pool_member_has_its_kernel_and_shows_rich_results(gateway, interprete
     assert "1 / 0" in errors[0].traceback and "\x1b" not in errors[0].traceback
     with pytest.raises(TimeoutException):
         box.run_code("while True: pass", timeout=0.5)
-    box.files.write("mine.py", "value = 5")
-    box.pause()
-    assert box.connect().run_code("import mine; f.__name__, mine.value").text == "('f', 5)"
+    assert box.run_code("f.__name__").text == "'f'"
 
 
 @pytest.mark.parametrize("language", CELLS)
@@ -73,13 +88,6 @@ def test_state_outlasts_an_interrupt_and_a_pause(plain, language):
     assert printed(plain.run_code(show, language)) == "42"
     assert printed(plain.run_code(environment, language, envs={"A": "é's"})) == "é's"
     assert printed(plain.run_code(environment, language)) == "the sandbox's"
-
-
-@pytest.mark.smoke
-def test_variables_survive_a_pause(plain):
-    plain.run_code("n = 41")
-    plain.pause()
-    assert plain.connect().run_code("n + 1").text == "42"
 
 
 def test_plain_python_has_values_and_tracebacks(plain):
@@ -96,7 +104,10 @@ def test_javascript_awaits_and_reports_errors(plain):
     def run(code):
         return plain.run_code(code, "javascript")
 
-    assert run("const a = await new Promise((done) => setTimeout(done, 1, 2)); ({a})").text == "{ a: 2 }"
+    assert (
+        run("const a = await new Promise((done) => setTimeout(done, 1, 2)); ({a})").text
+        == "{ a: 2 }"
+    )
     assert run("const a = 3n; a").text == "3n"
     assert run("require('path').basename('/a/b')").text == "'b'"
     assert run("Promise.resolve(4)").results and not run("undefined").results
@@ -136,7 +147,10 @@ def test_a_kernel_that_dies_says_why_and_comes_back(plain):
     assert plain.run_code("1 + 1").text == "2"
     killing = threading.Thread(target=plain.kill)
     with pytest.raises(TimeoutException, match="killed"):
-        plain.run_code("print(1, flush=True)\nwhile True: pass", on_stdout=lambda _: killing.is_alive() or killing.start())
+        plain.run_code(
+            "print(1, flush=True)\nwhile True: pass",
+            on_stdout=lambda _: killing.is_alive() or killing.start(),
+        )
     killing.join()
 
 
@@ -166,7 +180,11 @@ def test_the_native_routes(gateway):
 
     stream = gateway.api.post("/tenants/ann/code/stream", json={"code": "print(n)"}).text
     events = [json.loads(line[5:]) for line in stream.splitlines() if line.startswith("data:")]
-    assert events == [{"execution_count": 4}, {"stdout": "6\n"}, {"finished": True, "timed_out": False}]
+    assert events == [
+        {"execution_count": 4},
+        {"stdout": "6\n"},
+        {"finished": True, "timed_out": False},
+    ]
 
     new = {"language": "bash", "user": "user"}
     context = gateway.call("POST", "/tenants/ann/contexts", new, 201)

@@ -18,7 +18,9 @@ def server(transport, template="base", key=KEY):
         environment = {**os.environ, "SIMMER_API_KEY": key}
         return StdioServerParameters(command=SIMMER, args=arguments, env=environment)
     http = httpx2.AsyncClient(headers={"Authorization": f"Bearer {key}"}, timeout=None)
-    return streamable_http_client(f"{URL}/tenants/a%2Fb%20c/mcp?template={template}", http_client=http)
+    return streamable_http_client(
+        f"{URL}/tenants/a%2Fb%20c/mcp?template={template}", http_client=http
+    )
 
 
 async def use_every_tool(client):

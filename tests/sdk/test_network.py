@@ -8,10 +8,10 @@ import httpx
 import pytest
 import superserve
 from e2b_code_interpreter import Sandbox as Interpreter
+from internet import AUTHORITY, AUTHORITY_FILE, NAMES, add_host, reachable
 from superserve import NetworkConfig, Provider, Secret
 
 from gateway import HERE, SCRATCH, Gateway, python, run, until
-from internet import AUTHORITY, AUTHORITY_FILE, NAMES, add_host, reachable
 
 API, OTHER = NAMES
 SERVER = "exec python3 -m http.server 3000 --bind 127.0.0.1 --directory /etc"
@@ -20,7 +20,9 @@ SERVER = "exec python3 -m http.server 3000 --bind 127.0.0.1 --directory /etc"
 def fetch(url, **headers):
     """As a browser does, which finds every name under localhost on the loopback."""
     url = httpx.URL(url)
-    return httpx.get(url.copy_with(host="127.0.0.1"), headers={"Host": url.netloc.decode(), **headers})
+    return httpx.get(
+        url.copy_with(host="127.0.0.1"), headers={"Host": url.netloc.decode(), **headers}
+    )
 
 
 def test_e2b_rules_apply_and_are_replaced(internet):
@@ -32,7 +34,11 @@ def test_e2b_rules_apply_and_are_replaced(internet):
     box.update_network({"deny_out": [API]})
     with pytest.raises(e2b.SandboxException, match="400.*not a rule"):
         box.update_network({"allow_out": ["not a rule"]})
-    assert box.get_info().network == {"allow_out": [], "deny_out": [API], "allow_public_traffic": True}
+    assert box.get_info().network == {
+        "allow_out": [],
+        "deny_out": [API],
+        "allow_public_traffic": True,
+    }
     assert reachable(box.connect().commands.run) == [OTHER]
     box.update_network({})
     assert reachable(box.commands.run) == NAMES
@@ -56,7 +62,9 @@ def test_an_e2b_sandbox_has_every_port_open(public):
     url = f"http://{box.get_host(3000)}/passwd"
     token = {} if public else {"e2b-traffic-access-token": box.traffic_access_token}
     assert until(lambda: "root:" in fetch(url, **token).text)
-    assert fetch(url, **{"e2b-traffic-access-token": "wrong"}).status_code == (200 if public else 401)
+    assert fetch(url, **{"e2b-traffic-access-token": "wrong"}).status_code == (
+        200 if public else 401
+    )
     box.pause()
     assert fetch(url, **token).status_code == (200 if public else 409)
 
@@ -129,7 +137,10 @@ def test_superserve_previews(served):
     served.publish_preview_port(3000, access="private")
     assert [port.access for port in served.list_preview_ports().ports] == ["private"]
     token = served.get_preview_token(3000)
-    assert [fetch(url).status_code, fetch(url, **{token.header: token.token}).status_code] == [401, 200]
+    assert [fetch(url).status_code, fetch(url, **{token.header: token.token}).status_code] == [
+        401,
+        200,
+    ]
     assert fetch(served.get_signed_preview_url(3000)).status_code == 302
     served.rotate_preview_token(3000)
     assert fetch(url, **{token.header: token.token}).status_code == 401

@@ -19,7 +19,9 @@ from gateway import until
 
 
 def test_a_sandbox_is_listed_changed_and_killed():
-    box = Sandbox.create(name="one", metadata={"a": "b c"}, env_vars={"A": "1"}, timeout_seconds=600)
+    box = Sandbox.create(
+        name="one", metadata={"a": "b c"}, env_vars={"A": "1"}, timeout_seconds=600
+    )
     other = Sandbox.create(name="two")
     assert [found.id for found in Sandbox.list(metadata={"a": "b c"})] == [box.id]
     assert [found.id for found in Sandbox.list(limit=1, offset=1)] == [box.id]
@@ -40,7 +42,9 @@ def test_a_sandbox_is_listed_changed_and_killed():
 
 @pytest.mark.smoke
 def test_commands_run_and_outlast_a_pause(served):
-    done = served.commands.run("echo $A $PWD; id -un >&2; exit 3", env={"A": "a"}, cwd="/tmp", user="user")
+    done = served.commands.run(
+        "echo $A $PWD; id -un >&2; exit 3", env={"A": "a"}, cwd="/tmp", user="user"
+    )
     assert (done.stdout, done.stderr, done.exit_code) == ("a /tmp\n", "user\n", 3)
     pieces = []
     child = served.commands.run("sleep 999 & echo $!", on_stdout=pieces.append).stdout
@@ -67,7 +71,9 @@ def test_files_and_folders_are_transferred(served):
     data = os.urandom(400_000)
     served.files.write("/srv/out/é b", data)
     served.files.write("/srv/out/deep/text", "text")
-    served.commands.run("cd /srv/out; mkdir empty; ln -s /etc/passwd link; mkfifo pipe; chmod 750 deep/text")
+    served.commands.run(
+        "cd /srv/out; mkdir empty; ln -s /etc/passwd link; mkfifo pipe; chmod 750 deep/text"
+    )
     assert served.files.read("/srv/out/é b") == data
     assert served.files.read_text("/srv/out/deep/text") == "text"
     archive = zipfile.ZipFile(io.BytesIO(served.files.download_dir("/srv/out/")))

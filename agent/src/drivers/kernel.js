@@ -28,7 +28,8 @@
     globalThis[handover] = (found) => (value = found);
     session.post("Runtime.callFunctionOn", {
       objectId,
-      functionDeclaration: 'function () { "use strict"; globalThis[Symbol.for("simmer.handover")](this) }',
+      functionDeclaration:
+        'function () { "use strict"; globalThis[Symbol.for("simmer.handover")](this) }',
     });
     return value;
   }
@@ -61,7 +62,9 @@
   }
 
   function interrupt() {
-    finishCell?.({ raised: { name: "Interrupt", value: "the cell was interrupted", traceback: "" } });
+    finishCell?.({
+      raised: { name: "Interrupt", value: "the cell was interrupted", traceback: "" },
+    });
   }
 
   process.on("SIGINT", interrupt);

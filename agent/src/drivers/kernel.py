@@ -40,11 +40,15 @@ def write(descriptor: int, data: bytes) -> None:
 
 def tell(kind: str, **fields: object) -> None:
     try:
-        line = json.dumps({kind: fields}, ensure_ascii=False, allow_nan=False).encode(errors="replace")
+        line = json.dumps({kind: fields}, ensure_ascii=False, allow_nan=False).encode(
+            errors="replace"
+        )
         if len(line) > LARGEST_EVENT:
             raise ValueError("it is larger than 30 MiB")
     except ValueError as error:
-        return tell("raised", name="ResultLost", value=f"cannot send a result: {error}", traceback="")
+        return tell(
+            "raised", name="ResultLost", value=f"cannot send a result: {error}", traceback=""
+        )
     write(CHANNEL, line + b"\n")
 
 

@@ -54,7 +54,9 @@ def redirect_http(config: Any) -> None:
     config.resolve_config, config.data_plane_target = resolve_config, data_plane_target
     if hasattr(config, "preview_url"):
         secure, scheme = config.preview_url, GATEWAY.partition(":")[0]
-        config.preview_url = lambda *given, **named: scheme + secure(*given, **named)[len("https") :]
+        config.preview_url = lambda *given, **named: (
+            scheme + secure(*given, **named)[len("https") :]
+        )
 
 
 def redirect_websocket(session: Any) -> None:
@@ -72,7 +74,10 @@ def redirect_websocket(session: Any) -> None:
 class Redirector:
     """An import hook, so that programs that do not use the SDK pay nothing."""
 
-    changes = {"superserve._config": redirect_http, "superserve.command_session": redirect_websocket}
+    changes = {
+        "superserve._config": redirect_http,
+        "superserve.command_session": redirect_websocket,
+    }
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         spec: Any = None

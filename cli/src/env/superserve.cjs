@@ -23,7 +23,8 @@ function redirect(address) {
   const base = url.protocol === "wss:" ? gateway.replace(/^http/, "ws") : gateway;
   const [label] = url.hostname.split(".");
   if (label.startsWith("boxd-")) return `${base}/sandboxes/${label.slice(5)}${rest}`;
-  if (/^\d+-/.test(label)) return `${new URL(base).protocol}//${label}.${SIMMER_PREVIEW_DOMAIN}${rest}`;
+  if (/^\d+-/.test(label))
+    return `${new URL(base).protocol}//${label}.${SIMMER_PREVIEW_DOMAIN}${rest}`;
   return base + rest;
 }
 

@@ -5,7 +5,8 @@ use axum::extract::Query;
 use axum::http::{HeaderMap, HeaderValue};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
-use simmer_pool::{Filter, Record, Sample, Sandbox};
+use simmer_pool::{Filter, Record, Sample, Sandbox, shown_name};
+use simmer_snapshotter::SYSTEM_PREFIX;
 
 use super::ENVD_VERSION;
 use super::edge::traffic_token;
@@ -32,12 +33,16 @@ fn state(record: &Record) -> &'static str {
     if record.is_held() { "paused" } else { "running" }
 }
 
+fn template_of(record: &Record) -> &str {
+    shown_name(&record.pin.template).trim_start_matches(SYSTEM_PREFIX)
+}
+
 fn describe(record: &Record) -> Value {
     let (lease, resources) = (record.timers.lease, record.pin.resources);
     json!({
         "sandboxID": record.id,
-        "templateID": record.source_snapshot_id.as_ref().unwrap_or(&record.pin.template),
-        "alias": record.pin.template,
+        "templateID": record.source_snapshot_id.as_deref().unwrap_or(template_of(record)),
+        "alias": template_of(record),
         "clientID": "simmer",
         "envdVersion": ENVD_VERSION,
         "state": state(record),
@@ -124,7 +129,7 @@ async fn list(call: Call) -> Result<Page> {
     let views = call.app.engine.list(&call.owner.team_id, &filter);
     let mut records: Vec<_> = views.into_iter().map(|view| view.record).collect();
     records.retain(|record| {
-        let origins = [Some(&*record.pin.template), record.source_snapshot_id.as_deref()];
+        let origins = [Some(template_of(record)), record.source_snapshot_id.as_deref()];
         (states.is_empty() || states.contains(&state(record)))
             && after_us.is_none_or(|after| record.created_us as i64 >= after)
             && (template.is_none() || origins.contains(&template))

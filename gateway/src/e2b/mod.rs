@@ -11,6 +11,7 @@ mod network;
 mod sandboxes;
 mod signature;
 mod snapshots;
+mod templates;
 
 use std::sync::Arc;
 
@@ -19,6 +20,7 @@ use simmer_pool::{Error, Overrides, Sandbox, Session};
 use simmer_protocol::{Context, Env};
 
 pub use self::edge::{take_traffic_token, translate};
+pub use self::templates::Tickets;
 use crate::call::Call;
 use crate::error::{ApiError, Result};
 use crate::table::{Table, Who};
@@ -28,7 +30,9 @@ pub const PREFIX: &str = "/e2b";
 const ENVD_VERSION: &str = "0.6.4";
 
 /// Paths, each with the feature that it belongs to.
-const NOT_OFFERED: [(&str, &str); 7] = [
+const NOT_OFFERED: [(&str, &str); 9] = [
+    ("templates/tags", "template tags"),
+    ("templates/{name}/tags", "template tags"),
     ("secrets", "E2B's secrets"),
     ("secrets/{name}", "E2B's secrets"),
     ("volumes", "volumes"),
@@ -42,6 +46,7 @@ pub fn routes(table: &mut Table) {
     sandboxes::routes(table);
     info::routes(table);
     snapshots::routes(table);
+    templates::routes(table);
     envd::routes(table);
     code::routes(table);
 }

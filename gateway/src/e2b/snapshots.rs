@@ -23,7 +23,6 @@ pub fn routes(table: &mut Table) {
         "limit",
         "nextToken",
     ]);
-    table.add("DELETE /e2b/templates/{id}", Who::Key, "", delete);
 }
 
 fn is_called(snapshot: &Snapshot, name: &str) -> bool {
@@ -69,13 +68,6 @@ async fn list(call: Call) -> Result<Page> {
         name.as_ref().is_none_or(|name| is_called(snapshot, template_name(name)))
     });
     page(&call, all, false, |snapshot| (snapshot.created_ms, &snapshot.id), describe)
-}
-
-async fn delete(call: Call) -> Result<StatusCode> {
-    let name = template_name(call.subject());
-    let snapshot = find(&call, name).ok_or_else(|| Error::no_such("snapshot", name))?;
-    call.app.engine.delete_snapshot(call.team_id(), snapshot.id).await?;
-    Ok(StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize)]

@@ -29,10 +29,18 @@ fn is_secure(app: &App, headers: &HeaderMap) -> bool {
     app.has_tls || headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https")
 }
 
+fn scheme(app: &App, headers: &HeaderMap) -> &'static str {
+    if is_secure(app, headers) { "https" } else { "http" }
+}
+
+/// The gateway's own, as reached by the client that sent `headers`.
+pub fn origin(app: &App, headers: &HeaderMap) -> String {
+    format!("{}://{}", scheme(app, headers), host(headers))
+}
+
 /// As reached by the client that sent `headers`.
 pub fn url(app: &App, headers: &HeaderMap, number: u16, label: &str) -> String {
-    let scheme = if is_secure(app, headers) { "https" } else { "http" };
-    format!("{scheme}://{number}-{label}.{}", domain(app, headers))
+    format!("{}://{number}-{label}.{}", scheme(app, headers), domain(app, headers))
 }
 
 /// With the port that the client that sent `headers` used.

@@ -27,6 +27,8 @@ pub struct BuildRequest {
     pub recipe: Option<Recipe>,
     pub credentials: Option<Credentials>,
     pub no_cache: bool,
+    /// A new UUID, if the caller has had to promise one ahead.
+    pub id: Option<String>,
     /// An admin's build may read the host's files, and pull from closed addresses.
     pub is_admin: bool,
 }
@@ -153,7 +155,7 @@ impl Engine {
             self.egress.vault.keep(&team_id, &login_label(&id), login).await?;
         }
         let record = BuildRecord {
-            id: new_id(),
+            id: request.id.unwrap_or_else(new_id),
             team_id: team_id.clone(),
             template_id: id,
             status: BuildStatus::Pending,

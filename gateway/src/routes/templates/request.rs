@@ -52,7 +52,12 @@ macro_rules! request_with_recipe {
                 recipe.context = self.context.or(recipe.context);
                 recipe.network = self.network.map_or(Ok(recipe.network), |rules| rules.policy())?;
                 let recipe = Some(recipe).filter(|recipe| recipe.hash() != before);
-                Ok(BuildRequest { recipe, credentials, no_cache: false, is_admin: call.is_admin })
+                Ok(BuildRequest {
+                    recipe,
+                    credentials,
+                    is_admin: call.is_admin,
+                    ..Default::default()
+                })
             }
         }
     };
