@@ -1,12 +1,14 @@
 //! A session's use of the agent's services: jobs, files, watches and interpreter contexts.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use simmer_protocol::services::{Cell, CellEvent, KernelCall, KernelChoice, Service};
 use simmer_protocol::{Env, Language};
-use simmer_runtime::agent::{self, Piece};
+use simmer_runtime::agent::{self, Agent, Piece};
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use crate::{Engine, Error, Result, Session};
 
@@ -42,9 +44,11 @@ impl Session {
         let (id, context) = (rand::random(), self.defaults.clone());
         let timeout_ms = timeout.map(|limit| limit.as_millis() as u64);
         let cell = Cell { id, kernel, code, context, env, timeout_ms };
+        let (agent, paused) = (self.machine.agent().clone(), self.interrupt.clone());
+        let unfinished = InterruptOnDrop { id, agent, paused, armed: true };
         let (first, feed) = self.follow(Service::Kernel(KernelCall::Run(cell))).await?;
         let deadline = timeout.map(|limit| Instant::now() + limit + LATE);
-        Ok(CellRun { id, first: Some(first), feed, deadline, finished: false })
+        Ok(CellRun { first: Some(first), feed, deadline, unfinished })
     }
 }
 
@@ -77,11 +81,17 @@ impl Feed {
 
 /// Dropped before it has finished, this interrupts the cell, and the context keeps its state.
 pub struct CellRun {
-    id: u64,
     first: Option<CellEvent>,
     feed: Feed,
     deadline: Option<Instant>,
-    finished: bool,
+    unfinished: InterruptOnDrop,
+}
+
+struct InterruptOnDrop {
+    id: u64,
+    agent: Arc<Agent>,
+    paused: CancellationToken,
+    armed: bool,
 }
 
 impl CellRun {
@@ -96,23 +106,18 @@ impl CellRun {
             Some(at) => tokio::time::timeout_at(at, self.feed.next()).await.map_err(|_| lost())?,
             None => self.feed.next().await,
         };
-        self.finished = matches!(piece, Ok(Some(Piece::Item(CellEvent::Finished { .. }))));
+        self.unfinished.armed = !matches!(piece, Ok(Some(Piece::Item(CellEvent::Finished { .. }))));
         piece?.ok_or_else(lost)
-    }
-
-    pub fn session(&self) -> &Session {
-        &self.feed.session
     }
 }
 
-impl Drop for CellRun {
+impl Drop for InterruptOnDrop {
     fn drop(&mut self) {
-        let Session { machine, interrupt, .. } = &self.feed.session;
         // A pause lets the cell go on.
-        if let (false, Ok(runtime)) =
-            (self.finished || interrupt.is_cancelled(), tokio::runtime::Handle::try_current())
+        if let (true, Ok(runtime)) =
+            (self.armed && !self.paused.is_cancelled(), tokio::runtime::Handle::try_current())
         {
-            let (agent, call) = (machine.agent().clone(), KernelCall::Interrupt { cell: self.id });
+            let (agent, call) = (self.agent.clone(), KernelCall::Interrupt { cell: self.id });
             runtime.spawn(async move { agent.ask::<()>(Service::Kernel(call), None).await });
         }
     }

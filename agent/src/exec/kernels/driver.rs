@@ -9,7 +9,7 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal};
+use rustix::process::Signal;
 use simmer_protocol::services::{Cell, CellEvent, MAX_ITEM};
 use simmer_protocol::{Env, Failure};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -25,6 +25,8 @@ use crate::services::{Note, exhausted};
 
 /// A cell that outlasts its timeout is interrupted, and after this much more its kernel is killed.
 const GRACE: Duration = Duration::from_secs(5);
+/// An interrupt that comes just before the cell's code starts is lost, so it is repeated.
+const AGAIN: Duration = Duration::from_secs(1);
 const MAX_WAITING: usize = 128;
 
 pub struct Task {
@@ -34,10 +36,8 @@ pub struct Task {
 
 pub struct Driver {
     pub cgroup: u64,
-    pid: Pid,
     tasks: mpsc::Sender<Task>,
     started: watch::Receiver<Option<Result<()>>>,
-    running: Rc<std::cell::Cell<Option<u64>>>,
 }
 
 impl Driver {
@@ -46,9 +46,7 @@ impl Driver {
             .or_cannot("start a process")?;
         child.stdin = None;
         let ((tasks, queue), (tell, started)) = (mpsc::channel(MAX_WAITING), watch::channel(None));
-        let (cgroup, pid, running) = (child.cgroup, child.pid, Rc::default());
-        let driver = Self { cgroup, pid, tasks, started, running: Rc::clone(&running) };
-        let processes = processes.clone();
+        let (cgroup, processes) = (child.cgroup, processes.clone());
         tokio::task::spawn_local(async move {
             if let Err(mut failure) = child.start(&launch).await {
                 processes.cgroups.kill(cgroup);
@@ -58,9 +56,9 @@ impl Driver {
             }
             tell.send_replace(Some(Ok(())));
             let env = launch.env.clone();
-            Runner { processes, child, launch, env, running }.serve(queue).await;
+            Runner { processes, child, launch, env }.serve(queue).await;
         });
-        Ok(Rc::new(driver))
+        Ok(Rc::new(Self { cgroup, tasks, started }))
     }
 
     pub async fn ready(&self) -> Result<()> {
@@ -77,12 +75,6 @@ impl Driver {
         let refuse = |_| exhausted("the context has ended, or has too many cells waiting".into());
         self.tasks.try_send(task).map_err(refuse)
     }
-
-    pub fn interrupt(&self, cell: u64) {
-        if self.running.get() == Some(cell) {
-            let _ = rustix::process::kill_process_group(self.pid, Signal::INT);
-        }
-    }
 }
 
 struct Runner {
@@ -91,7 +83,6 @@ struct Runner {
     launch: Launch,
     /// The variables as the driver was last told them.
     env: Env,
-    running: Rc<std::cell::Cell<Option<u64>>>,
 }
 
 impl Runner {
@@ -112,9 +103,7 @@ impl Runner {
             };
             count += 1;
             let _ = notes.send(Note::item(&CellEvent::Began { count })).await;
-            self.running.set(Some(cell.id));
             let (death, timed_out) = self.run(&cell, &notes).await;
-            self.running.set(None);
             if let Some(cause) = &death {
                 queue.close();
                 let _ = notes.send(died(cause)).await;
@@ -150,12 +139,22 @@ impl Runner {
         let (pid, cgroup, kills) =
             (self.child.pid, self.child.cgroup, processes.cgroups.oom_kills());
         let mut timed_out = false;
+        let interrupt = async || -> Option<i32> {
+            loop {
+                let _ = rustix::process::kill_process_group(pid, Signal::INT);
+                tokio::time::sleep(AGAIN).await;
+            }
+        };
+        let on_request = async {
+            let mut unwanted = processes.kernels.unwanted.subscribe();
+            drop(unwanted.wait_for(|cells| cells.contains(&cell.id)).await);
+            interrupt().await
+        };
         let watchdog = async {
             if let Some(limit) = cell.timeout_ms {
                 tokio::time::sleep(Duration::from_millis(limit)).await;
                 timed_out = true;
-                let _ = rustix::process::kill_process_group(pid, Signal::INT);
-                tokio::time::sleep(GRACE).await;
+                let _ = tokio::time::timeout(GRACE, interrupt()).await;
                 processes.cgroups.kill(cgroup);
             }
             std::future::pending().await
@@ -163,6 +162,7 @@ impl Runner {
         let exit = tokio::select! {
             exit = self.converse(&request, notes) => exit,
             exit = watchdog => exit,
+            exit = on_request => exit,
         };
         let death = exit.map(|code| match code {
             KILLED if processes.cgroups.oom_kills() > kills => "ran out of memory".into(),

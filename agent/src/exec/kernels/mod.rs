@@ -3,11 +3,12 @@
 mod driver;
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::rc::Rc;
 
 use simmer_protocol::services::{Cell, KernelCall, KernelChoice, KernelInfo};
 use simmer_protocol::{Context, Failure, Language, Prestart};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use self::driver::{Driver, Task};
 use super::Processes;
@@ -31,6 +32,8 @@ pub struct Kernels {
     open: RefCell<Vec<Kernel>>,
     /// Started in the pool, to become the default Python kernel.
     spare: RefCell<Option<(Context, Rc<Driver>)>>,
+    /// The last cells to be interrupted. The request for that can overtake its cell.
+    unwanted: watch::Sender<VecDeque<u64>>,
 }
 
 impl Kernels {
@@ -100,7 +103,10 @@ impl Processes {
                 relay(inbox, reader, writer).await
             }
             KernelCall::Interrupt { cell } => {
-                kernels.open.borrow().iter().for_each(|kernel| kernel.driver.interrupt(cell));
+                kernels.unwanted.send_modify(|cells| {
+                    cells.truncate(255);
+                    cells.push_front(cell);
+                });
                 Ok(())
             }
         }
