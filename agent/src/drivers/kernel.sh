@@ -9,7 +9,7 @@ while IFS= read -r -d '' -u 3 __field; do
     else
         IFS= read -r -d '' -u 3 __field
         # Sourced, so that an interrupt can return from it and `declare` stays global.
-        trap 'trap : INT; return 130' INT
+        trap 'return 130' INT
         source <(printf '%s\n' "$__field") 3>&-
         __field=$?
         trap : INT
