@@ -39,8 +39,8 @@ pub async fn run(bench: &Bench, found: &mut Findings) -> anyhow::Result<()> {
 async fn builds(bench: &Bench, found: &mut Findings, scratch: &Path) -> anyhow::Result<()> {
     let rounds = bench.args.size(3, 1);
     found.note(format!(
-        "The benchmark's root as one gzipped layer, from a registry on loopback, in \
-         alternating rounds: {rounds}. Simmer's pull is a whole build with no steps, and ends on disk; `tar` \
+        "The benchmark's root as one gzipped layer, from a registry on loopback; alternating \
+         rounds: {rounds}. Simmer's pull is a whole build with no steps, and ends on disk; `tar` \
          does not flush. The first build also has a step, which compiles Python's library."
     ));
     let registry = Registry::start(scratch, &bench.pace).await?;
