@@ -3,7 +3,9 @@ const js = require("@eslint/js");
 const globals = require("globals");
 
 module.exports = [
-  { ignores: ["target/"] },
+  // The console has rules of its own, for TypeScript.
+  { ignores: ["target/", "console/"] },
   js.configs.recommended,
   { languageOptions: { sourceType: "commonjs", globals: globals.node } },
+  { files: ["tests/console/**"], languageOptions: { globals: globals.browser } },
 ];

@@ -87,6 +87,8 @@ firecracker_obstacle() {
 # The flag comes first: some clouds offer a paravirtual /dev/kvm on which stock guests hang.
 has_hardware_kvm() { grep -qwE 'vmx|svm' /proc/cpuinfo && [[ -e /dev/kvm ]]; }
 
+has_node_20() { node -e 'process.exit(+(parseInt(process.versions.node) < 20))' 2>/dev/null; }
+
 need_rust() {
     command -v cargo >/dev/null || die "cargo is not on PATH: install Rust with rustup"
     need_packages build-essential e2fsprogs python3 curl

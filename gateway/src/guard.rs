@@ -40,8 +40,15 @@ impl Drop for Pending {
     }
 }
 
-fn header_text<'a>(head: &'a Parts, name: &str) -> Option<&'a str> {
+pub fn header_text<'a>(head: &'a Parts, name: &str) -> Option<&'a str> {
     head.headers.get(name)?.to_str().ok()
+}
+
+/// What follows `prefix` in a subprotocol. A browser's WebSocket can send no other header.
+pub fn offered_protocol<'a>(head: &'a Parts, prefix: &str) -> Option<&'a str> {
+    let lists = head.headers.get_all(header::SEC_WEBSOCKET_PROTOCOL).iter();
+    let mut offers = lists.flat_map(|list| list.to_str()).flat_map(|list| list.split(','));
+    offers.find_map(|offer| offer.trim().strip_prefix(prefix))
 }
 
 pub async fn handle(app: Arc<App>, route: Arc<Route>, request: Request) -> Response {
@@ -141,22 +148,15 @@ async fn admit(
 fn authenticate(app: &App, who: Who, head: &Parts, sandbox_id: Option<&String>) -> Result<Caller> {
     let failed = |message| ApiError::new(StatusCode::UNAUTHORIZED, "auth_failed", message);
     let bearer = || header_text(head, "authorization")?.strip_prefix("Bearer ");
-    if let Some(secret) = header_text(head, "x-api-key").or_else(bearer) {
-        let key =
-            app.access.find_key(secret).ok_or_else(|| failed("the API key is wrong or revoked"))?;
+    let wrong = || failed("the API key is wrong or revoked");
+    let key = match header_text(head, "x-api-key").or_else(bearer) {
+        Some(secret) => Some(app.access.find_key(secret).ok_or_else(wrong)?),
+        None => crate::console::signed_in(app, head)?,
+    };
+    if let Some(key) = key {
         return Ok(Caller { team_id: key.team_id, actor: key.id, is_admin: key.admin });
     }
-    // A browser's WebSocket can send no header but this one.
-    let as_protocol = || {
-        let offers = head
-            .headers
-            .get_all(header::SEC_WEBSOCKET_PROTOCOL)
-            .iter()
-            .flat_map(|value| value.to_str());
-        offers
-            .flat_map(|list| list.split(','))
-            .find_map(|offer| offer.trim().strip_prefix("token."))
-    };
+    let as_protocol = || offered_protocol(head, "token.");
     let token =
         header_text(head, "x-access-token").or_else(as_protocol).filter(|_| who == Who::KeyOrToken);
     let token = token.ok_or_else(|| failed("send an API key as X-API-Key"))?;

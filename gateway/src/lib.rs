@@ -3,6 +3,7 @@
 
 mod access;
 mod call;
+mod console;
 mod e2b;
 mod error;
 mod exec;

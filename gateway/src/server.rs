@@ -72,7 +72,7 @@ pub async fn serve(
         .layer(CatchPanicLayer::custom(|_| ApiError::internal("a panic").into_response()));
     let engine = app.engine.clone();
     let app = Arc::new(app);
-    let api = routes::table().into_router(&app);
+    let api = routes::table().into_router(&app).layer(crate::console::start(&app));
     // Around the routes, and not a layer on each, so that no path of ours is known to a preview.
     let router = Router::new()
         .fallback_service(api)

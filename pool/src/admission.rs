@@ -62,7 +62,7 @@ pub fn cores() -> usize {
 }
 
 /// The host's total and available bytes.
-fn host_memory() -> (u64, u64) {
+pub fn host_memory() -> (u64, u64) {
     let info = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let field = |name: &str| -> Option<u64> {
         let line = info.lines().find_map(|line| line.strip_prefix(name))?;

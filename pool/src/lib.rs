@@ -28,7 +28,7 @@ use simmer_store::{AuditLog, Store};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use crate::admission::MemorySettings;
+pub use crate::admission::{MemorySettings, host_memory};
 pub use crate::error::{Error, Result};
 pub use crate::lasting::{
     Changes, Created, Filter, NewSandbox, Origin, Place, Port, PortChange, Ports, Record, Sandbox,

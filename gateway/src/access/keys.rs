@@ -62,6 +62,11 @@ impl Access {
         self.keys.read().get(&hash[..32]).filter(matches).cloned()
     }
 
+    /// Whether a key that was found earlier would still be.
+    pub fn is_live(&self, key: &Key) -> bool {
+        self.keys.read().get(&key.lookup()).is_some_and(|key| !key.revoked)
+    }
+
     /// Oldest first.
     pub fn keys(&self) -> Vec<Key> {
         let mut keys: Vec<_> = self.keys.read().values().cloned().collect();

@@ -21,11 +21,11 @@ use crate::error::{ApiError, Result};
 /// Leaves room in a DNS label for the port.
 const MAX_LABEL: usize = 57;
 
-fn host(headers: &HeaderMap) -> &str {
+pub fn host(headers: &HeaderMap) -> &str {
     headers.get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default()
 }
 
-fn is_secure(app: &App, headers: &HeaderMap) -> bool {
+pub fn is_secure(app: &App, headers: &HeaderMap) -> bool {
     app.has_tls || headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https")
 }
 

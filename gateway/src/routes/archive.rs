@@ -31,7 +31,7 @@ impl Write for Written {
     }
 }
 
-fn about(path: &str, call: FileCall) -> Service {
+pub fn about(path: &str, call: FileCall) -> Service {
     Service::Files { user: "root".into(), path: path.into(), call }
 }
 

@@ -65,7 +65,7 @@ struct Uploaded {
     size: u64,
 }
 
-fn path(call: &Call) -> Result<String> {
+pub fn path(call: &Call) -> Result<String> {
     let path: String =
         call.query("path")?.ok_or_else(|| ApiError::bad_request("path is missing"))?;
     check_path("path", &path)?;

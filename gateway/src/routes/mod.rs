@@ -4,6 +4,7 @@ mod admin;
 mod archive;
 mod code;
 mod data_plane;
+mod folders;
 pub mod network;
 mod pools;
 mod previews;
@@ -20,7 +21,8 @@ use axum::http::StatusCode;
 use axum::{Extension, Json};
 
 pub use self::data_plane::file_reply;
-pub use self::sandboxes::idempotency;
+pub use self::pools::Pool as PoolReply;
+pub use self::sandboxes::{SandboxReply, idempotency};
 pub use self::settings::checked;
 use crate::error::{ApiError, Result};
 use crate::guard::Made;
@@ -30,6 +32,7 @@ pub fn table() -> Table {
     let mut table = Table::default();
     service::routes(&mut table);
     data_plane::routes(&mut table);
+    folders::routes(&mut table);
     sandboxes::routes(&mut table);
     tenants::routes(&mut table);
     snapshots::routes(&mut table);
@@ -41,6 +44,7 @@ pub fn table() -> Table {
     pools::routes(&mut table);
     admin::routes(&mut table);
     code::routes(&mut table);
+    crate::console::routes(&mut table);
     crate::mcp::routes(&mut table);
     crate::e2b::routes(&mut table);
     table

@@ -18,7 +18,7 @@ pub fn routes(table: &mut Table) {
 }
 
 #[derive(Serialize, ToSchema)]
-struct Pool {
+pub struct Pool {
     template: String,
     ready: usize,
     starting: usize,

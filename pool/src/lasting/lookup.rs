@@ -3,7 +3,7 @@
 use std::ops::Bound;
 use std::sync::Arc;
 
-use super::{Sandbox, Status, View};
+use super::{Record, Sandbox, Status, View};
 use crate::{Engine, Error, Result};
 
 pub struct Filter {
@@ -71,6 +71,20 @@ impl Engine {
         let page =
             index.sandboxes.values().rev().filter(matches).skip(filter.offset).take(filter.limit);
         page.map(|sandbox| sandbox.view()).collect()
+    }
+
+    /// Those that `judge` has something to say about, newest first. The team is not locked meanwhile.
+    pub fn pick<T>(
+        &self,
+        team_id: &str,
+        mut judge: impl FnMut(&Record, Status) -> Option<T>,
+    ) -> Vec<(T, Arc<Sandbox>)> {
+        let all: Vec<_> = self.team(team_id).index.lock().sandboxes.values().cloned().collect();
+        let picked = all.iter().rev().filter(exists).filter_map(|sandbox| {
+            let state = sandbox.state.lock();
+            Some((judge(&state.record, state.status())?, sandbox.clone()))
+        });
+        picked.collect()
     }
 
     /// Each variable that holds a stand-in for the secret, with its sandbox.

@@ -1,0 +1,200 @@
+// The parts of the gateway's replies that the console reads. /openapi.json has them in full.
+
+export interface Identity {
+  key_id: string;
+  key_name: string;
+  team_id: string;
+  team_name: string;
+  admin: boolean;
+  backend: string;
+  version: string;
+}
+
+export const STATUSES = ["active", "resuming", "pausing", "paused"] as const;
+export type Status = (typeof STATUSES)[number];
+export type Census = Record<Status, number>;
+
+export const SOURCES = ["warm", "cold", "resume", "active"] as const;
+export type Source = (typeof SOURCES)[number];
+
+export interface Activation {
+  source: Source;
+  ms: number;
+  woken_from?: string;
+  memory_preserved?: boolean;
+  prestarted?: boolean;
+}
+
+export interface Sandbox {
+  id: string;
+  name: string;
+  status: Status;
+  backend: string;
+  template: string;
+  created_at: string;
+  vcpu_count: number;
+  memory_mib: number;
+  disk_mib: number;
+  metadata: Record<string, string>;
+  network: { allow_out: string[]; deny_out: string[] };
+  secrets: { env_key: string; secret_name: string; revoked: boolean }[];
+  tenant: string | null;
+  workspace: string | null;
+  idle_pause_seconds: number | null;
+  timeout_seconds: number | null;
+  auto_delete_at: string | null;
+  paused_in: string | null;
+  warning: string | null;
+  activation?: Activation;
+}
+
+export interface Found {
+  sandboxes: Sandbox[];
+  total: number;
+  states: Census;
+}
+
+/** The last event of an exec's stream. */
+export interface Finished {
+  finished: true;
+  exit_code: number;
+  timed_out?: boolean;
+  out_of_memory?: boolean;
+  activation?: Activation;
+  error?: string;
+}
+
+export interface Pool {
+  template: string;
+  ready: number;
+  starting: number;
+  target: number;
+  min: number;
+  max: number;
+  error: string | null;
+}
+
+export interface Spread {
+  count: number;
+  p50_ms: number | null;
+  p90_ms: number | null;
+  p99_ms: number | null;
+}
+
+export interface Overview {
+  seconds: number;
+  bounds_ms: number[];
+  activations: Spread;
+  sources: (Spread & { source: Source; buckets: number[] })[];
+  points: (Spread & { at_ms: number; seconds: number; cold: number; ready: number; target: number })[];
+  pools: (Pool & { warm: number; cold: number })[];
+  refused: number;
+  sandboxes: Census & { warm: number; ephemeral: number };
+  tenants: Census;
+  memory: { budget: number; used: number; promised: number; host_total: number; host_available: number };
+}
+
+export interface Folder {
+  path: string;
+  total: number;
+  entries: Entry[];
+}
+
+export interface Entry {
+  name: string;
+  kind: "file" | "folder" | "other";
+  link: string | null;
+  size: number;
+  mode: number;
+  owner: string;
+  modified_at: string;
+}
+
+export interface NetworkEvent {
+  id: number;
+  ts: string;
+  host: string | null;
+  dst_ip: string | null;
+  dst_port: number;
+  verdict: "allowed" | "blocked" | "failed";
+  match_rule: string | null;
+  error_code: string | null;
+  bytes_sent: number;
+  bytes_recv: number;
+  method: string | null;
+  path: string | null;
+  status: number | null;
+}
+
+export interface Port {
+  port: number;
+  access: "public" | "private";
+  url: string;
+  tenant_url: string | null;
+}
+
+export interface Snapshot {
+  id: string;
+  name: string | null;
+  size_bytes: number;
+  memory_preserved: boolean;
+  created_at: string;
+}
+
+export interface Template {
+  id: string;
+  name: string;
+  team_id: string;
+  status: string;
+  vcpu: number;
+  memory_mib: number;
+  disk_mib: number;
+  size_bytes?: number | null;
+  built_at?: string | null;
+  latest_build_id?: string | null;
+  error_message?: string | null;
+}
+
+export interface Build {
+  id: string;
+  status: string;
+  created_at: string;
+  started_at?: string | null;
+  finalized_at?: string | null;
+  error_message?: string | null;
+}
+
+export interface Secret {
+  id: string;
+  name: string;
+  provider_shortcut: string | null;
+  auth_type: string;
+  hosts: string[];
+  updated_at: string;
+  last_used_at: string | null;
+}
+
+export interface Key {
+  id: string;
+  name: string;
+  team_id: string;
+  admin: boolean;
+  revoked: boolean;
+  created_at: string;
+}
+
+export interface Team {
+  id: string;
+  name: string;
+  max_sandboxes: number | null;
+  requests_per_second: number | null;
+}
+
+export interface AuditEntry {
+  id: number;
+  at: string;
+  actor: string;
+  action: string;
+  target: string | null;
+  status: number;
+}

@@ -1,0 +1,107 @@
+import type { VNode } from "preact";
+import type { Census, Overview } from "../../api/types";
+import { bytes, count, percent } from "../../lib/format";
+import { Chart, type Share, Shares } from "../../ui/chart";
+import { Card } from "../../ui/layout";
+import { Table } from "../../ui/table";
+import { Depth, ResizeButton } from "../templates/pool";
+import { HIGH_MEMORY, hitRate, isBehind } from "./verdict";
+
+const MOST_POOLS = 8;
+
+export function Pools({ data: { pools, points, seconds } }: { data: Overview }): VNode {
+  const urgency = (pool: Overview["pools"][number]): number =>
+    pool.error ? 1e9 : pool.warm + pool.cold + pool.target;
+  const shown = pools
+    .filter(urgency)
+    .sort((a, b) => urgency(b) - urgency(a))
+    .slice(0, MOST_POOLS);
+  return (
+    <Card title="Pools" aside={<a href="#/templates">All templates</a>}>
+      <Chart
+        label="Pool depth over time"
+        times={points.map((point) => point.at_ms)}
+        spanMs={seconds * 1000}
+        format={count}
+        lines={[
+          { label: "ready", colour: "warm", look: "filled", values: points.map((point) => point.ready) },
+          { label: "target", colour: "muted", look: "dashed", values: points.map((point) => point.target) },
+          { label: "cold starts", colour: "cold", values: points.map((point) => point.cold) },
+        ]}
+      />
+      <Table
+        rows={shown.sort((a, b) => a.template.localeCompare(b.template))}
+        id={(pool) => pool.template}
+        empty={<p class="muted pad">No template keeps sandboxes waiting.</p>}
+        columns={[
+          ["Template", (pool) => <b class="clip">{pool.template}</b>],
+          ["Ready", (pool) => <Depth pool={pool} />, "wide"],
+          ["Claims", (pool) => count(pool.warm + pool.cold), "number"],
+          [
+            "Hit rate",
+            (pool) => <span class={isBehind(pool) ? "warn" : ""}>{percent(hitRate(pool))}</span>,
+            "number",
+          ],
+          ["", (pool) => <ResizeButton pool={pool} />, "actions"],
+        ]}
+      />
+    </Card>
+  );
+}
+
+function Split({ title, shares }: { title: string; shares: Share[] }): VNode {
+  return (
+    <div class="measure">
+      <a href={`#/${title.toLowerCase()}`}>{title}</a>
+      <b>{count(shares.reduce((sum, { value }) => sum + value, 0))}</b>
+      <Shares shares={shares} format={count} />
+    </div>
+  );
+}
+
+export function States({
+  tenants,
+  sandboxes,
+}: {
+  tenants: Census;
+  sandboxes: Census & Partial<Overview["sandboxes"]>;
+}): VNode {
+  const lasting = ({ active, pausing, resuming, paused }: Census): Share[] => [
+    { label: "active", colour: "active", value: active },
+    { label: "pausing or waking", colour: "resume", value: pausing + resuming },
+    { label: "paused", colour: "paused", value: paused },
+  ];
+  const pooled: Share[] = [
+    { label: "warm", colour: "warm", value: sandboxes.warm ?? 0 },
+    { label: "one-shot", colour: "cold", value: sandboxes.ephemeral ?? 0 },
+  ];
+  return (
+    <Card>
+      <Split title="Tenants" shares={lasting(tenants)} />
+      <Split title="Sandboxes" shares={[...pooled, ...lasting(sandboxes)].filter(({ value }) => value)} />
+    </Card>
+  );
+}
+
+export function Memory({ memory }: { memory: Overview["memory"] }): VNode {
+  const { used, budget, promised, host_total: total, host_available: available } = memory;
+  const shares = [
+    { label: "sandboxes", colour: used > budget * HIGH_MEMORY ? "bad" : "warm", value: used },
+    { label: "the rest", colour: "paused", value: Math.max(0, total - available - used) },
+  ];
+  return (
+    <Card>
+      <div class="measure">
+        <h2>Host memory</h2>
+        <b>
+          {bytes(available)} <small>free of {bytes(total)}</small>
+        </b>
+        <Shares shares={shares} whole={total} format={bytes} />
+        <small>
+          Of the {bytes(budget)} budget, {percent(used / budget)} is used and {percent(promised / budget)}{" "}
+          promised.
+        </small>
+      </div>
+    </Card>
+  );
+}

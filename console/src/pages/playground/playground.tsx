@@ -1,0 +1,128 @@
+import type { VNode } from "preact";
+import { useEffect, useState } from "preact/hooks";
+import { path } from "../../api/client";
+import { Button, Copy } from "../../ui/button";
+import { Code, Editor, type Language } from "../../ui/code";
+import { Choice } from "../../ui/fields";
+import { Card, Page } from "../../ui/layout";
+import { TemplateSelect } from "../templates/select";
+import { Output } from "./output";
+import { useRun } from "./run";
+import { CLIENTS, type Call, type Client } from "./snippets";
+
+const LANGUAGES = [
+  ["python", "Python"],
+  ["javascript", "JavaScript"],
+  ["bash", "Bash"],
+] as const;
+
+const FIRST_DRAFT = {
+  language: "python" as Language,
+  template: "",
+  tenant: "",
+  python: `import platform
+
+# Every run gets a sandbox of its own.
+print(f"Hello from {platform.node()}")
+
+for n in range(1, 6):
+    print(n, "*" * n**2)
+`,
+  javascript: `const os = require("node:os");
+
+console.log(\`Hello from \${os.hostname()}, on Node \${process.version}\`);
+`,
+  bash: `echo "Hello from $(uname -n)"
+
+for n in 3 2 1; do
+  echo "$n"
+  sleep 0.3
+done
+`,
+};
+
+type Draft = typeof FIRST_DRAFT;
+
+/** Lasts as long as the tab, or the sign-in. */
+function useDraft(): [Draft, (changes: Partial<Draft>) => void] {
+  const [draft, setDraft] = useState<Draft>(() => ({
+    ...FIRST_DRAFT,
+    ...JSON.parse(sessionStorage.getItem("draft") ?? "{}"),
+  }));
+  useEffect(() => sessionStorage.setItem("draft", JSON.stringify(draft)), [draft]);
+  return [draft, (changes) => setDraft((draft) => ({ ...draft, ...changes }))];
+}
+
+function Snippet({ call }: { call: Call }): VNode {
+  const [client, setClient] = useState<Client>("curl");
+  const [language, write] = CLIENTS[client];
+  const code = write(location.origin + call.path, call.body);
+  const options = (Object.keys(CLIENTS) as Client[]).map((name) => [name, name] as const);
+  return (
+    <Card
+      title="The same call, from your code"
+      aside={[
+        <Choice label="Client" options={options} value={client} onChange={setClient} />,
+        <Copy text={code} />,
+      ]}
+    >
+      <Code code={code} language={language} />
+    </Card>
+  );
+}
+
+export function Playground(): VNode {
+  const [draft, change] = useDraft();
+  const { run, start, stop } = useRun();
+  useEffect(() => document.querySelector<HTMLElement>(".editor textarea")?.focus(), []);
+  const { language, template, tenant } = draft;
+  const call: Call = {
+    path: tenant ? path`/tenants/${tenant}/exec` : "/run",
+    body: { language, code: draft[language], ...(template && { template }) },
+  };
+  const press = (event: KeyboardEvent): void => {
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) start(call);
+  };
+  return (
+    <Page
+      title="Playground"
+      about="Run code in a fresh sandbox, or name a tenant to keep its files between runs."
+    >
+      <div class="columns workbench" onKeyDown={press}>
+        <Card
+          title={
+            <Choice
+              label="Language"
+              options={LANGUAGES}
+              value={language}
+              onChange={(language) => change({ language })}
+            />
+          }
+          aside={<TemplateSelect value={template} onChange={(template) => change({ template })} />}
+        >
+          <Editor
+            code={draft[language]}
+            language={language}
+            onChange={(code) => change({ [language]: code })}
+          />
+          <footer class="row">
+            <input
+              aria-label="Tenant"
+              placeholder="Tenant (optional)"
+              value={tenant}
+              onInput={(event) => change({ tenant: event.currentTarget.value })}
+            />
+            <kbd>Ctrl ↵</kbd>
+            {run?.isRunning ? (
+              <Button label="Stop" icon="stop" onClick={stop} />
+            ) : (
+              <Button label="Run" icon="play" look="primary" onClick={() => start(call)} />
+            )}
+          </footer>
+        </Card>
+        <Output run={run} />
+      </div>
+      <Snippet call={call} />
+    </Page>
+  );
+}

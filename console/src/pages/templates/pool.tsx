@@ -1,0 +1,55 @@
+import type { VNode } from "preact";
+import { call, path } from "../../api/client";
+import type { Identity, Pool, Template } from "../../api/types";
+import { useLoad } from "../../lib/load";
+import { Button } from "../../ui/button";
+import { type Fields, FormDialog, openDialog } from "../../ui/dialog";
+import { Field } from "../../ui/fields";
+
+const MOST_PIPS = 16;
+
+/** Finds a template's pool, which only an admin may see. */
+export function usePools(me: Identity): (template: Template) => Pool | undefined {
+  const pools = useLoad<Pool[]>(me.admin ? "/pools" : null, 2000).data;
+  const named = (name: string): Pool | undefined => pools?.find((pool) => pool.template === name);
+  return ({ name, team_id: team }) => named(`${name}@${team}`) ?? named(name);
+}
+
+/** A pip for each member that the pool aims for, or for several in a large pool. */
+export function Depth({ pool: { ready, starting, target, min, max, error } }: { pool: Pool }): VNode {
+  const size = Math.max(target, ready);
+  const each = Math.ceil(size / MOST_PIPS) || 1;
+  const state = (at: number): string => (at < ready ? "ready" : at < ready + starting ? "starting" : "");
+  return (
+    <span class="depth" title={error ?? `${ready} ready, ${starting} starting; between ${min} and ${max}`}>
+      <span class={error ? "bad" : size ? "" : "muted"}>
+        {ready} of {target}
+      </span>
+      {Array.from({ length: Math.ceil(size / each) }, (_, pip) => (
+        <i class={state(pip * each)} />
+      ))}
+    </span>
+  );
+}
+
+export function ResizeButton({ pool }: { pool: Pool }): VNode {
+  const act = (fields: Fields): Promise<void> =>
+    call("PUT", path`/pools/${pool.template}`, { min: Number(fields("min")), max: Number(fields("max")) });
+  const dialog = (
+    <FormDialog title={`The ${pool.template} pool`} verb="Save" act={act}>
+      <p class="muted">
+        It follows demand between these bounds. They last until the gateway restarts; the settings file keeps
+        them for good.
+      </p>
+      <div class="pair">
+        <Field label="Minimum">
+          <input name="min" type="number" min={0} defaultValue={String(pool.min)} required />
+        </Field>
+        <Field label="Maximum">
+          <input name="max" type="number" min={0} defaultValue={String(pool.max)} required />
+        </Field>
+      </div>
+    </FormDialog>
+  );
+  return <Button label="Resize the pool" icon="edit" look="bare" onClick={() => openDialog(dialog)} />;
+}

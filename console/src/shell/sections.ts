@@ -1,0 +1,40 @@
+import type { FunctionComponent } from "preact";
+import type { Identity } from "../api/types";
+import { Audit } from "../pages/audit";
+import { Keys } from "../pages/keys";
+import { Overview } from "../pages/overview/overview";
+import { Playground } from "../pages/playground/playground";
+import { Reference } from "../pages/reference/reference";
+import { SandboxPage } from "../pages/sandbox/sandbox";
+import { Sandboxes, Tenants } from "../pages/sandboxes/list";
+import { Secrets } from "../pages/secrets";
+import { Templates } from "../pages/templates/list";
+import { TemplatePage } from "../pages/templates/template";
+import type { IconName } from "../ui/icon";
+
+type View = FunctionComponent<{ me: Identity; id: string }>;
+
+interface Section {
+  /** The first part of its address. */
+  name: string;
+  title: string;
+  icon: IconName;
+  View: View;
+  /** For an address with a second part. */
+  Item?: View;
+}
+
+const SECTIONS: Section[] = [
+  { name: "", title: "Overview", icon: "pulse", View: Overview },
+  { name: "playground", title: "Playground", icon: "play", View: Playground },
+  { name: "sandboxes", title: "Sandboxes", icon: "box", View: Sandboxes, Item: SandboxPage },
+  { name: "tenants", title: "Tenants", icon: "people", View: Tenants, Item: SandboxPage },
+  { name: "templates", title: "Templates", icon: "layers", View: Templates, Item: TemplatePage },
+  { name: "secrets", title: "Secrets", icon: "lock", View: Secrets },
+  { name: "keys", title: "Keys", icon: "key", View: Keys },
+  { name: "audit", title: "Audit log", icon: "list", View: Audit },
+  { name: "reference", title: "API reference", icon: "code", View: Reference },
+];
+
+export const sectionsFor = (me: Identity): Section[] =>
+  SECTIONS.filter(({ name }) => me.admin || name !== "keys");

@@ -1,0 +1,89 @@
+//! Who is signed in. Sessions are held in memory, so a restart ends them all.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use sha2::{Digest, Sha256};
+
+use crate::access::Key;
+
+pub const LIFETIME: Duration = Duration::from_secs(12 * 3600);
+const MAX_PER_KEY: usize = 64;
+
+/// A session opens only to both halves.
+///
+/// The cookie is hidden from scripts, but a browser sends it to every port of the host, and a
+/// sibling domain can plant one. The proof is in the page's storage, which is the origin's alone.
+pub struct Halves<T> {
+    pub cookie: T,
+    pub proof: T,
+}
+
+impl<T: AsRef<str>> Halves<T> {
+    fn id(&self) -> [u8; 32] {
+        Sha256::digest(format!("{};{}", self.cookie.as_ref(), self.proof.as_ref())).into()
+    }
+}
+
+/// Each with its key, and when it ends.
+#[derive(Default)]
+pub struct Sessions(HashMap<[u8; 32], (Key, Instant)>);
+
+impl Sessions {
+    pub fn open(&mut self, key: Key, now: Instant) -> Halves<String> {
+        self.0.retain(|_, (_, ends)| *ends > now);
+        let own = || self.0.iter().filter(|(_, (other, _))| other.id == key.id);
+        if own().count() >= MAX_PER_KEY
+            && let Some((&oldest, _)) = own().min_by_key(|(_, (_, ends))| *ends)
+        {
+            self.0.remove(&oldest);
+        }
+        let [cookie, proof] = rand::random::<[[u8; 24]; 2]>().map(hex::encode);
+        let halves = Halves { cookie, proof };
+        self.0.insert(halves.id(), (key, now + LIFETIME));
+        halves
+    }
+
+    /// The key as it was at sign-in.
+    pub fn key(&self, halves: &Halves<impl AsRef<str>>, now: Instant) -> Option<&Key> {
+        self.0.get(&halves.id()).filter(|(_, ends)| *ends > now).map(|(key, _)| key)
+    }
+
+    pub fn close(&mut self, halves: &Halves<impl AsRef<str>>) {
+        self.0.remove(&halves.id());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn key(id: &str) -> Key {
+        let key = serde_json::json!({
+            "id": id, "team_id": "", "name": "", "admin": false, "revoked": false,
+            "created_ms": 0, "hash": "",
+        });
+        serde_json::from_value(key).unwrap()
+    }
+
+    #[test]
+    fn a_session_expires() {
+        let (mut sessions, now) = (Sessions::default(), Instant::now());
+        let halves = sessions.open(key("a"), now);
+        assert_eq!(sessions.key(&halves, now + LIFETIME / 2).unwrap().id, "a");
+        assert!(sessions.key(&halves, now + LIFETIME).is_none());
+        sessions.open(key("b"), now + LIFETIME);
+        assert_eq!(sessions.0.len(), 1);
+    }
+
+    #[test]
+    fn a_key_with_too_many_sessions_loses_its_own_oldest() {
+        let (mut sessions, now) = (Sessions::default(), Instant::now());
+        let other = sessions.open(key("b"), now);
+        let own: Vec<_> = (1..=MAX_PER_KEY as u64 + 1)
+            .map(|second| sessions.open(key("a"), now + Duration::from_secs(second)))
+            .collect();
+        let is_open = [&other, &own[0], &own[1]].map(|halves| sessions.key(halves, now).is_some());
+        assert_eq!(is_open, [true, false, true]);
+    }
+}

@@ -1,0 +1,12 @@
+// The console in Chromium, against one real gateway. `scripts/console test` runs this.
+const { after, before } = require("node:test");
+const { start, stop } = require("./harness");
+
+before(start);
+after(stop);
+
+require("./sign-in");
+require("./playground");
+require("./sandboxes");
+require("./administration");
+require("./pages");
