@@ -20,7 +20,7 @@ ROOTS = {
 URL, KEY = os.environ["SIMMER_URL"], os.environ["SIMMER_API_KEY"]
 HERE = Path(__file__).parent
 # Only how long to wait before giving up. No test asserts how long something takes.
-PATIENCE = 900 if os.environ.get("SIMMER_TEST_EMULATED") else 120
+PATIENCE = 900 if os.environ.get("SIMMER_TEST_EMULATED") else 300
 
 SETTINGS = """
 default_template = "base"
@@ -99,3 +99,5 @@ class Gateway:
     def need_template(self, name):
         if not self.pool(name):
             self.call("POST", "/templates/import", {"name": name, "path": ROOTS[name]}, 201)
+            # Under emulation, a first start can outlast the SDKs' own timeouts.
+            until(lambda: self.pool(name)["ready"])
