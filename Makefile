@@ -1,4 +1,4 @@
-.PHONY: run test lint rig bench
+.PHONY: run test lint rig bench dist
 .NOTPARALLEL:
 
 BACKEND ?= namespace
@@ -19,3 +19,7 @@ rig:
 
 bench:
 	@scripts/bench $(ARGS)
+
+# A tarball and a Debian package, in target/dist.
+dist:
+	@scripts/dist

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use reqwest::{Body, Method, Response};
+use reqwest::{Body, Method, RequestBuilder, Response, StatusCode, Upgraded};
 use serde_json::Value;
+use tokio_tungstenite::tungstenite::handshake::client::generate_key;
 
 use crate::config::Location;
 
@@ -23,10 +24,10 @@ pub struct Args {
     #[command(flatten)]
     pub location: Location,
     /// The gateway [default: the data folder's, else http://127.0.0.1:8787]
-    #[arg(long, env = "SIMMER_URL")]
+    #[arg(long, global = true, env = "SIMMER_URL")]
     pub url: Option<String>,
     /// [default: the data folder's admin.key]
-    #[arg(long, env = "SIMMER_API_KEY", hide_env_values = true)]
+    #[arg(long, global = true, env = "SIMMER_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
 }
 
@@ -51,31 +52,52 @@ impl Args {
     }
 
     pub async fn send(&self, method: Method, path: &str, body: Option<Body>) -> Result<Response> {
+        // The MCP route insists on both.
+        let request = self.request(method, path)?.header("accept", "application/json, text/event-stream");
+        answer(match body {
+            Some(body) => request.header("content-type", "application/json").body(body),
+            None => request,
+        })
+        .await
+    }
+
+    /// The connection, once it has switched to `protocol`.
+    pub async fn upgrade(&self, path: &str, protocol: &str) -> Result<Upgraded> {
+        let request = self.request(Method::GET, path)?.header("connection", "upgrade").header("upgrade", protocol);
+        let request = request.header("sec-websocket-version", "13").header("sec-websocket-key", generate_key());
+        Ok(answer(request).await?.upgrade().await?)
+    }
+
+    fn request(&self, method: Method, path: &str) -> Result<RequestBuilder> {
         let (url, key) = self.gateway()?;
-        let mut client =
-            reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+        let mut client = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
         if url.starts_with("http://") {
             // Loading the system's authorities takes longer than the call.
             client = client.tls_certs_only([]);
         }
-        let mut request =
-            client.build()?.request(method, format!("{url}{path}")).header("x-api-key", key);
-        // The MCP route insists on both.
-        request = request.header("accept", "application/json, text/event-stream");
-        if let Some(body) = body {
-            request = request.header("content-type", "application/json").body(body);
-        }
-        let response = request
-            .send()
-            .await
-            .with_context(|| format!("cannot reach {url}; is `simmer serve` running?"))?;
-        let status = response.status();
-        if !status.is_success() {
-            let reply: Value = response.json().await.unwrap_or_default();
-            bail!("{}", reply["error"]["message"].as_str().unwrap_or(status.as_str()));
-        }
-        Ok(response)
+        Ok(client.build()?.request(method, format!("{url}{path}")).header("x-api-key", key))
     }
+}
+
+async fn answer(request: RequestBuilder) -> Result<Response> {
+    let response = request.send().await.map_err(|error| {
+        let url = error.url().map(|url| url.origin().ascii_serialization()).unwrap_or_default();
+        let advice = format!("cannot reach {url}; is `simmer serve` running, or should SIMMER_URL be set?");
+        anyhow::Error::new(error.without_url()).context(advice)
+    })?;
+    let status = response.status();
+    if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
+        return Ok(response);
+    }
+    let reply: Value = response.json().await.unwrap_or_default();
+    let advice = match reply["error"]["code"].as_str() {
+        Some("auth_failed" | "forbidden") => "; set SIMMER_API_KEY, or run with sudo on the gateway's host",
+        Some("overloaded") => "; try again, and see `simmer top`",
+        Some("too_many_sandboxes") => "; see `simmer sandbox list`, and delete some",
+        Some("template_building") => "; `simmer template logs NAME` follows it",
+        _ => "",
+    };
+    bail!("{}{advice}", reply["error"]["message"].as_str().unwrap_or(status.as_str()))
 }
 
 /// For one part of a path or a query.

@@ -1,6 +1,7 @@
 //! Settings: the file, overridden by variables and flags.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -12,6 +13,8 @@ use serde::Deserialize;
 use simmer_gateway::Tls;
 use simmer_pool::{ImageSettings, MemorySettings};
 use simmer_runtime::firecracker;
+
+const SYSTEM_FILE: &str = "/etc/simmer/simmer.toml";
 
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -96,13 +99,13 @@ impl Default for Config {
 #[derive(Debug, Parser)]
 pub struct Location {
     /// Where the gateway keeps everything [default: /var/lib/simmer]
-    #[arg(long, env = "SIMMER_DATA_DIR", value_name = "DIR")]
+    #[arg(long, global = true, env = "SIMMER_DATA_DIR", value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
-    /// A TOML file of settings
-    #[arg(long, env = "SIMMER_CONFIG", value_name = "FILE")]
+    /// A TOML file of settings [default: /etc/simmer/simmer.toml, if there is one]
+    #[arg(long, global = true, env = "SIMMER_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// What isolates sandboxes [default: auto]
-    #[arg(long, env = "SIMMER_BACKEND")]
+    #[arg(long, global = true, env = "SIMMER_BACKEND")]
     pub backend: Option<BackendChoice>,
 }
 
@@ -112,7 +115,8 @@ impl Location {
     }
 
     pub fn load(&self) -> Result<Config> {
-        let mut config = match &self.config {
+        let system = || Some(Path::new(SYSTEM_FILE)).filter(|path| File::open(path).is_ok());
+        let mut config = match self.config.as_deref().or_else(system) {
             Some(path) => read(path).with_context(|| format!("cannot use {}", path.display()))?,
             None => Config::default(),
         };
@@ -138,7 +142,7 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 fn read(path: &Path) -> Result<Config> {
-    let config: Config = toml::from_str(&read_text(path)?)?;
+    let config = parse(&read_text(path)?)?;
     ensure!(config.memory.overcommit >= 1.0, "memory.overcommit must be at least 1");
     if let Some(domain) = &config.preview_domain {
         let is_plain =
@@ -149,4 +153,35 @@ fn read(path: &Path) -> Result<Config> {
         settings.check().with_context(|| format!("in [templates.{name}]"))?;
     }
     Ok(config)
+}
+
+/// Errors give a line's number and never its text, which may hold a proxy's password.
+fn parse(text: &str) -> Result<Config> {
+    toml::from_str(text).or_else(|error: toml::de::Error| {
+        let line = text[..error.span().map_or(0, |span| span.start)].matches('\n').count() + 1;
+        // Serde quotes the unknown word, and then each one that it expected.
+        let mut quoted = error.message().split('`').skip(1).step_by(2);
+        let unknown = quoted.next().filter(|_| error.message().starts_with("unknown"));
+        let distance = |known: &&str| strsim::damerau_levenshtein(unknown.unwrap_or_default(), known);
+        match unknown.zip(quoted.min_by_key(distance)) {
+            Some((unknown, nearest)) => bail!("line {line}: `{unknown}` is unknown; the nearest is `{nearest}`"),
+            None => bail!("line {line}: {}", error.message()),
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mistake_has_its_line_and_the_nearest_key() {
+        for (text, expected) in [
+            ("# a\r\nidle_puase = \"1s\"", "line 2: `idle_puase` is unknown; the nearest is `idle_pause`"),
+            ("[templates.a]\n\nmemory = 1", "line 3: `memory` is unknown; the nearest is `memory_mib`"),
+            ("backend = \"namspace\"", "line 1: `namspace` is unknown; the nearest is `namespace`"),
+        ] {
+            assert_eq!(parse(text).unwrap_err().to_string(), expected);
+        }
+    }
 }

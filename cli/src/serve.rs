@@ -23,13 +23,13 @@ pub struct Args {
     #[command(flatten)]
     location: Location,
     /// [default: 127.0.0.1:8787]
-    #[arg(long, value_name = "ADDRESS:PORT")]
+    #[arg(long, env = "SIMMER_LISTEN", value_name = "ADDRESS:PORT")]
     listen: Option<SocketAddr>,
     /// Keep exactly N sandboxes of a template ready
     #[arg(long, value_name = "TEMPLATE=N", value_parser = parse_pool)]
     pool: Vec<(String, u32)>,
     /// Pause lasting sandboxes after this long idle, or `off` [default: 30s]
-    #[arg(long, value_name = "TIME")]
+    #[arg(long, env = "SIMMER_IDLE_PAUSE", value_name = "TIME")]
     idle_pause: Option<Period>,
 }
 

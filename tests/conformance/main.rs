@@ -11,6 +11,7 @@
 
 mod bad_input;
 mod cli;
+mod commands;
 mod dashboards;
 mod exec;
 mod files;

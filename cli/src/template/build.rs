@@ -65,7 +65,7 @@ pub async fn run(args: Args) -> Result<()> {
     }
     if let Some(folder) = &args.context {
         let archive = context::pack(folder).with_context(|| format!("cannot read {folder:?}"))?;
-        let body = Some(tokio::fs::File::from_std(archive).into());
+        let body = Some(crate::progress::upload(archive)?);
         let stored: Value =
             gateway.send(Method::POST, "/build-contexts", body).await?.json().await?;
         request["context"] = stored["id"].clone();

@@ -11,6 +11,8 @@ use serde_json::{Value, json};
 use simmer_snapshotter::Settings;
 use simmer_store::DataDir;
 
+use crate::manage::{Call, Output};
+use crate::variables::parse_pair;
 use crate::{client, host};
 
 #[derive(clap::Subcommand)]
@@ -24,7 +26,7 @@ pub enum Command {
     /// Make a template from a root file system
     Import(Box<Import>),
     /// List a running gateway's templates
-    List(client::Args),
+    List(Output),
 }
 
 #[derive(clap::Args)]
@@ -52,7 +54,7 @@ pub struct Import {
     #[arg(long)]
     pids: Option<u32>,
     /// A variable for every program
-    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_variable)]
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_pair)]
     env: Vec<(String, String)>,
     /// [default: /home/user]
     #[arg(long, value_name = "DIR")]
@@ -65,12 +67,6 @@ pub struct Import {
     preload: Option<Vec<String>>,
     #[command(flatten)]
     gateway: client::Args,
-}
-
-fn parse_variable(text: &str) -> Result<(String, String), String> {
-    text.split_once('=')
-        .map(|(name, value)| (name.into(), value.into()))
-        .ok_or_else(|| "expected NAME=VALUE".into())
 }
 
 fn route(name: &str) -> String {
@@ -90,7 +86,10 @@ pub async fn run(command: Command) -> Result<()> {
             gateway.call(Method::DELETE, &route(&name), None).await.map(drop)
         }
         Command::Import(args) => import(*args).await,
-        Command::List(gateway) => list(&gateway).await,
+        Command::List(output) => {
+            let columns = "name status version vcpu memory_mib disk_mib pids";
+            output.show(Call::new(Method::GET, "/templates", columns)).await
+        }
     }
 }
 
@@ -142,21 +141,5 @@ async fn import(args: Import) -> Result<()> {
         gateway.call(Method::POST, "/templates/import", Some(request)).await?;
     }
     println!("Imported {name}.");
-    Ok(())
-}
-
-async fn list(gateway: &client::Args) -> Result<()> {
-    let templates: Vec<Value> = gateway.call(Method::GET, "/templates", None).await?.json().await?;
-    let columns = ["name", "status", "version", "vcpu", "memory_mib", "disk_mib", "pids"];
-    let mut table = simmer_loadtest::table::Table::new(columns);
-    for template in templates {
-        let cell = |value: &Value| match value {
-            Value::String(text) => text.clone(),
-            Value::Null => "-".into(),
-            other => other.to_string(),
-        };
-        table.row(columns.map(|column| cell(&template[column])));
-    }
-    print!("{table}");
     Ok(())
 }

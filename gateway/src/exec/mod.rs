@@ -144,12 +144,9 @@ fn epitaph(execution: &Execution, exit: Exit) -> Vec<u8> {
 }
 
 async fn start(mut call: Call) -> Result<(Execution, Encoding)> {
-    let mut request: ExecRequest = call.json().await?;
+    let request: ExecRequest = call.json().await?;
     request.check(Target::of(&call), false)?;
-    let session = match Target::of(&call) {
-        Target::Fresh => request.claim(&call).await?,
-        _ => open_session(&call, request.template.take(), request.language()).await?,
-    };
+    let session = request.open(&call).await?;
     let encoding = request.output_encoding.unwrap_or_default();
     Ok((request.start(session, None).await?, encoding))
 }

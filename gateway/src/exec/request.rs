@@ -13,7 +13,7 @@ use simmer_snapshotter::{check_env, check_path};
 use tokio::sync::mpsc;
 use utoipa::ToSchema;
 
-use super::{Encoding, Target};
+use super::{Encoding, Target, open_session};
 use crate::call::Call;
 use crate::error::{ApiError, Result, require};
 use crate::routes::network::Network;
@@ -94,7 +94,7 @@ impl ExecRequest {
     /// Everything that can be refused without a sandbox.
     pub fn check(&self, target: Target, over_socket: bool) -> Result<()> {
         for (field, given, applies) in [
-            ("template", self.template.is_some(), target != Target::Sandbox && !over_socket),
+            ("template", self.template.is_some(), target != Target::Sandbox),
             ("files", self.files.is_some(), target == Target::Fresh),
             ("network", self.network.is_some(), target == Target::Fresh),
             ("secrets", self.secrets.is_some(), target == Target::Fresh),
@@ -126,8 +126,11 @@ impl ExecRequest {
         Ok(paths.try_for_each(|path| check_path("files: the path", &resolve("", path)))?)
     }
 
-    /// A sandbox that is destroyed after this exec.
-    pub async fn claim(&self, call: &Call) -> Result<Session> {
+    /// Claims, creates or wakes the call's sandbox.
+    pub async fn open(&self, call: &Call) -> Result<Session> {
+        if Target::of(call) != Target::Fresh {
+            return open_session(call, self.template.clone(), self.language()).await;
+        }
         let policy = self.network.as_ref().map(Network::policy).transpose()?.unwrap_or_default();
         let secrets = self.secrets.as_ref().map(|names| bind(call, names)).transpose()?;
         let (template, rules) =

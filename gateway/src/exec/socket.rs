@@ -14,7 +14,7 @@ use simmer_runtime::agent::{Event, Input, Signaller};
 use tokio::sync::mpsc;
 
 use super::{ExecRequest, Outcome, Target, epitaph, finished, open_session};
-use crate::call::{Call, MAX_JSON, parse_json};
+use crate::call::{Call, MAX_JSON, check_key, parse_json};
 use crate::error::{ApiError, Result};
 
 /// Linux's names, in the order of their numbers from 1.
@@ -36,14 +36,19 @@ type Incoming = SplitStream<WebSocket>;
 pub async fn connect(mut call: Call) -> Result<Response> {
     let upgrade = WebSocketUpgrade::from_request_parts(&mut call.head, &()).await;
     let upgrade = upgrade.map_err(|error| ApiError::bad_request(error.body_text()))?;
-    let (session, target) = (open_session(&call, None, None).await?, Target::of(&call));
+    // A sandbox that exists is woken now, so that a failure has a status. Others need the exec.
+    let session = match Target::of(&call) {
+        Target::Fresh => None,
+        Target::Tenant if call.sandbox().is_err() => check_key("a tenant's key", call.subject()).map(|()| None)?,
+        _ => Some(open_session(&call, None, None).await?),
+    };
     let upgrade = upgrade
         .protocols(["superserve.exec.v1"])
         .max_message_size(MAX_JSON)
         .max_frame_size(MAX_JSON);
     Ok(upgrade.on_upgrade(move |socket| async move {
         let (mut outgoing, mut incoming) = socket.split();
-        let outcome = converse(session, target, &mut outgoing, &mut incoming).await;
+        let outcome = converse(&call, session, &mut outgoing, &mut incoming).await;
         let farewell = async {
             outgoing.send(Message::text(finished(outcome))).await?;
             outgoing.close().await
@@ -57,8 +62,8 @@ fn gone() -> ApiError {
 }
 
 async fn converse(
-    session: Session,
-    target: Target,
+    call: &Call,
+    session: Option<Session>,
     outgoing: &mut Outgoing,
     incoming: &mut Incoming,
 ) -> Result<Outcome> {
@@ -69,7 +74,11 @@ async fn converse(
         ));
     };
     let mut request: ExecRequest = parse_json(first.as_bytes())?;
-    request.check(target, true)?;
+    request.check(Target::of(call), true)?;
+    let session = match session {
+        Some(session) => session,
+        None => request.open(call).await?,
+    };
     let (input, queue) = mpsc::channel(8);
     if let Some(text) = request.take_stdin() {
         let _ = input.try_send(Input::Data(text.into()));

@@ -15,6 +15,7 @@ mod settings;
 mod snapshots;
 pub mod templates;
 mod tenants;
+mod tunnels;
 mod workspaces;
 
 use axum::http::StatusCode;
@@ -39,6 +40,7 @@ pub fn table() -> Table {
     workspaces::routes(&mut table);
     network::routes(&mut table);
     secrets::routes(&mut table);
+    tunnels::routes(&mut table);
     previews::routes(&mut table);
     templates::routes(&mut table);
     pools::routes(&mut table);

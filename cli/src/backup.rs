@@ -1,0 +1,99 @@
+//! `simmer backup` and `restore`
+//!
+//! GNU tar does the work, since it keeps holes, hard links, whiteouts and extended attributes.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use simmer_runtime::disk;
+use simmer_store::DataDir;
+
+use crate::config::Location;
+use crate::{host, progress};
+
+/// What only makes sense to the processes and cgroups of this boot, or is made again at start.
+const LEFT_OUT: &str = "scratch layers/drafts url cgroups.json cgroup-name simmer-agent \
+    sandboxes/*/machine.json sandboxes/*/ids sandboxes/*/jail sandboxes/*/agent.sock";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A tar archive, compressed with zstd
+    file: PathBuf,
+    #[command(flatten)]
+    location: Location,
+}
+
+fn tar(folder: &Path) -> Command {
+    let mut tar = Command::new("tar");
+    tar.args(["--numeric-owner", "--xattrs", "--xattrs-include=*", "--file=-", "--directory"]).arg(folder);
+    tar
+}
+
+fn beside(path: &Path) -> Result<PathBuf> {
+    Ok(std::path::absolute(path)?.parent().context("it has no folder")?.into())
+}
+
+pub async fn backup(Args { file, location }: Args) -> Result<()> {
+    let config = location.load()?;
+    host::require_root()?;
+    ensure!(config.data_dir.join("format").exists(), "{:?} is not a data folder", config.data_dir);
+    ensure!(!file.exists(), "{file:?} exists: name another file");
+    let dir = DataDir::open(&config.data_dir).context("stop the gateway first; its sandboxes will wait")?;
+    ensure!(!beside(&file)?.canonicalize()?.starts_with(dir.path()), "the backup cannot go into the data folder");
+    let opened = host::open(&dir, &config, host::choose_backend(&config)?).await?;
+    opened.store.close().await;
+    // A gateway that was killed has left its sandboxes running.
+    let mut running = Vec::new();
+    let written = async {
+        for id in opened.backend.host().list()? {
+            let Some(machine) = opened.backend.adopt(&id).await?.filter(|it| !it.process().is_frozen()) else { continue };
+            machine.flush().await?;
+            machine.process().set_frozen(true)?;
+            running.push(machine.clone());
+            machine.flush().await?;
+        }
+        write_archive(dir.path(), &file).with_context(|| format!("cannot write {file:?}"))
+    };
+    let written = written.await;
+    running.iter().try_for_each(|machine| machine.process().set_frozen(false))?;
+    opened.close().await;
+    written.map(|()| println!("Wrote {}. It holds keys and secrets: keep it safe.", file.display()))
+}
+
+fn write_archive(folder: &Path, file: &Path) -> Result<()> {
+    let mut tar = tar(folder);
+    tar.args(["--create", "--sparse", "--anchored", "--no-wildcards-match-slash"]);
+    tar.args(LEFT_OUT.split(' ').map(|path| format!("--exclude=./{path}"))).arg(".");
+    let mut tar = tar.stdout(Stdio::piped()).spawn().context("cannot run tar")?;
+    let draft = tempfile::NamedTempFile::new_in(beside(file)?)?;
+    let mut packer = zstd::Encoder::new(draft.as_file(), 1)?;
+    packer.include_checksum(true)?;
+    let copied = io::copy(&mut progress::bytes(None).wrap_read(tar.stdout.take().context("no pipe")?), &mut packer);
+    let status = tar.wait()?;
+    copied.and_then(|_| packer.finish())?;
+    ensure!(status.success(), "tar failed");
+    disk::commit(draft.path(), &std::path::absolute(file)?)
+}
+
+pub fn restore(Args { file, location }: Args) -> Result<()> {
+    let target = std::path::absolute(location.load()?.data_dir)?;
+    host::require_root()?;
+    let is_empty = fs::read_dir(&target).map_or(true, |mut entries| entries.next().is_none());
+    ensure!(is_empty, "{target:?} is not empty: name another with --data-dir");
+    let archive = File::open(&file).with_context(|| format!("cannot read {file:?}"))?;
+    fs::create_dir_all(beside(&target)?)?;
+    let draft = tempfile::tempdir_in(beside(&target)?)?;
+    let mut tar = tar(draft.path()).args(["--extract", "--same-permissions"]).stdin(Stdio::piped()).spawn().context("cannot run tar")?;
+    let archive = progress::bytes(Some(archive.metadata()?.len())).wrap_read(archive);
+    let copied = zstd::stream::copy_decode(archive, tar.stdin.take().context("no pipe")?);
+    let status = tar.wait()?;
+    copied.with_context(|| format!("{file:?} is not a whole backup"))?;
+    ensure!(status.success() && draft.path().join("format").exists(), "{file:?} is not a backup of a data folder");
+    rustix::fs::syncfs(File::open(draft.path())?)?;
+    disk::commit(draft.path(), &target).context("restore into a folder that is not a mount point")?;
+    println!("Restored {}.", target.display());
+    Ok(())
+}
