@@ -8,7 +8,8 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, chown, fchown};
 use std::path::{Path, PathBuf};
 
-use simmer_protocol::{CHUNK, Failure, Frame, Reply, Request, WriteFile};
+use rustix::fs::Advice;
+use simmer_protocol::{CHUNK, Failure, Frame, Reply, Request, WRITEBACK_STEP, WriteFile};
 
 use crate::account::Account;
 use crate::failure::{Explain, Result};
@@ -75,9 +76,18 @@ pub async fn receive(request: &WriteFile, reader: &mut Reader) -> Result<()> {
     let action = format!("write {:?}", request.path);
     let owner = Account::find(&request.user)?;
     let mut draft = Draft::create(Path::new(&request.path), &owner).or_cannot(&action)?;
+    let (mut size, mut flushing) = (0, 0);
     loop {
         match reader.next().await.or_cannot(&action)? {
-            Some(Frame::Data(data)) => draft.file.write_all(&data).or_cannot(&action)?,
+            Some(Frame::Data(data)) => {
+                draft.file.write_all(&data).or_cannot(&action)?;
+                size += data.len() as u64;
+                if request.durable && size - flushing >= WRITEBACK_STEP {
+                    // On pages that are dirty, this only starts writing them out.
+                    let _ = rustix::fs::fadvise(&draft.file, flushing, None, Advice::DontNeed);
+                    flushing = size;
+                }
+            }
             Some(Frame::Message(Request::EndOfFile)) => break,
             _ => return Err(Failure::invalid("the upload was cut off")),
         }

@@ -22,15 +22,26 @@ pub fn renew(renewal: &Renewal, own_kernel: bool) -> Result<()> {
     // These files are the user's to fill the disk around or to break, and that must not keep
     // the sandbox from waking.
     let _ = write_config(BOOT_ID, &format!("{boot_id}\n"));
-    let _ = write_config("/etc/machine-id", &format!("{machine_id}\n"));
-    let _ = write_config("/etc/hostname", &format!("{hostname}\n"));
+    let _ = replace("/etc/machine-id", &format!("{machine_id}\n"));
+    let _ = replace("/etc/hostname", &format!("{hostname}\n"));
     if fs::metadata("/etc/hosts").is_ok_and(|hosts| hosts.len() < 1 << 20) {
-        let _ = write_config("/etc/hosts", &with_own_name(&read_config("/etc/hosts"), hostname));
+        let _ = replace("/etc/hosts", &with_own_name(&read_config("/etc/hosts"), hostname));
     }
     Ok(())
 }
 
+/// Writing to a file of the template would have the overlay copy it up, and flush the disk.
+fn replace(path: &str, text: &str) -> std::io::Result<()> {
+    if read_config(path) == text {
+        return Ok(());
+    }
+    let draft = "/etc/.simmer-draft";
+    write_config(draft, text).and_then(|()| fs::rename(draft, path))
+}
+
 fn with_own_name(hosts: &str, hostname: &str) -> String {
+    // A power cut can leave a new file empty.
+    let hosts = if hosts.is_empty() { simmer_protocol::HOSTS } else { hosts };
     let is_ours = |line: &&str| line.starts_with("127.0.1.1\t") && line.ends_with("# simmer");
     let others: String =
         hosts.lines().filter(|line| !is_ours(line)).flat_map(|line| [line, "\n"]).collect();

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::Stream;
-use simmer_protocol::{Context, Env, WriteFile};
+use futures_util::{Stream, TryStreamExt};
+use simmer_protocol::{Context, Env, WRITEBACK_STEP, WriteFile};
 use simmer_runtime::agent::{self, AgentError, Command, Event, Input, Running, Signaller};
 use simmer_runtime::{Machine, Resources};
 use tokio::net::UnixStream;
@@ -136,6 +136,14 @@ impl Session {
     ) -> std::result::Result<u64, E> {
         let user = user.unwrap_or_else(|| self.defaults.user.clone());
         let request = WriteFile { path, user, durable: self.is_lasting() };
+        let mut unflushed = 0;
+        let content = content.inspect_ok(|chunk| {
+            unflushed += chunk.len() as u64;
+            if self.is_lasting() && unflushed >= WRITEBACK_STEP {
+                unflushed = 0;
+                tokio::spawn(self.machine.process().release_disk_cache());
+            }
+        });
         self.guard(self.machine.agent().write_file(request, content)).await
     }
 

@@ -177,16 +177,10 @@ impl Machine for Container {
 
     async fn hibernate(&self) -> Result<()> {
         self.flush().await?;
-        let (dir, cgroup) = (self.process.dir.clone(), self.process.cgroup.clone());
-        blocking(move || {
-            cgroup.reclaim();
-            // The loop device keeps a second copy of what was written, charged elsewhere.
-            for image in [DISK, WORKSPACE].iter().flat_map(|name| File::open(dir.join(name))) {
-                rustix::fs::fadvise(image, 0, None, rustix::fs::Advice::DontNeed)?;
-            }
-            Ok(())
-        })
-        .await
+        let cgroup = self.process.cgroup.clone();
+        tokio::task::spawn_blocking(move || cgroup.reclaim()).await?;
+        // The loop device keeps a second copy of what was written, charged elsewhere.
+        self.process.release_disk_cache().await
     }
 
     async fn snapshot(&self, to: &Path) -> Result<()> {

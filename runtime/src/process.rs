@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use rustix::fs::Advice;
 use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions, pidfd_open, waitid};
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 use serde::{Deserialize, Serialize};
@@ -15,6 +16,7 @@ use tokio::io::unix::AsyncFd;
 
 use crate::cgroup::Cgroup;
 use crate::network::Wiring;
+use crate::saved::{DISK, WORKSPACE};
 use crate::{Host, blocking, helper};
 
 /// Names a running sandbox for the next gateway. It need not survive a reboot.
@@ -114,6 +116,16 @@ impl Process {
             let _ = done.send(entered.map_err(Into::into).and_then(|()| work()));
         })?;
         result.await?.context("cannot set up the sandbox's network")
+    }
+
+    /// Starts writing out its disk images, and drops the host's copy of what is written already.
+    pub fn release_disk_cache(&self) -> impl Future<Output = Result<()>> + use<> {
+        let images = [DISK, WORKSPACE].map(|name| self.dir.join(name));
+        blocking(move || {
+            let mut images = images.iter().flat_map(File::open);
+            Ok(images
+                .try_for_each(|image| rustix::fs::fadvise(image, 0, None, Advice::DontNeed))?)
+        })
     }
 
     /// Stops or continues every process in the sandbox.

@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use rustix::fs::XattrFlags;
+use simmer_protocol::HOSTS;
 use simmer_runtime::Layer;
 
-use crate::rootfs::{HOSTS, resolv_conf};
+use crate::rootfs::resolv_conf;
 
 const PASSWD: &str = "root:x:0:0:root:/root:/bin/bash\n\
     user:x:1000:1000::/home/user:/bin/bash\n\

@@ -7,14 +7,13 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use simmer_protocol::WORKSPACE;
+use simmer_protocol::{HOSTS, WORKSPACE};
 use simmer_runtime::compression::decompress;
 use simmer_runtime::disk;
 
 use crate::Invalid;
 use crate::layers::{inside, unpack};
 
-pub const HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n";
 const MAX_BYTES: u64 = 64 << 30;
 
 pub fn resolv_conf() -> String {
