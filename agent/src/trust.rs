@@ -25,7 +25,7 @@ thread_local! {
 
 /// The files are the user's to break, and a command must run even then.
 pub fn install(pem: &str) {
-    if INSTALLED.with_borrow(|installed| installed == pem) {
+    if INSTALLED.with_borrow(|installed| installed.starts_with(pem)) {
         return;
     }
     let write = |path: &str, text: &str| {

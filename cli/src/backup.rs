@@ -28,7 +28,8 @@ pub struct Args {
 
 fn tar(folder: &Path) -> Command {
     let mut tar = Command::new("tar");
-    tar.args(["--numeric-owner", "--xattrs", "--xattrs-include=*", "--file=-", "--directory"]).arg(folder);
+    tar.args(["--numeric-owner", "--xattrs", "--xattrs-include=*", "--file=-", "--directory"])
+        .arg(folder);
     tar
 }
 
@@ -41,15 +42,23 @@ pub async fn backup(Args { file, location }: Args) -> Result<()> {
     host::require_root()?;
     ensure!(config.data_dir.join("format").exists(), "{:?} is not a data folder", config.data_dir);
     ensure!(!file.exists(), "{file:?} exists: name another file");
-    let dir = DataDir::open(&config.data_dir).context("stop the gateway first; its sandboxes will wait")?;
-    ensure!(!beside(&file)?.canonicalize()?.starts_with(dir.path()), "the backup cannot go into the data folder");
+    let dir = DataDir::open(&config.data_dir)
+        .context("stop the gateway first; its sandboxes will wait")?;
+    ensure!(
+        !beside(&file)?.canonicalize()?.starts_with(dir.path()),
+        "the backup cannot go into the data folder"
+    );
     let opened = host::open(&dir, &config, host::choose_backend(&config)?).await?;
     opened.store.close().await;
     // A gateway that was killed has left its sandboxes running.
     let mut running = Vec::new();
     let written = async {
         for id in opened.backend.host().list()? {
-            let Some(machine) = opened.backend.adopt(&id).await?.filter(|it| !it.process().is_frozen()) else { continue };
+            let Some(machine) =
+                opened.backend.adopt(&id).await?.filter(|it| !it.process().is_frozen())
+            else {
+                continue;
+            };
             machine.flush().await?;
             machine.process().set_frozen(true)?;
             running.push(machine.clone());
@@ -71,7 +80,10 @@ fn write_archive(folder: &Path, file: &Path) -> Result<()> {
     let draft = tempfile::NamedTempFile::new_in(beside(file)?)?;
     let mut packer = zstd::Encoder::new(draft.as_file(), 1)?;
     packer.include_checksum(true)?;
-    let copied = io::copy(&mut progress::bytes(None).wrap_read(tar.stdout.take().context("no pipe")?), &mut packer);
+    let copied = io::copy(
+        &mut progress::bytes(None).wrap_read(tar.stdout.take().context("no pipe")?),
+        &mut packer,
+    );
     let status = tar.wait()?;
     copied.and_then(|_| packer.finish())?;
     ensure!(status.success(), "tar failed");
@@ -86,14 +98,22 @@ pub fn restore(Args { file, location }: Args) -> Result<()> {
     let archive = File::open(&file).with_context(|| format!("cannot read {file:?}"))?;
     fs::create_dir_all(beside(&target)?)?;
     let draft = tempfile::tempdir_in(beside(&target)?)?;
-    let mut tar = tar(draft.path()).args(["--extract", "--same-permissions"]).stdin(Stdio::piped()).spawn().context("cannot run tar")?;
+    let mut tar = tar(draft.path())
+        .args(["--extract", "--same-permissions"])
+        .stdin(Stdio::piped())
+        .spawn()
+        .context("cannot run tar")?;
     let archive = progress::bytes(Some(archive.metadata()?.len())).wrap_read(archive);
     let copied = zstd::stream::copy_decode(archive, tar.stdin.take().context("no pipe")?);
     let status = tar.wait()?;
     copied.with_context(|| format!("{file:?} is not a whole backup"))?;
-    ensure!(status.success() && draft.path().join("format").exists(), "{file:?} is not a backup of a data folder");
+    ensure!(
+        status.success() && draft.path().join("format").exists(),
+        "{file:?} is not a backup of a data folder"
+    );
     rustix::fs::syncfs(File::open(draft.path())?)?;
-    disk::commit(draft.path(), &target).context("restore into a folder that is not a mount point")?;
+    disk::commit(draft.path(), &target)
+        .context("restore into a folder that is not a mount point")?;
     println!("Restored {}.", target.display());
     Ok(())
 }

@@ -53,7 +53,8 @@ impl Args {
 
     pub async fn send(&self, method: Method, path: &str, body: Option<Body>) -> Result<Response> {
         // The MCP route insists on both.
-        let request = self.request(method, path)?.header("accept", "application/json, text/event-stream");
+        let request =
+            self.request(method, path)?.header("accept", "application/json, text/event-stream");
         answer(match body {
             Some(body) => request.header("content-type", "application/json").body(body),
             None => request,
@@ -63,14 +64,20 @@ impl Args {
 
     /// The connection, once it has switched to `protocol`.
     pub async fn upgrade(&self, path: &str, protocol: &str) -> Result<Upgraded> {
-        let request = self.request(Method::GET, path)?.header("connection", "upgrade").header("upgrade", protocol);
-        let request = request.header("sec-websocket-version", "13").header("sec-websocket-key", generate_key());
+        let request = self
+            .request(Method::GET, path)?
+            .header("connection", "upgrade")
+            .header("upgrade", protocol);
+        let request = request
+            .header("sec-websocket-version", "13")
+            .header("sec-websocket-key", generate_key());
         Ok(answer(request).await?.upgrade().await?)
     }
 
     fn request(&self, method: Method, path: &str) -> Result<RequestBuilder> {
         let (url, key) = self.gateway()?;
-        let mut client = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+        let mut client =
+            reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
         if url.starts_with("http://") {
             // Loading the system's authorities takes longer than the call.
             client = client.tls_certs_only([]);
@@ -82,7 +89,8 @@ impl Args {
 async fn answer(request: RequestBuilder) -> Result<Response> {
     let response = request.send().await.map_err(|error| {
         let url = error.url().map(|url| url.origin().ascii_serialization()).unwrap_or_default();
-        let advice = format!("cannot reach {url}; is `simmer serve` running, or should SIMMER_URL be set?");
+        let advice =
+            format!("cannot reach {url}; is `simmer serve` running, or should SIMMER_URL be set?");
         anyhow::Error::new(error.without_url()).context(advice)
     })?;
     let status = response.status();
@@ -91,7 +99,9 @@ async fn answer(request: RequestBuilder) -> Result<Response> {
     }
     let reply: Value = response.json().await.unwrap_or_default();
     let advice = match reply["error"]["code"].as_str() {
-        Some("auth_failed" | "forbidden") => "; set SIMMER_API_KEY, or run with sudo on the gateway's host",
+        Some("auth_failed" | "forbidden") => {
+            "; set SIMMER_API_KEY, or run with sudo on the gateway's host"
+        }
         Some("overloaded") => "; try again, and see `simmer top`",
         Some("too_many_sandboxes") => "; see `simmer sandbox list`, and delete some",
         Some("template_building") => "; `simmer template logs NAME` follows it",

@@ -162,9 +162,12 @@ fn parse(text: &str) -> Result<Config> {
         // Serde quotes the unknown word, and then each one that it expected.
         let mut quoted = error.message().split('`').skip(1).step_by(2);
         let unknown = quoted.next().filter(|_| error.message().starts_with("unknown"));
-        let distance = |known: &&str| strsim::damerau_levenshtein(unknown.unwrap_or_default(), known);
+        let distance =
+            |known: &&str| strsim::damerau_levenshtein(unknown.unwrap_or_default(), known);
         match unknown.zip(quoted.min_by_key(distance)) {
-            Some((unknown, nearest)) => bail!("line {line}: `{unknown}` is unknown; the nearest is `{nearest}`"),
+            Some((unknown, nearest)) => {
+                bail!("line {line}: `{unknown}` is unknown; the nearest is `{nearest}`")
+            }
             None => bail!("line {line}: {}", error.message()),
         }
     })
@@ -177,8 +180,14 @@ mod tests {
     #[test]
     fn a_mistake_has_its_line_and_the_nearest_key() {
         for (text, expected) in [
-            ("# a\r\nidle_puase = \"1s\"", "line 2: `idle_puase` is unknown; the nearest is `idle_pause`"),
-            ("[templates.a]\n\nmemory = 1", "line 3: `memory` is unknown; the nearest is `memory_mib`"),
+            (
+                "# a\r\nidle_puase = \"1s\"",
+                "line 2: `idle_puase` is unknown; the nearest is `idle_pause`",
+            ),
+            (
+                "[templates.a]\n\nmemory = 1",
+                "line 3: `memory` is unknown; the nearest is `memory_mib`",
+            ),
             ("backend = \"namspace\"", "line 1: `namspace` is unknown; the nearest is `namespace`"),
         ] {
             assert_eq!(parse(text).unwrap_err().to_string(), expected);

@@ -126,7 +126,12 @@ async fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Backup(args) => backup::backup(args).await?,
         Command::Restore(args) => backup::restore(args)?,
         Command::Completions { shell } => {
-            clap_complete::generate(shell, &mut Command::command(), "simmer", &mut std::io::stdout());
+            clap_complete::generate(
+                shell,
+                &mut Command::command(),
+                "simmer",
+                &mut std::io::stdout(),
+            );
         }
         Command::Man { folder } => {
             std::fs::create_dir_all(&folder)?;

@@ -19,14 +19,20 @@ pub struct Variables {
 }
 
 pub fn parse_pair(text: &str) -> Result<(String, String), String> {
-    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or_else(|| "expected NAME=VALUE".into())
+    text.split_once('=')
+        .map(|(name, value)| (name.into(), value.into()))
+        .ok_or_else(|| "expected NAME=VALUE".into())
 }
 
 impl Variables {
     pub fn read(&self) -> Result<Env> {
         let mut env = Env::new();
         for file in &self.env_file {
-            env.extend(read_text(file).and_then(|text| parse(&text)).with_context(|| format!("cannot use {file:?}"))?);
+            env.extend(
+                read_text(file)
+                    .and_then(|text| parse(&text))
+                    .with_context(|| format!("cannot use {file:?}"))?,
+            );
         }
         env.extend(self.env.clone());
         Ok(env)
@@ -61,12 +67,16 @@ fn parse(text: &str) -> Result<Env> {
             rest = after.trim_start();
             continue;
         }
-        let Some((name, value)) = line.split_once('=') else { bail!("line {} is not NAME=VALUE", number()) };
-        let (name, bare) = (name.strip_prefix("export ").unwrap_or(name).trim(), value.trim_start());
+        let Some((name, value)) = line.split_once('=') else {
+            bail!("line {} is not NAME=VALUE", number())
+        };
+        let (name, bare) =
+            (name.strip_prefix("export ").unwrap_or(name).trim(), value.trim_start());
         let (value, after) = match bare.chars().next() {
             Some(quote @ ('"' | '\'')) => {
                 let quoted = unquote(&rest[line.len() - bare.len() + 1..], quote);
-                let (value, after) = quoted.with_context(|| format!("the quote on line {} is not closed", number()))?;
+                let (value, after) = quoted
+                    .with_context(|| format!("the quote on line {} is not closed", number()))?;
                 let (trailing, after) = after.split_at(first_line(after));
                 if !matches!(trailing.trim().chars().next(), None | Some('#')) {
                     bail!("the value on line {} goes on after its quote", number());
@@ -90,8 +100,10 @@ mod tests {
 
     #[test]
     fn a_file_reads_the_same_however_it_was_saved() {
-        let text = "# note\n\nexport A = one two # why\nB='x # \\n'\nC=\"a\nb\\n\\\"\" # c\nD=\nE=a#b=$A";
-        let expected = [("A", "one two"), ("B", "x # \\n"), ("C", "a\nb\n\""), ("D", ""), ("E", "a#b=$A")];
+        let text =
+            "# note\n\nexport A = one two # why\nB='x # \\n'\nC=\"a\nb\\n\\\"\" # c\nD=\nE=a#b=$A";
+        let expected =
+            [("A", "one two"), ("B", "x # \\n"), ("C", "a\nb\n\""), ("D", ""), ("E", "a#b=$A")];
         for text in [text.into(), text.replace('\n', "\r\n")] {
             assert_eq!(parse(&text).unwrap(), expected.map(|(k, v)| (k.into(), v.into())).into());
         }

@@ -68,8 +68,12 @@ impl Egress {
         let stand_ins =
             rules.secrets.iter().map(|(name, bound)| (name.clone(), bound.stand_in.clone()));
         context.env.extend(stand_ins);
-        let own = if rules.secrets.is_empty() { "" } else { self.authority.certificate() };
-        context.trust =
-            Some([self.dialer.extra_authorities(), own].concat()).filter(|pem| !pem.is_empty());
+        context.trust = self.trust(!rules.secrets.is_empty());
+    }
+
+    /// The certificates that a sandbox needs besides its own.
+    pub fn trust(&self, has_secrets: bool) -> Option<String> {
+        let own = if has_secrets { self.authority.certificate() } else { "" };
+        Some([self.dialer.extra_authorities(), own].concat()).filter(|pem| !pem.is_empty())
     }
 }

@@ -22,7 +22,6 @@ const TAP_HARDWARE_ADDRESS: [u8; 6] = [6, 0, 169, 254, 0, 22];
 
 /// The slow part of a [`Landing`]. Nothing reaches its sockets yet.
 pub(crate) struct Wiring {
-    namespace: File,
     steering: Steering,
     connections: OwnedFd,
     dns: OwnedFd,
@@ -34,7 +33,7 @@ pub struct Landing {
     /// `None` if a program in the sandbox has taken the port.
     pub dns: Option<UdpSocket>,
     /// Connections land for as long as this is held.
-    pub steering: OwnedFd,
+    pub steering: Steering,
 }
 
 impl Process {
@@ -48,11 +47,11 @@ impl Process {
     /// Once for each gateway.
     pub async fn open_network(&self) -> Result<Landing> {
         let ready = self.wiring.lock().take();
-        let Wiring { namespace, steering, connections, dns } = match ready {
+        let Wiring { steering, connections, dns } = match ready {
             Some(wiring) => wiring,
             None => self.in_network(wire).await?,
         };
-        let steering = steering.attach(namespace.as_fd()).context("cannot steer connections")?;
+        steering.steer_to(connections.as_fd()).context("cannot steer connections")?;
         let dns = net::bind(&dns, &SocketAddrV4::new(RESOLVER, 53)).ok().map(|()| dns.into());
         Ok(Landing { connections: connections.into(), dns, steering })
     }
@@ -95,7 +94,7 @@ fn wire() -> Result<Wiring> {
     sockopt::set_tcp_nodelay(&connections, true)?;
     net::bind(&connections, &SocketAddrV4::new(RESOLVER, 0))?;
     net::listen(&connections, 1024)?;
-    let steering = Steering::load(connections.as_fd(), OWN_ADDRESS)
+    let steering = Steering::attach(File::open("/proc/thread-self/ns/net")?.as_fd(), OWN_ADDRESS)
         .context("cannot load the BPF program that steers connections")?;
-    Ok(Wiring { namespace: File::open("/proc/thread-self/ns/net")?, steering, connections, dns })
+    Ok(Wiring { steering, connections, dns })
 }

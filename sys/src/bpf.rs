@@ -68,7 +68,7 @@ fn program(map: i32, spared: Ipv4Addr) -> Vec<u64> {
         copy(2, 10),
         instruction(0x07, 2, 0, 0, -4),
         call(map_lookup),
-        instruction(0x15, 0, 0, 7, 0), // The listener has been closed.
+        instruction(0x15, 0, 0, 7, 0), // There is no listener.
         copy(7, 0),
         copy(1, 6),
         copy(2, 0),
@@ -81,18 +81,17 @@ fn program(map: i32, spared: Ipv4Addr) -> Vec<u64> {
     ]
 }
 
-/// A program that hands `listener` every IPv4 connection, but those to loopback or `spared`.
-pub struct Steering(OwnedFd);
+/// A program on a network namespace, for as long as this is held.
+pub struct Steering {
+    map: OwnedFd,
+    _link: OwnedFd,
+}
 
 impl Steering {
-    pub fn load(listener: BorrowedFd, spared: Ipv4Addr) -> io::Result<Self> {
+    /// It does nothing until it has a listener, and never takes what is for loopback or `spared`.
+    pub fn attach(namespace: BorrowedFd, spared: Ipv4Addr) -> io::Result<Self> {
         // SAFETY: no pointers: four-byte keys, eight-byte values, one entry.
         let map = unsafe { create(MAP_CREATE, &[pair(SOCKET_MAP, 4), pair(8, 1)]) }?;
-        let (key, value) = (0u32, listener.as_raw_fd() as u64);
-        let entry = [map.as_raw_fd() as u64, &raw const key as u64, &raw const value as u64];
-        // SAFETY: the key and the value have the map's sizes, and outlive the call.
-        unsafe { bpf(MAP_UPDATE, &entry) }?;
-
         let code = program(map.as_raw_fd(), spared);
         let mut fields = [0; 9];
         fields[0] = pair(LOOKUP_PROGRAM, code.len() as u64);
@@ -100,13 +99,17 @@ impl Steering {
         fields[2] = c"Apache-2.0".as_ptr() as u64;
         fields[8] = pair(0, LOOKUP_HOOK);
         // SAFETY: the code has the stated length, the licence is terminated, and there is no log.
-        unsafe { create(PROGRAM_LOAD, &fields) }.map(Self)
+        let loaded = unsafe { create(PROGRAM_LOAD, &fields) }?;
+        let link = [pair(loaded.as_raw_fd() as u64, namespace.as_raw_fd() as u64), LOOKUP_HOOK];
+        // SAFETY: no pointers.
+        Ok(Self { map, _link: unsafe { create(LINK_CREATE, &link) }? })
     }
 
-    /// Steers until the result is closed.
-    pub fn attach(&self, namespace: BorrowedFd) -> io::Result<OwnedFd> {
-        let link = [pair(self.0.as_raw_fd() as u64, namespace.as_raw_fd() as u64), LOOKUP_HOOK];
-        // SAFETY: no pointers.
-        unsafe { create(LINK_CREATE, &link) }
+    /// From here on, `listener` gets every IPv4 connection.
+    pub fn steer_to(&self, listener: BorrowedFd) -> io::Result<()> {
+        let (key, value) = (0u32, listener.as_raw_fd() as u64);
+        let entry = [self.map.as_raw_fd() as u64, &raw const key as u64, &raw const value as u64];
+        // SAFETY: the key and the value have the map's sizes, and outlive the call.
+        unsafe { bpf(MAP_UPDATE, &entry) }.map(drop)
     }
 }

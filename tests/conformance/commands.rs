@@ -23,7 +23,8 @@ fn line(output: &mut impl BufRead) -> String {
 #[tokio::test]
 async fn a_program_answers_its_input_as_it_comes_and_gets_ctrl_c() {
     let gateway = Gateway::builder().no_pool().start().await;
-    let script = r#"trap 'echo caught; exit 7' INT; read a; echo "got $a"; while :; do sleep 0.1; done"#;
+    let script =
+        r#"trap 'echo caught; exit 7' INT; read a; echo "got $a"; while :; do sleep 0.1; done"#;
     let (mut child, mut output) = piped(gateway.cli().args(["run", "-c", script]));
     writeln!(child.stdin.as_ref().unwrap(), "one").unwrap();
     assert_eq!(line(&mut output), "got one");
@@ -38,7 +39,10 @@ async fn a_tenant_is_set_up_used_and_reached_from_the_command_line() {
     fs::write(home.join(".env"), "\u{feff}# note\r\nA=\"one two\"\r\n").unwrap();
     let table = cli(&["tenant", "set", "a/b", "--env-file", ".env", "-m", "plan=pro"]).success();
     assert!(table.starts_with("key") && table.contains("a/b"), "{table}");
-    assert_eq!(cli(&["exec", "a/b", "sh", "-c", "echo \"$A\" \"$0\"", "it's"]).success(), "one two it's\n");
+    assert_eq!(
+        cli(&["exec", "a/b", "sh", "-c", "echo \"$A\" \"$0\"", "it's"]).success(),
+        "one two it's\n"
+    );
     let listed = cli(&["sandbox", "list", "-m", "plan=pro", "--json"]).success();
     let listed: Value = serde_json::from_str(&listed).unwrap();
     assert_eq!(listed[0]["tenant"], "a/b");
@@ -52,7 +56,9 @@ async fn a_tenant_is_set_up_used_and_reached_from_the_command_line() {
     cli(&["cp", "-r", "a/b:/srv/site", "back"]).success();
     cli(&["cp", "a/b:/srv/site/deep/page", "."]).success();
     cli(&["cp", "a/b:/absent", "page"]).failure("/absent");
-    for (copy, original) in [("page", "site/deep/page"), ("back/deep/page", "page"), ("back/.env", ".env")] {
+    for (copy, original) in
+        [("page", "site/deep/page"), ("back/deep/page", "page"), ("back/.env", ".env")]
+    {
         assert_eq!(fs::read(home.join(copy)).unwrap(), fs::read(home.join(original)).unwrap());
     }
 
@@ -61,7 +67,8 @@ async fn a_tenant_is_set_up_used_and_reached_from_the_command_line() {
     cli(&["exec", id, "python3", "-c", server]).success();
     cli(&["sandbox", "pause", id]).success();
     let (mut forwarder, mut output) = piped(gateway.cli().args(["port-forward", "a/b", "0:900"]));
-    let mut stream = BufReader::new(TcpStream::connect(line(&mut output).split(' ').next().unwrap()).unwrap());
+    let mut stream =
+        BufReader::new(TcpStream::connect(line(&mut output).split(' ').next().unwrap()).unwrap());
     let greeting = line(&mut stream);
     stream.get_mut().write_all(b"abc").unwrap();
     let mut answer = String::new();
@@ -78,16 +85,21 @@ async fn a_tenant_is_set_up_used_and_reached_from_the_command_line() {
 #[tokio::test]
 async fn secrets_keys_and_pools_are_managed_from_the_command_line() {
     let (gateway, home) = (Gateway::builder().no_pool().start().await, Scratch::new());
-    let json = |command: &mut Command| -> Value { serde_json::from_str(&run(command.arg("--json")).success()).unwrap() };
+    let json = |command: &mut Command| -> Value {
+        serde_json::from_str(&run(command.arg("--json")).success()).unwrap()
+    };
     fs::write(home.join("value"), "real-value\r\n").unwrap();
     let create = ["secret", "create", "api", "--host", "api.test", "--header", "X-Key"];
-    let secret = json(gateway.cli().args(create).stdin(fs::File::open(home.join("value")).unwrap()));
+    let secret =
+        json(gateway.cli().args(create).stdin(fs::File::open(home.join("value")).unwrap()));
     assert_eq!((&secret["auth_type"], &secret["hosts"]), (&json!("api-key"), &json!(["api.test"])));
     assert_eq!(json(gateway.cli().args(["pool", "set", "test", "--max", "3"]))["max"], 3);
 
     let team = json(gateway.cli().args(["team", "create", "acme"]));
     let key = json(gateway.cli().args(["key", "create", "--team", team["id"].as_str().unwrap()]));
-    let as_acme = |words: &[&str]| run(gateway.cli().args(words).args(["--api-key", key["key"].as_str().unwrap()]));
+    let as_acme = |words: &[&str]| {
+        run(gateway.cli().args(words).args(["--api-key", key["key"].as_str().unwrap()]))
+    };
     assert_eq!(as_acme(&["secret", "list", "--json"]).success(), "[]\n");
     as_acme(&["pool", "list"]).failure("set SIMMER_API_KEY");
     run(gateway.cli().args(["key", "revoke", key["id"].as_str().unwrap()])).success();

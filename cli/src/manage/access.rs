@@ -77,9 +77,13 @@ impl Secret {
                 let body = json!({"name": name, "value": read_value()?, "provider": provider, "hosts": hosts, "auth": auth});
                 Call::new(Method::POST, "/secrets", SECRET).with(body)
             }
-            Self::Rotate { name } => Call::new(Method::PATCH, at(name), SECRET).with(json!({"value": read_value()?})),
+            Self::Rotate { name } => {
+                Call::new(Method::PATCH, at(name), SECRET).with(json!({"value": read_value()?}))
+            }
             Self::List => Call::new(Method::GET, "/secrets", SECRET),
-            Self::Audit { name } => Call::new(Method::GET, at(name) + "/audit", "ts sandbox_id method host path status"),
+            Self::Audit { name } => {
+                Call::new(Method::GET, at(name) + "/audit", "ts sandbox_id method host path status")
+            }
             Self::Delete { name } => Call::new(Method::DELETE, at(name), ""),
             Self::Providers => Call::new(Method::GET, "/providers", "name display hosts"),
             Self::RotateKey => Call::new(Method::POST, "/secrets-key/rotate", "secrets"),
@@ -107,8 +111,13 @@ pub enum Key {
 impl Key {
     pub fn call(self) -> Call {
         match self {
-            Self::Create { name, team, admin } => Call::new(Method::POST, "/keys", "id key").with(json!({"name": name, "team_id": team, "admin": admin})),
-            Self::List => Call::new(Method::GET, "/keys?limit=1000", "id name team_id admin revoked created_at"),
+            Self::Create { name, team, admin } => Call::new(Method::POST, "/keys", "id key")
+                .with(json!({"name": name, "team_id": team, "admin": admin})),
+            Self::List => Call::new(
+                Method::GET,
+                "/keys?limit=1000",
+                "id name team_id admin revoked created_at",
+            ),
             Self::Revoke { id } => Call::new(Method::DELETE, format!("/keys/{}", escaped(&id)), ""),
         }
     }

@@ -45,7 +45,9 @@ impl Call {
 
     /// Less the fields that are null.
     pub fn with(self, mut body: Value) -> Self {
-        body.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+        body.as_object_mut()
+            .into_iter()
+            .for_each(|fields| fields.retain(|_, value| !value.is_null()));
         Self { body: Some(body), ..self }
     }
 }

@@ -80,13 +80,23 @@ impl Common {
         match self {
             Self::Get { name } => Call::new(Method::GET, at(name, ""), columns),
             Self::Delete { name } => Call::new(Method::DELETE, at(name, ""), ""),
-            Self::Network { name } => Call::new(Method::GET, at(name, "/network"), "ts host dst_ip dst_port verdict match_rule bytes_recv"),
+            Self::Network { name } => Call::new(
+                Method::GET,
+                at(name, "/network"),
+                "ts host dst_ip dst_port verdict match_rule bytes_recv",
+            ),
             Self::Publish { name, port, private } => {
                 let body = json!({"port": port, "access": private.then_some("private")});
                 Call::new(Method::POST, at(name, "/preview-ports"), "url access").with(body)
             }
-            Self::Unpublish { name, port } => Call::new(Method::DELETE, at(name, &format!("/preview-ports/{port}")), ""),
-            Self::Token { name, port } => Call::new(Method::POST, at(name, &format!("/preview-ports/{port}/token")), "url token"),
+            Self::Unpublish { name, port } => {
+                Call::new(Method::DELETE, at(name, &format!("/preview-ports/{port}")), "")
+            }
+            Self::Token { name, port } => Call::new(
+                Method::POST,
+                at(name, &format!("/preview-ports/{port}/token")),
+                "url token",
+            ),
         }
     }
 }
@@ -145,16 +155,23 @@ impl Sandbox {
                 Call::new(Method::POST, "/sandboxes", SANDBOX).with(body)
             }
             Self::List { status, metadata } => {
-                let pairs = metadata.iter().map(|(key, value)| format!("metadata.{}={}", escaped(key), escaped(value)));
-                let query: Vec<_> = pairs.chain(status.map(|status| format!("status={status}"))).collect();
+                let pairs = metadata
+                    .iter()
+                    .map(|(key, value)| format!("metadata.{}={}", escaped(key), escaped(value)));
+                let query: Vec<_> =
+                    pairs.chain(status.map(|status| format!("status={status}"))).collect();
                 Call::new(Method::GET, format!("/sandboxes?{}", query.join("&")), SANDBOX)
             }
             Self::Pause { id } => post(id, "pause", ""),
             Self::Resume { id } => post(id, "activate", SANDBOX),
             Self::Fork { id, count } => post(id, "fork", SANDBOX).with(json!({"count": count})),
-            Self::Snapshot { id, name } => post(id, "snapshot", SNAPSHOT).with(json!({"name": name})),
+            Self::Snapshot { id, name } => {
+                post(id, "snapshot", SNAPSHOT).with(json!({"name": name}))
+            }
             Self::Snapshots { id } => Call::new(Method::GET, at(id, "snapshots"), SNAPSHOT),
-            Self::Rollback { id, snapshot } => post(id, "rollback", SANDBOX).with(json!({"snapshot_id": snapshot})),
+            Self::Rollback { id, snapshot } => {
+                post(id, "rollback", SANDBOX).with(json!({"snapshot_id": snapshot}))
+            }
             Self::Common(common) => common.call("sandboxes", SANDBOX),
         })
     }
@@ -180,8 +197,15 @@ pub enum Tenant {
 impl Tenant {
     pub fn call(self) -> Result<Call> {
         Ok(match self {
-            Self::Set { key, settings } => Call::new(Method::PUT, format!("/tenants/{}", escaped(&key)), TENANT).with(settings.body("template")?),
-            Self::List { after } => Call::new(Method::GET, format!("/tenants?limit=1000&after={}", escaped(&after.unwrap_or_default())), TENANT),
+            Self::Set { key, settings } => {
+                Call::new(Method::PUT, format!("/tenants/{}", escaped(&key)), TENANT)
+                    .with(settings.body("template")?)
+            }
+            Self::List { after } => Call::new(
+                Method::GET,
+                format!("/tenants?limit=1000&after={}", escaped(&after.unwrap_or_default())),
+                TENANT,
+            ),
             Self::Common(common) => common.call("tenants", TENANT),
         })
     }
@@ -205,7 +229,10 @@ impl Pool {
     pub fn call(self) -> Call {
         match self {
             Self::List => Call::new(Method::GET, "/pools", POOL),
-            Self::Set { template, min, max } => Call::new(Method::PUT, format!("/pools/{}", escaped(&template)), POOL).with(json!({"min": min, "max": max})),
+            Self::Set { template, min, max } => {
+                Call::new(Method::PUT, format!("/pools/{}", escaped(&template)), POOL)
+                    .with(json!({"min": min, "max": max}))
+            }
         }
     }
 }

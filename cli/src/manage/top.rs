@@ -15,7 +15,8 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 fn page(overview: &Value) -> String {
     let counts = |name: &str, unit: u64| {
         let pairs = overview[name].as_object().into_iter().flatten();
-        let pairs = pairs.map(|(kind, count)| format!("{} {kind}", count.as_u64().unwrap_or(0) / unit));
+        let pairs =
+            pairs.map(|(kind, count)| format!("{} {kind}", count.as_u64().unwrap_or(0) / unit));
         pairs.collect::<Vec<_>>().join(", ")
     };
     let mut sources = overview["sources"].clone();
@@ -37,7 +38,10 @@ fn page(overview: &Value) -> String {
 
 /// Goes on only in a terminal.
 pub async fn run(Output { json, gateway }: Output) -> Result<()> {
-    let (path, is_live) = (format!("/console/overview?seconds={WINDOW_SECONDS}"), !json && std::io::stdout().is_terminal());
+    let (path, is_live) = (
+        format!("/console/overview?seconds={WINDOW_SECONDS}"),
+        !json && std::io::stdout().is_terminal(),
+    );
     loop {
         let overview: Value = gateway.call(Method::GET, &path, None).await?.json().await?;
         let text = if json { format!("{overview}\n") } else { page(&overview) };

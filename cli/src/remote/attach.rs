@@ -20,7 +20,10 @@ const BROKEN_PIPE: u8 = 141;
 
 pub fn window_size() -> Value {
     let size = termios::tcgetwinsize(stdin()).ok().filter(|size| size.ws_col > 0);
-    size.map_or(json!({"cols": 80, "rows": 24}), |size| json!({"cols": size.ws_col, "rows": size.ws_row}))
+    size.map_or(
+        json!({"cols": 80, "rows": 24}),
+        |size| json!({"cols": size.ws_col, "rows": size.ws_row}),
+    )
 }
 
 /// Keys go to the remote terminal as they are typed, until this is dropped.
@@ -65,7 +68,8 @@ fn read_ahead(mut input: impl Read + Send + 'static, queue: mpsc::Sender<Message
 
 /// Passes on Ctrl-C and changes of size. A second Ctrl-C gives up, which ends the program too.
 async fn pass_signals(queue: mpsc::Sender<Message>, has_terminal: bool) -> Result<u8> {
-    let (mut interrupts, mut resizes) = (signal(SignalKind::interrupt())?, signal(SignalKind::window_change())?);
+    let (mut interrupts, mut resizes) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::window_change())?);
     let mut was_interrupted = false;
     loop {
         let message = tokio::select! {
@@ -87,9 +91,16 @@ async fn pass_signals(queue: mpsc::Sender<Message>, has_terminal: bool) -> Resul
 }
 
 /// Returns the program's exit code.
-pub async fn run(gateway: &client::Args, path: &str, request: Value, input: impl Read + Send + 'static, output: &mut impl Write) -> Result<u8> {
+pub async fn run(
+    gateway: &client::Args,
+    path: &str,
+    request: Value,
+    input: impl Read + Send + 'static,
+    output: &mut impl Write,
+) -> Result<u8> {
     let stream = gateway.upgrade(path, "websocket").await?;
-    let (mut outgoing, mut incoming) = WebSocketStream::from_raw_socket(stream, Role::Client, None).await.split();
+    let (mut outgoing, mut incoming) =
+        WebSocketStream::from_raw_socket(stream, Role::Client, None).await.split();
     let has_terminal = request["pty"].is_object();
     let _raw = has_terminal.then(RawMode::enter);
     outgoing.send(control(request)).await?;
@@ -104,12 +115,17 @@ pub async fn run(gateway: &client::Args, path: &str, request: Value, input: impl
     };
     let receive = async {
         loop {
-            let written = match incoming.next().await.context("the gateway closed the connection")?? {
-                Message::Binary(data) if data.first() == Some(&1) => output.write_all(&data[1..]).and_then(|()| output.flush()),
-                Message::Binary(data) => io::stderr().write_all(data.get(1..).unwrap_or_default()),
-                Message::Text(text) => return exit_code(&serde_json::from_str(&text)?),
-                _ => Ok(()),
-            };
+            let written =
+                match incoming.next().await.context("the gateway closed the connection")?? {
+                    Message::Binary(data) if data.first() == Some(&1) => {
+                        output.write_all(&data[1..]).and_then(|()| output.flush())
+                    }
+                    Message::Binary(data) => {
+                        io::stderr().write_all(data.get(1..).unwrap_or_default())
+                    }
+                    Message::Text(text) => return exit_code(&serde_json::from_str(&text)?),
+                    _ => Ok(()),
+                };
             match written {
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(BROKEN_PIPE),
                 written => written?,

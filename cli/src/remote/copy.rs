@@ -34,10 +34,16 @@ fn remote(text: &str) -> Option<(String, &str)> {
 pub async fn run(args: Args) -> Result<()> {
     let Args { from, to, recursive, gateway } = &args;
     match (remote(from), remote(to), recursive) {
-        (None, Some((sandbox, path)), false) => upload(gateway, from.as_ref(), &sandbox, path).await,
-        (None, Some((sandbox, path)), true) => upload_folder(gateway, from.as_ref(), &sandbox, path).await,
+        (None, Some((sandbox, path)), false) => {
+            upload(gateway, from.as_ref(), &sandbox, path).await
+        }
+        (None, Some((sandbox, path)), true) => {
+            upload_folder(gateway, from.as_ref(), &sandbox, path).await
+        }
         (Some((sandbox, path)), None, false) => download(gateway, &sandbox, path, to.into()).await,
-        (Some((sandbox, path)), None, true) => download_folder(gateway, &sandbox, path, to.as_ref()).await,
+        (Some((sandbox, path)), None, true) => {
+            download_folder(gateway, &sandbox, path, to.as_ref()).await
+        }
         _ => bail!("one side must be local, and the other SANDBOX:/path"),
     }
 }
@@ -50,14 +56,22 @@ async fn upload(gateway: &client::Args, from: &Path, sandbox: &str, to: &str) ->
     gateway.send(Method::POST, &path, Some(progress::upload(file)?)).await.map(drop)
 }
 
-async fn download(gateway: &client::Args, sandbox: &str, from: &str, mut to: PathBuf) -> Result<()> {
-    let mut response = gateway.call(Method::GET, &format!("{sandbox}/files?path={}", escaped(from)), None).await?;
+async fn download(
+    gateway: &client::Args,
+    sandbox: &str,
+    from: &str,
+    mut to: PathBuf,
+) -> Result<()> {
+    let mut response =
+        gateway.call(Method::GET, &format!("{sandbox}/files?path={}", escaped(from)), None).await?;
     if to.is_dir() {
         to.push(Path::new(from).file_name().unwrap_or_default());
     }
     // What is there stays until its replacement is whole.
     let folder = to.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-    let mut draft = tempfile::Builder::new().make_in(folder, |path| File::create_new(path)).with_context(|| format!("cannot write {to:?}"))?;
+    let mut draft = tempfile::Builder::new()
+        .make_in(folder, |path| File::create_new(path))
+        .with_context(|| format!("cannot write {to:?}"))?;
     let bar = progress::bytes(None);
     while let Some(chunk) = response.chunk().await.context("the download was cut off")? {
         bar.wrap_write(&mut draft).write_all(&chunk)?;
@@ -65,8 +79,21 @@ async fn download(gateway: &client::Args, sandbox: &str, from: &str, mut to: Pat
     draft.persist(&to).map(drop).with_context(|| format!("cannot write {to:?}"))
 }
 
-async fn tar(gateway: &client::Args, sandbox: &str, command: String, input: impl std::io::Read + Send + 'static, output: &mut impl Write) -> Result<()> {
-    let code = attach::run(gateway, &format!("{sandbox}/exec/connect"), json!({"command": command}), input, output).await?;
+async fn tar(
+    gateway: &client::Args,
+    sandbox: &str,
+    command: String,
+    input: impl std::io::Read + Send + 'static,
+    output: &mut impl Write,
+) -> Result<()> {
+    let code = attach::run(
+        gateway,
+        &format!("{sandbox}/exec/connect"),
+        json!({"command": command}),
+        input,
+        output,
+    )
+    .await?;
     ensure!(code == 0, "tar exited with {code} in the sandbox");
     Ok(())
 }
@@ -82,7 +109,12 @@ async fn upload_folder(gateway: &client::Args, from: &Path, sandbox: &str, to: &
     tar(gateway, sandbox, command, bar.wrap_read(archive), &mut std::io::sink()).await
 }
 
-async fn download_folder(gateway: &client::Args, sandbox: &str, from: &str, to: &Path) -> Result<()> {
+async fn download_folder(
+    gateway: &client::Args,
+    sandbox: &str,
+    from: &str,
+    to: &Path,
+) -> Result<()> {
     // An exec would create a tenant that does not exist.
     gateway.call(Method::GET, sandbox, None).await?;
     let (mut archive, bar) = (tempfile::tempfile()?, progress::bytes(None));

@@ -73,15 +73,22 @@ pub struct Shell {
 }
 
 impl Options {
-    async fn start(&self, name: Option<&str>, mut request: Value, has_terminal: bool) -> Result<u8> {
+    async fn start(
+        &self,
+        name: Option<&str>,
+        mut request: Value,
+        has_terminal: bool,
+    ) -> Result<u8> {
         request["env"] = json!(self.variables.read()?);
         request["user"] = json!(self.user);
         request["working_dir"] = json!(self.workdir);
         request["timeout_s"] = json!(self.timeout.map(|limit| limit.as_secs_f64()));
         request["template"] = json!(self.template);
         request["pty"] = json!(has_terminal.then(attach::window_size));
-        let path = name.map_or("/run/connect".into(), |name| format!("{}/exec/connect", route(name)));
-        attach::run(&self.gateway, &path, request, attach::own_input(), &mut std::io::stdout()).await
+        let path =
+            name.map_or("/run/connect".into(), |name| format!("{}/exec/connect", route(name)));
+        attach::run(&self.gateway, &path, request, attach::own_input(), &mut std::io::stdout())
+            .await
     }
 }
 
@@ -97,7 +104,8 @@ pub async fn run(args: Run) -> Result<u8> {
                 (None, Some("sh" | "bash")) => "bash",
                 _ => bail!("cannot tell the language of {script:?}: give --language"),
             };
-            let code = config::read_text(script).with_context(|| format!("cannot read {script:?}"))?;
+            let code =
+                config::read_text(script).with_context(|| format!("cannot read {script:?}"))?;
             json!({"language": language, "code": code.replace("\r\n", "\n")})
         }
     };

@@ -39,7 +39,9 @@ pub async fn connect(mut call: Call) -> Result<Response> {
     // A sandbox that exists is woken now, so that a failure has a status. Others need the exec.
     let session = match Target::of(&call) {
         Target::Fresh => None,
-        Target::Tenant if call.sandbox().is_err() => check_key("a tenant's key", call.subject()).map(|()| None)?,
+        Target::Tenant if call.sandbox().is_err() => {
+            check_key("a tenant's key", call.subject()).map(|()| None)?
+        }
         _ => Some(open_session(&call, None, None).await?),
     };
     let upgrade = upgrade

@@ -18,7 +18,15 @@ use crate::table::{Table, Who};
 
 pub fn routes(table: &mut Table) {
     add_execs(table, "/run", Who::Key, "Run code in a fresh sandbox");
-    table.add("GET /run/connect", Who::Key, "Run code in a fresh sandbox over a WebSocket", exec::connect).audited_soon().gives_nothing("101");
+    table
+        .add(
+            "GET /run/connect",
+            Who::Key,
+            "Run code in a fresh sandbox over a WebSocket",
+            exec::connect,
+        )
+        .audited_soon()
+        .gives_nothing("101");
     for (prefix, who) in
         [("/sandboxes/{id}", Who::KeyOrToken), ("/tenants/{key}", Who::Key), ("", Who::KeyOrToken)]
     {

@@ -139,8 +139,10 @@ impl Engine {
             Some(name) => Some(self.hold_free_workspace(&owner.team_id, name).await?),
             None => None,
         };
-        let (member, source) =
-            self.claim(owner, template, Wants { language: new.language, network: true }).await?;
+        let secrets = new.settings.secrets.is_some();
+        let (member, source) = self
+            .claim(owner, template, Wants { language: new.language, network: true, secrets })
+            .await?;
         let record = new.record(member.id.clone(), owner, Pin::from(&*member.template));
         record.check()?;
         let machine = member.machine.clone();

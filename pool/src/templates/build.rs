@@ -166,7 +166,7 @@ impl Job {
             .await
             .or_fail("boot_failed")?;
         let (agent, context) = (member.machine.agent(), image.prestart.context.clone());
-        agent.warm(&image.prestart).await.or_fail("boot_failed")?;
+        agent.warm(&image.prestart, None).await.or_fail("boot_failed")?;
         // This needs no shell. It is refused if the user is missing, and else does nothing.
         let probe = Program::Build(BuildTask::AddUser { name: context.user.clone(), sudo: false });
         agent.exec(Command::new(probe, context), None).await.map(drop).or_fail("boot_failed")

@@ -17,6 +17,8 @@ use crate::admission::{Ticket, cores};
 pub struct Extras {
     pub languages: Vec<Language>,
     pub network: bool,
+    /// Whether it trusts the authority that secrets need.
+    pub secrets: bool,
 }
 
 /// Destroyed when dropped, so that no path through a request can leak one or use it twice.

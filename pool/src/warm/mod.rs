@@ -49,6 +49,7 @@ struct State {
     last_claim: Option<Instant>,
     last_asked: BTreeMap<Language, Instant>,
     last_networked: Option<Instant>,
+    last_with_secrets: Option<Instant>,
     has_filled: bool,
     trouble: Option<Trouble>,
 }
@@ -58,6 +59,7 @@ struct State {
 pub struct Wants {
     pub language: Option<Language>,
     pub network: bool,
+    pub secrets: bool,
 }
 
 struct Trouble {
@@ -105,10 +107,11 @@ impl Pool {
         Ok(())
     }
 
-    fn note_demand(&self, Wants { language, network }: Wants) {
+    fn note_demand(&self, Wants { language, network, secrets }: Wants) {
         let (state, now) = (&mut *self.state.lock(), Instant::now());
         state.sizer.claimed(now - self.epoch, state.max);
         state.last_claim = Some(now);
+        state.last_with_secrets = secrets.then_some(now).or(state.last_with_secrets);
         state.last_networked = network.then_some(now).or(state.last_networked);
         state.last_asked.extend(language.map(|language| (language, now)));
     }
@@ -164,6 +167,7 @@ impl Engine {
             last_claim: None,
             last_asked: BTreeMap::new(),
             last_networked: None,
+            last_with_secrets: None,
             has_filled: false,
             trouble: None,
         };
@@ -215,11 +219,15 @@ impl Engine {
         arrived: Instant,
     ) -> Result<Session> {
         let slot = self.team(&owner.team_id).take_slot(owner.max_sandboxes)?;
-        let wants = Wants { language, network: !network.policy.allow_out.is_empty() };
+        let wants = Wants {
+            language,
+            network: !network.policy.allow_out.is_empty(),
+            secrets: !network.secrets.is_empty(),
+        };
         let (member, source) = self.claim(owner, template, wants).await?;
         let image = &member.template.image;
         let mut defaults = image.prestart.context.clone();
-        if wants.network || !network.secrets.is_empty() {
+        if wants.network || wants.secrets {
             self.egress.equip(&mut defaults, &network);
         }
         if wants.network {

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use simmer_protocol::{Failure, Frame, Prestart, Program, Renewal, Reply, Request};
+use simmer_protocol::{Context, Failure, Frame, Prestart, Program, Renewal, Reply, Request};
 
 pub use simmer_protocol::unix_ms;
 
@@ -153,8 +153,10 @@ impl Agent {
 
     /// Readies a pool member. A new sandbox has looked up no path and touched none of the
     /// agent's code, so a rehearsal pays for that before a request would.
-    pub async fn warm(self: &Arc<Self>, prestart: &Prestart) -> Result<()> {
-        let command = Command::new(Program::Shell(":".into()), prestart.context.clone());
+    /// It also installs `trust`.
+    pub async fn warm(self: &Arc<Self>, prestart: &Prestart, trust: Option<String>) -> Result<()> {
+        let command =
+            Command::new(Program::Shell(":".into()), Context { trust, ..prestart.context.clone() });
         self.try_out(Command { rehearsal: true, ..command }).await?;
         self.prestart(prestart).await
     }
