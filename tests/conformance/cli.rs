@@ -54,7 +54,7 @@ async fn purge_destroys_the_sandboxes_of_a_stopped_gateway_only() {
 
     gateway.restart().await;
     assert_eq!(gateway.get("/sandboxes").await.expect(200), json!([]));
-    assert_eq!(gateway.get("/templates").await.text().matches(r#""test""#).count(), 1);
+    assert_eq!(gateway.get("/templates").await.text().matches(r#""name":"test""#).count(), 1);
 }
 
 #[test]
