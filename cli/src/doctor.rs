@@ -41,7 +41,7 @@ pub async fn run(location: &Location) -> Result<ExitCode> {
     println!();
     match (firecracker, namespace) {
         (true, _) => println!(
-            "`--backend auto` picks firecracker. It needs a template: see `simmer template import`."
+            "`--backend auto` picks firecracker. It needs a template: see `simmer template build`."
         ),
         (false, true) => {
             println!("`--backend auto` picks namespace, whose sandboxes share this host's kernel.")
@@ -53,7 +53,7 @@ pub async fn run(location: &Location) -> Result<ExitCode> {
     if namespace {
         println!(
             "The `host` template is for getting started: it changes when this host is upgraded, and its\n\
-             sandboxes cannot move to another host. Give lasting tenants an imported template."
+             sandboxes cannot move to another host. Give lasting tenants a built template."
         );
     }
     Ok(if firecracker || namespace { ExitCode::SUCCESS } else { ExitCode::FAILURE })
