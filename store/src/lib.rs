@@ -34,6 +34,28 @@ pub trait Document: Serialize + DeserializeOwned + Sync {
     }
 }
 
+/// Implements [`Document`] for a record with the fields `id`, `team_id` and a unique `name`.
+#[macro_export]
+macro_rules! named_document {
+    ($kind:ty, $table:literal) => {
+        impl $crate::Document for $kind {
+            const TABLE: &'static str = $table;
+
+            fn id(&self) -> &str {
+                &self.id
+            }
+
+            fn team_id(&self) -> &str {
+                &self.team_id
+            }
+
+            fn unique_name(&self) -> Option<&str> {
+                Some(&self.name)
+            }
+        }
+    };
+}
+
 /// A write is on disk when it returns.
 #[derive(Clone)]
 pub struct Store {

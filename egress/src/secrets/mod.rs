@@ -11,7 +11,7 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use simmer_protocol::unix_ms;
-use simmer_store::{Document, Store};
+use simmer_store::Store;
 
 pub use self::auth::{Auth, Kind};
 use self::keyring::Keyring;
@@ -75,21 +75,7 @@ impl Record {
     }
 }
 
-impl Document for Record {
-    const TABLE: &'static str = "secrets";
-
-    fn id(&self) -> &str {
-        &self.id
-    }
-
-    fn team_id(&self) -> &str {
-        &self.team_id
-    }
-
-    fn unique_name(&self) -> Option<&str> {
-        Some(&self.name)
-    }
-}
+simmer_store::named_document!(Record, "secrets");
 
 /// Has no `Debug`, and no way to read the value from outside this crate.
 pub struct Secret {

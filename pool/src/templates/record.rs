@@ -75,21 +75,7 @@ pub struct BuildRecord {
     pub(super) stack: Stack,
 }
 
-impl Document for TemplateRecord {
-    const TABLE: &'static str = "templates";
-
-    fn id(&self) -> &str {
-        &self.id
-    }
-
-    fn team_id(&self) -> &str {
-        &self.team_id
-    }
-
-    fn unique_name(&self) -> Option<&str> {
-        Some(&self.name)
-    }
-}
+simmer_store::named_document!(TemplateRecord, "templates");
 
 impl Document for BuildRecord {
     const TABLE: &'static str = "builds";

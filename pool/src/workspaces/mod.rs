@@ -13,7 +13,6 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use simmer_runtime::agent::unix_ms;
 use simmer_runtime::{blocking, disk};
-use simmer_store::Document;
 use tokio::sync::OwnedMutexGuard;
 
 pub use self::versions::Version;
@@ -33,21 +32,7 @@ pub struct Record {
     last_version: u32,
 }
 
-impl Document for Record {
-    const TABLE: &'static str = "workspaces";
-
-    fn id(&self) -> &str {
-        &self.id
-    }
-
-    fn team_id(&self) -> &str {
-        &self.team_id
-    }
-
-    fn unique_name(&self) -> Option<&str> {
-        Some(&self.name)
-    }
-}
+simmer_store::named_document!(Record, "workspaces");
 
 pub struct Workspace {
     dir: PathBuf,
