@@ -83,6 +83,8 @@ def test_state_outlasts_an_interrupt_and_a_pause(plain, language):
     assert plain.run_code(keep, language).execution_count == 1
     with pytest.raises(TimeoutException):
         plain.run_code(spin, language, timeout=0.3)
+    # This waits for the interrupt. A pause that overtook the hang-up would let the cell go on.
+    assert printed(plain.run_code(show, language, timeout=60)) == "42"
     plain.pause()
     plain.connect()
     assert printed(plain.run_code(show, language)) == "42"
