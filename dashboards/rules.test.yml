@@ -143,3 +143,70 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: a, reason: memory }
             exp_annotations: { summary: "a keeps refusing requests (memory)." }
+
+  - name: a lease alerts at half of its own length, and for as long as it stays out
+    interval: 1m
+    input_series:
+      - { series: 'simmer_lease_seconds{instance="a"}', values: "27 26 20 12 0x20" }
+      - { series: 'simmer_lease_seconds{instance="short"}', values: "1.8 1.6 1.7x22" }
+    alert_rule_test:
+      - { eval_time: 2m, alertname: SimmerLeaseRunningOut }
+      - eval_time: 3m
+        alertname: SimmerLeaseRunningOut
+        exp_alerts: &lease
+          - exp_labels: { severity: critical, instance: a }
+            exp_annotations: { summary: "a cannot renew its lease, and its sandboxes freeze when that runs out." }
+      - { eval_time: 20m, alertname: SimmerLeaseRunningOut, exp_alerts: *lease }
+
+  - name: uploads alert when they fall behind, not while changes wait for their turn
+    interval: 1m
+    input_series:
+      - { series: 'simmer_upload_lag_seconds{instance="a"}', values: "0+60x10" }
+      - { series: 'simmer_upload_lag_seconds{instance="b"}', values: "59x10" }
+    alert_rule_test:
+      - { eval_time: 5m, alertname: SimmerUploadsBehind }
+      - eval_time: 7m
+        alertname: SimmerUploadsBehind
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a }
+            exp_annotations: { summary: "Losing a would lose 7m 0s of changes." }
+
+  - name: a lost host gives one alert however many see it, and a drained one gives none
+    interval: 1m
+    input_series:
+      - { series: 'simmer_hosts{instance="a", status="down"}', values: "0x4 1x5" }
+      - { series: 'simmer_hosts{instance="b", status="down"}', values: "0x4 1x5" }
+      - { series: 'simmer_hosts{instance="a", status="drained"}', values: "1x10" }
+    alert_rule_test:
+      - { eval_time: 6m, alertname: SimmerHostDown }
+      - eval_time: 8m
+        alertname: SimmerHostDown
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations: { summary: "Hosts whose lease has run out: 1." }
+
+  - name: uploads that keep failing alert, and one burst of failures does not
+    interval: 30s
+    input_series:
+      - { series: 'simmer_upload_failures_total{instance="a"}', values: "0+1x20" }
+      - { series: 'simmer_upload_failures_total{instance="b"}', values: "0 0 500x18" }
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: SimmerUploadsFailing
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "Uploads from a keep failing." }
+
+  - name: a single recovery alerts, for ten minutes
+    interval: 1m
+    input_series:
+      - { series: 'simmer_recoveries_total{instance="a"}', values: "0 0 0 1x20" }
+    alert_rule_test:
+      - { eval_time: 2m, alertname: SimmerSandboxesRecovered }
+      - eval_time: 3m
+        alertname: SimmerSandboxesRecovered
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: "Sandboxes of a lost host were started from their last upload, without later changes."
+      - { eval_time: 15m, alertname: SimmerSandboxesRecovered }

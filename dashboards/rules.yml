@@ -105,3 +105,47 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} keeps refusing requests ({{ $labels.reason }})."
+
+  # A single host has no lease, and without storage no uploads, so these stay silent there.
+  - name: simmer-cluster
+    rules:
+      # Against what it had lately, since the lease is a setting. It has seconds left, so no "for".
+      - alert: SimmerLeaseRunningOut
+        expr: simmer_lease_seconds <= max_over_time(simmer_lease_seconds[10m]) / 2
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} cannot renew its lease, and its sandboxes freeze when that runs out."
+
+      # Half of the default uploads.max_loss, at which a sandbox refuses calls.
+      - alert: SimmerUploadsBehind
+        expr: simmer_upload_lag_seconds > 300
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Losing {{ $labels.instance }} would lose {{ $value | humanizeDuration }} of changes."
+
+      # Every host reports it, and one alert is enough.
+      - alert: SimmerHostDown
+        expr: max(simmer_hosts{status="down"}) > 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Hosts whose lease has run out: {{ $value }}."
+
+      - alert: SimmerUploadsFailing
+        expr: increase(simmer_upload_failures_total[2m]) > 0
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Uploads from {{ $labels.instance }} keep failing."
+
+      - alert: SimmerSandboxesRecovered
+        expr: sum(increase(simmer_recoveries_total[10m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "Sandboxes of a lost host were started from their last upload, without later changes."

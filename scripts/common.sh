@@ -6,6 +6,8 @@ target=$(realpath -m "${CARGO_TARGET_DIR:-$repo/target}")
 assets=$target/test-assets
 # Debian keeps mkfs.ext4 and debootstrap off an ordinary user's PATH.
 PATH=$PATH:/usr/sbin:/sbin
+# Tests and packages have files that other users must read.
+umask 022
 
 say() { echo "==> $*" >&2; }
 
@@ -73,6 +75,37 @@ need_image_tools() {
     need_packages apache2-utils busybox-static musl-tools skopeo
     PATH=$PATH:$target/tools/registry/usr/bin
     command -v docker-registry >/dev/null || cached "$target/tools/registry" 1 unpack_registry
+}
+
+# Prints the folder of the newest PostgreSQL's programs, or nothing.
+postgres_folder() { compgen -G '/usr/lib/postgresql/*/bin/initdb' | sort -V | tail -n 1 | sed 's|/initdb$||' || true; }
+
+# Sets $postgres. With no database of its own, the package has no service to start.
+need_postgres() {
+    local setting=/etc/postgresql-common/createcluster.d/simmer-tests.conf status=0
+    if [[ -z ${SIMMER_TEST_POSTGRES-}$(postgres_folder) ]]; then
+        as_root mkdir -p "$(dirname "$setting")"
+        echo 'create_main_cluster = false' | as_root tee "$setting" >/dev/null
+        (need_packages postgresql) || status=$?
+        as_root rm -f "$setting"
+    fi
+    postgres=${SIMMER_TEST_POSTGRES:-$(postgres_folder)}
+    return $status
+}
+
+# 4.18 refuses writes for its first 15 s, which every test would wait out.
+install_seaweedfs() {
+    micromamba create --quiet --yes --prefix "$1" --channel conda-forge seaweedfs=4.09 >/dev/null
+}
+
+# What the cluster's tests start. Debian has no SeaweedFS, so without micromamba they may skip.
+need_cluster_tools() {
+    need_packages curl nftables
+    need_postgres
+    PATH=$PATH:$target/tools/seaweedfs/bin
+    if ! command -v weed >/dev/null && command -v micromamba >/dev/null; then
+        cached "$target/tools/seaweedfs" "$(declare -f install_seaweedfs | sha256sum)" install_seaweedfs
+    fi
 }
 
 # Prints why Firecracker cannot be tested here, or nothing.

@@ -1,10 +1,23 @@
 //! Users and groups, read from the sandbox's own files, since a static binary has no NSS.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use serde::{Deserialize, Serialize};
 use simmer_protocol::{Context, Env, Failure};
 
 use crate::failure::Result;
 use crate::files::read_config;
+
+static ONLY_ROOT: AtomicBool = AtomicBool::new(false);
+
+/// For a user namespace that maps no other user or group.
+pub fn allow_only_root() {
+    ONLY_ROOT.store(true, Relaxed);
+}
+
+pub fn has_only_root() -> bool {
+    ONLY_ROOT.load(Relaxed)
+}
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Account {
@@ -17,7 +30,13 @@ pub struct Account {
 
 impl Account {
     pub fn find(user: &str) -> Result<Self> {
-        Self::parse(user, &read_config("/etc/passwd"), &read_config("/etc/group"))
+        let account = Self::parse(user, &read_config("/etc/passwd"), &read_config("/etc/group"))?;
+        if has_only_root() && (account.uid, account.gid) != (0, 0) {
+            return Err(Failure::invalid(format!(
+                "the user {user:?} needs a gateway that runs as root: here the only user is \"root\""
+            )));
+        }
+        Ok(account)
     }
 
     fn parse(spec: &str, passwd: &str, group: &str) -> Result<Self> {
@@ -40,6 +59,7 @@ impl Account {
                 .ok_or_else(|| Failure::invalid(format!("no group {wanted:?} in /etc/group")))?;
         }
         let memberships = rows(group)
+            .filter(|_| wanted_group.is_none())
             .filter(|fields| fields[3].split(',').any(|member| member == name))
             .filter_map(|fields| id(fields[2]));
         let groups = [gid].into_iter().chain(memberships).collect();
@@ -48,17 +68,9 @@ impl Account {
 
     /// Makes a path absolute, from this account's home, and takes out `.` and `..`.
     pub fn resolve(&self, path: &str) -> String {
-        let start = if path.starts_with('/') { "" } else { &self.home };
-        let path = if path == "~" { "" } else { path.strip_prefix("~/").unwrap_or(path) };
-        let mut parts = Vec::new();
-        for part in start.split('/').chain(path.split('/')) {
-            match part {
-                "" | "." => {}
-                ".." => drop(parts.pop()),
-                part => parts.push(part),
-            }
-        }
-        format!("/{}", parts.join("/"))
+        let path = if path == "~" { "" } else { path };
+        let path = path.strip_prefix("~/").map_or(path, |rest| rest.trim_start_matches('/'));
+        simmer_protocol::absolute(&self.home, path)
     }
 
     /// The whole environment of a program that this account runs.
@@ -127,7 +139,7 @@ mod tests {
     #[test]
     fn names_numbers_and_groups_resolve() {
         assert_eq!(ids("ann"), Ok((1000, vec![100, 27])));
-        assert_eq!(ids("1000:staff"), Ok((1000, vec![50, 27])));
+        assert_eq!(ids("1000:staff"), Ok((1000, vec![50])));
         assert_eq!(ids("4321"), Ok((4321, vec![4321])));
         assert_eq!(ids("root"), Ok((0, vec![0])));
     }

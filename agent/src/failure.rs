@@ -5,6 +5,8 @@ use std::io;
 
 use simmer_protocol::{Failure, FailureKind};
 
+use crate::disks;
+
 pub type Result<T> = std::result::Result<T, Failure>;
 
 pub trait Explain<T> {
@@ -21,6 +23,10 @@ impl<T, E: Into<io::Error>> Explain<T> for std::result::Result<T, E> {
             let (kind, cause) = match error.raw_os_error() {
                 Some(libc::ENOENT) => (FailureKind::NotFound, cause),
                 Some(libc::ENOSPC | libc::EDQUOT) => (FailureKind::DiskFull, cause),
+                Some(libc::EIO) => (FailureKind::DiskFailed, cause),
+                Some(libc::EROFS) if disks::probe().is_err() => {
+                    (FailureKind::DiskFailed, "the sandbox's disk has lost a write")
+                }
                 Some(libc::EAGAIN) => {
                     (FailureKind::Exhausted, "the sandbox is at its limit of processes")
                 }

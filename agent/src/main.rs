@@ -7,6 +7,7 @@
 mod account;
 mod boot;
 mod dial;
+mod disks;
 mod exec;
 mod failure;
 mod files;

@@ -8,9 +8,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::net::SocketFlags;
-use simmer_protocol::{
-    Failure, Frame, FrameReader, FrameWriter, MAX_REQUEST, Reply, Request, WORKSPACE,
-};
+use simmer_protocol::{Failure, Frame, FrameReader, FrameWriter, MAX_REQUEST, Reply, Request};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
@@ -20,7 +18,7 @@ use tokio::task::{LocalSet, spawn_local};
 use crate::boot::{World, microvm};
 use crate::exec::Processes;
 use crate::failure::{Explain, Result};
-use crate::{dial, files, identity, trust};
+use crate::{dial, disks, files, identity, trust};
 
 pub type Reader = FrameReader<OwnedReadHalf>;
 pub type Writer = FrameWriter<OwnedWriteHalf>;
@@ -28,8 +26,8 @@ pub type Writer = FrameWriter<OwnedWriteHalf>;
 pub fn serve(world: World) -> anyhow::Result<Infallible> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     LocalSet::new().block_on(&runtime, async {
-        let World { listener, cgroup, oom_counter, own_kernel } = world;
-        let processes = Processes::new(cgroup, oom_counter)?;
+        let World { listener, cgroup, own_kernel } = world;
+        let processes = Processes::new(cgroup)?;
         rustix::io::ioctl_fionbio(&listener, true)?;
         let listener = simmer_sys::watch(listener)?;
         loop {
@@ -107,7 +105,8 @@ async fn answer(
             }
             crate::services::answer(service, processes, own_kernel, reader, writer).await?;
         }
-        Request::Sync => sync().or_cannot("flush the disks")?,
+        Request::Sync => disks::flush().or_cannot("flush the disks")?,
+        Request::ProbeDisks => disks::probe().or_cannot("write to the disks")?,
         Request::MountWorkspace => {
             microvm::mount_workspace().await.map_err(|e| Failure::invalid(format!("{e:#}")))?;
         }
@@ -118,12 +117,4 @@ async fn answer(
         | Request::Dial { .. } => {}
     }
     Ok(Reply::Done)
-}
-
-fn sync() -> io::Result<()> {
-    // The trailing dot makes the open fail, not block, if this is no longer a folder.
-    if let Ok(workspace) = File::open(format!("{WORKSPACE}/.")) {
-        rustix::fs::syncfs(workspace)?;
-    }
-    Ok(rustix::fs::syncfs(File::open("/")?)?)
 }

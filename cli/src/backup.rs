@@ -1,6 +1,4 @@
 //! `simmer backup` and `restore`
-//!
-//! GNU tar does the work, since it keeps holes, hard links, whiteouts and extended attributes.
 
 use std::fs::{self, File};
 use std::io;
@@ -9,27 +7,28 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use simmer_runtime::disk;
-use simmer_store::DataDir;
+use simmer_store::{DataDir, Membership, Store};
 
+use crate::cluster::STORAGE_KEY;
 use crate::config::Location;
 use crate::{host, progress};
 
 /// What only makes sense to the processes and cgroups of this boot, or is made again at start.
-const LEFT_OUT: &str = "scratch layers/drafts url cgroups.json cgroup-name simmer-agent \
-    sandboxes/*/machine.json sandboxes/*/ids sandboxes/*/jail sandboxes/*/agent.sock";
+const LEFT_OUT: &str = "scratch cache layers/drafts url cgroups.json cgroup-name simmer-agent \
+    sandboxes/*/machine.json sandboxes/*/ids sandboxes/*/jail sandboxes/*/agent.sock \
+    sandboxes/*/agent.pid sandboxes/*/frozen";
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A tar archive, compressed with zstd
     file: PathBuf,
     #[command(flatten)]
-    location: Location,
+    pub location: Location,
 }
 
 fn tar(folder: &Path) -> Command {
-    let mut tar = Command::new("tar");
-    tar.args(["--numeric-owner", "--xattrs", "--xattrs-include=*", "--file=-", "--directory"])
-        .arg(folder);
+    let mut tar = simmer_snapshotter::storage::tar(folder);
+    tar.arg("--file=-");
     tar
 }
 
@@ -39,7 +38,6 @@ fn beside(path: &Path) -> Result<PathBuf> {
 
 pub async fn backup(Args { file, location }: Args) -> Result<()> {
     let config = location.load()?;
-    host::require_root()?;
     ensure!(config.data_dir.join("format").exists(), "{:?} is not a data folder", config.data_dir);
     ensure!(!file.exists(), "{file:?} exists: name another file");
     let dir = DataDir::open(&config.data_dir)
@@ -48,8 +46,19 @@ pub async fn backup(Args { file, location }: Args) -> Result<()> {
         !beside(&file)?.canonicalize()?.starts_with(dir.path()),
         "the backup cannot go into the data folder"
     );
-    let opened = host::open(&dir, &config, host::choose_backend(&config)?).await?;
-    opened.store.close().await;
+    ensure!(
+        Membership::read(dir.path())?.is_none(),
+        "this folder's records are in PostgreSQL: back up the database and the storage instead"
+    );
+    // This folds the write-ahead log into the database.
+    let store = Store::open(dir.path()).await?;
+    if store.setting(STORAGE_KEY).await?.is_some() {
+        eprintln!(
+            "warning: some sandboxes may be only in object storage: copy that too, before the gateway starts"
+        );
+    }
+    store.close().await;
+    let opened = host::open(&dir, &config, host::choose_backend(&config)?)?;
     // A gateway that was killed has left its sandboxes running.
     let mut running = Vec::new();
     let written = async {
@@ -62,13 +71,14 @@ pub async fn backup(Args { file, location }: Args) -> Result<()> {
             machine.flush().await?;
             machine.process().set_frozen(true)?;
             running.push(machine.clone());
+            machine.process().until_still().await?;
             machine.flush().await?;
         }
         write_archive(dir.path(), &file).with_context(|| format!("cannot write {file:?}"))
     };
     let written = written.await;
     running.iter().try_for_each(|machine| machine.process().set_frozen(false))?;
-    opened.close().await;
+
     written.map(|()| println!("Wrote {}. It holds keys and secrets: keep it safe.", file.display()))
 }
 
@@ -92,7 +102,6 @@ fn write_archive(folder: &Path, file: &Path) -> Result<()> {
 
 pub fn restore(Args { file, location }: Args) -> Result<()> {
     let target = std::path::absolute(location.load()?.data_dir)?;
-    host::require_root()?;
     let is_empty = fs::read_dir(&target).map_or(true, |mut entries| entries.next().is_none());
     ensure!(is_empty, "{target:?} is not empty: name another with --data-dir");
     let archive = File::open(&file).with_context(|| format!("cannot read {file:?}"))?;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::net::SocketAddr;
+use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
@@ -13,6 +14,8 @@ use serde::Deserialize;
 use simmer_gateway::Tls;
 use simmer_pool::{ImageSettings, MemorySettings};
 use simmer_runtime::firecracker;
+
+use crate::{cluster, rootless, traces};
 
 const SYSTEM_FILE: &str = "/etc/simmer/simmer.toml";
 
@@ -28,6 +31,12 @@ pub enum BackendChoice {
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Period(pub Option<Duration>);
+
+impl Period {
+    pub fn seconds(count: u64) -> Self {
+        Self(Some(Duration::from_secs(count)))
+    }
+}
 
 impl FromStr for Period {
     type Err = String;
@@ -54,7 +63,13 @@ impl TryFrom<String> for Period {
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub listen: SocketAddr,
+    pub max_connections: NonZeroU32,
+    pub expose_without_limits: bool,
     pub data_dir: PathBuf,
+    pub database: Option<String>,
+    pub storage: Option<String>,
+    pub cluster: cluster::Settings,
+    pub uploads: cluster::Uploads,
     pub backend: BackendChoice,
     pub default_template: Option<String>,
     pub template_aliases: BTreeMap<String, String>,
@@ -66,6 +81,7 @@ pub struct Config {
     pub memory: MemorySettings,
     pub tls: Option<Tls>,
     pub preview_domain: Option<String>,
+    pub traces: traces::Settings,
     pub egress: simmer_egress::Settings,
     pub firecracker: firecracker::Settings,
     pub templates: BTreeMap<String, simmer_snapshotter::Settings>,
@@ -73,10 +89,16 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        let seconds = |count| Period(Some(Duration::from_secs(count)));
+        let seconds = Period::seconds;
         Self {
             listen: ([127, 0, 0, 1], 8787).into(),
-            data_dir: "/var/lib/simmer".into(),
+            max_connections: const { NonZeroU32::new(20_000).unwrap() },
+            expose_without_limits: false,
+            data_dir: rootless::data_dir().unwrap_or("/var/lib/simmer".into()),
+            database: None,
+            storage: None,
+            cluster: Default::default(),
+            uploads: Default::default(),
             backend: BackendChoice::Auto,
             default_template: None,
             template_aliases: BTreeMap::new(),
@@ -88,6 +110,7 @@ impl Default for Config {
             memory: MemorySettings::default(),
             tls: None,
             preview_domain: None,
+            traces: Default::default(),
             egress: Default::default(),
             firecracker: firecracker::Settings::default(),
             templates: BTreeMap::new(),
@@ -98,7 +121,8 @@ impl Default for Config {
 // Which gateway a command is about. A doc comment here would replace each command's own help.
 #[derive(Debug, Parser)]
 pub struct Location {
-    /// Where the gateway keeps everything [default: /var/lib/simmer]
+    /// Where the gateway keeps everything [default: /var/lib/simmer, or without root
+    /// ~/.local/share/simmer]
     #[arg(long, global = true, env = "SIMMER_DATA_DIR", value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
     /// A TOML file of settings [default: /etc/simmer/simmer.toml, if there is one]
@@ -107,6 +131,20 @@ pub struct Location {
     /// What isolates sandboxes [default: auto]
     #[arg(long, global = true, env = "SIMMER_BACKEND")]
     pub backend: Option<BackendChoice>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct DatabaseArg {
+    /// Keep the records in PostgreSQL
+    #[arg(long, env = "SIMMER_DATABASE", value_name = "postgres://…", hide_env_values = true)]
+    database: Option<String>,
+}
+
+impl DatabaseArg {
+    pub fn apply(&self, config: &mut Config) {
+        config.database =
+            self.database.clone().or(config.database.take()).filter(|url| !url.is_empty());
+    }
 }
 
 impl Location {

@@ -14,6 +14,7 @@ use simmer_store::DataDir;
 
 use crate::config::{Config, Location};
 use crate::host::{self, Opened};
+use crate::rootless;
 
 fn report(subject: &str, finding: Result<String>) -> bool {
     match &finding {
@@ -23,20 +24,18 @@ fn report(subject: &str, finding: Result<String>) -> bool {
     finding.is_ok()
 }
 
-pub async fn run(location: &Location) -> Result<ExitCode> {
-    let config = location.load()?;
-    let basics = [
-        report("privileges", host::require_root().map(|()| "root".into())),
-        report("kernel", kernel()),
-        report("cgroups", cgroups()),
-        report("e2fsprogs", e2fsprogs()),
-    ];
-    let basics = basics.iter().all(|ok| *ok);
-    let namespace = basics && report("namespace backend", namespace(&config).await);
-    let describe =
-        |tools: Tools| format!("version {}, guest kernel {:?}", tools.version, tools.kernel);
-    let firecracker =
-        report("firecracker backend", Tools::find(&config.firecracker).map(describe)) && basics;
+/// `entered` is how taking a user namespace went, for a user who is not root.
+pub async fn run(location: &Location, entered: Result<()>) -> Result<ExitCode> {
+    let (config, is_root) = (location.load()?, !rootless::is_wanted());
+    let privileges = if is_root { "root" } else { "not root, but user namespaces are allowed" };
+    let mut basics = report("privileges", entered.map(|()| privileges.into()));
+    basics &= report("kernel", kernel());
+    if is_root {
+        basics &= report("cgroups", cgroups());
+        basics &= report("e2fsprogs", e2fsprogs());
+    }
+    let namespace = basics && namespace(&config).await;
+    let firecracker = report("firecracker backend", firecracker(&config)) && basics;
 
     println!();
     match (firecracker, namespace) {
@@ -49,6 +48,10 @@ pub async fn run(location: &Location) -> Result<ExitCode> {
         (false, false) => {
             println!("No backend works here until the lines marked \"no\" are fixed.")
         }
+    }
+    if namespace && !is_root {
+        println!("Without root, {}.", rootless::UNENFORCED);
+        println!("These need root: {}.", rootless::REFUSED);
     }
     if namespace {
         println!(
@@ -78,10 +81,30 @@ fn e2fsprogs() -> Result<String> {
     found.map(Into::into).context("mkfs.ext4 is missing: run `apt-get install e2fsprogs`")
 }
 
-/// Starts a real sandbox, since only that proves that one can start.
-async fn namespace(config: &Config) -> Result<String> {
+fn firecracker(config: &Config) -> Result<String> {
+    ensure!(!rootless::is_wanted(), "it needs root");
+    let tools = Tools::find(&config.firecracker, &config.data_dir)?;
+    let caveats: String = tools.caveats().map(|caveat| format!("; {caveat}")).collect();
+    Ok(format!("version {}, guest kernel {:?}{caveats}", tools.version, tools.kernel))
+}
+
+async fn namespace(config: &Config) -> bool {
+    let (started, network) = match trial(config).await {
+        Ok(network) => (Ok("a sandbox started and ran a command".into()), Some(network)),
+        Err(error) => (Err(error), None),
+    };
+    let works = report("namespace backend", started);
+    if let Some(network) = network {
+        report("network", network.map(|()| "a sandbox's connections can reach the proxy".into()));
+    }
+    works
+}
+
+/// Starts a real sandbox, since only that proves that one can start. Returns how opening its
+/// network went.
+async fn trial(config: &Config) -> Result<Result<()>> {
     ensure!(
-        Path::new("/dev/loop-control").exists(),
+        rootless::is_wanted() || Path::new("/dev/loop-control").exists(),
         "there are no loop devices: run `modprobe loop`"
     );
     let allowed = fs::read_to_string("/proc/sys/user/max_user_namespaces").unwrap_or_default();
@@ -95,19 +118,20 @@ async fn namespace(config: &Config) -> Result<String> {
         tempfile::tempdir_in(data_dir.ancestors().find(|path| path.is_dir()).unwrap_or(&data_dir))?;
     let dir = DataDir::open(folder.path())?;
     let config = Config { cgroup_parent: config.cgroup_parent.clone(), ..Config::default() };
-    let (opened, id) = (host::open(&dir, &config, None).await?, uuid::Uuid::new_v4().to_string());
+    let (opened, id) = (host::open(&dir, &config, None)?, uuid::Uuid::new_v4().to_string());
     let tried = try_sandbox(&opened, &id).await;
     opened.backend.host().destroy(&id).await?;
-    opened.close().await;
-    tried.map(|()| "a sandbox started and ran a command".into())
+    drop(opened);
+    tried
 }
 
-async fn try_sandbox(opened: &Opened, id: &str) -> Result<()> {
+async fn try_sandbox(opened: &Opened, id: &str) -> Result<Result<()>> {
     let image = opened.catalog.list()?.pop().context("there is no host template")?.image;
     let machine = opened.backend.start(id, &image, Start::Cold).await?.machine;
     let command = Command::new(Program::Shell("true".into()), image.prestart.context);
     let command = Command { timeout: Some(Duration::from_secs(10)), ..command };
     let first = machine.agent().exec(command, None).await?.next().await?;
     ensure!(matches!(first, Event::Exit(exit) if exit.code == 0), "`true` failed in a sandbox");
-    machine.process().stop().await
+    let network = machine.process().open_network().await.map(drop);
+    machine.process().stop().await.map(|()| network)
 }

@@ -2,55 +2,55 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use simmer_runtime::firecracker::{Firecracker, Tools};
 use simmer_runtime::namespace::Namespace;
+use simmer_runtime::rootless::{self, Rootless};
 use simmer_runtime::{Backend, Host};
 use simmer_snapshotter::Catalog;
-use simmer_store::{DataDir, Store};
+use simmer_store::DataDir;
 
 use crate::config::{BackendChoice, Config};
 
-pub fn require_root() -> Result<()> {
-    ensure!(rustix::process::geteuid().is_root(), "this needs root: run it with sudo");
-    Ok(())
-}
-
 /// Firecracker's tools, or `None` for the namespace backend. A named backend never falls back.
 pub fn choose_backend(config: &Config) -> Result<Option<Tools>> {
+    let find = || Tools::find(&config.firecracker, &config.data_dir);
     match config.backend {
         BackendChoice::Namespace => Ok(None),
+        BackendChoice::Auto if rootless::is_entered() => Ok(None),
+        BackendChoice::Firecracker if rootless::is_entered() => {
+            bail!("the firecracker backend needs root: run it with sudo")
+        }
         BackendChoice::Firecracker => {
-            Tools::find(&config.firecracker).map(Some).context("cannot use the firecracker backend")
+            find().map(Some).context("cannot use the firecracker backend")
         }
         BackendChoice::Auto => {
             let explain =
                 |error: &_| tracing::info!(reason = format!("{error:#}"), "not using firecracker");
-            Ok(Tools::find(&config.firecracker).inspect_err(explain).ok())
+            Ok(find().inspect_err(explain).ok())
         }
     }
 }
 
 pub struct Opened {
-    pub store: Store,
     pub backend: Arc<dyn Backend>,
     pub catalog: Arc<Catalog>,
 }
 
-pub async fn open(dir: &DataDir, config: &Config, firecracker: Option<Tools>) -> Result<Opened> {
-    let store = Store::open(dir.path()).await?;
+pub fn open(dir: &DataDir, config: &Config, firecracker: Option<Tools>) -> Result<Opened> {
     let host = Host::open(dir.path(), config.cgroup_parent.as_deref())?;
+
     let backend: Arc<dyn Backend> = match firecracker {
         Some(tools) => Arc::new(Firecracker::new(host, tools)),
+        None if rootless::is_entered() => Arc::new(Rootless(host)),
         None => Arc::new(Namespace(host)),
     };
     let catalog = Arc::new(Catalog::open(dir.path(), backend.clone(), config.templates.clone())?);
-    Ok(Opened { store, backend, catalog })
+    Ok(Opened { backend, catalog })
 }
 
-impl Opened {
-    pub async fn close(self) {
+impl Drop for Opened {
+    fn drop(&mut self) {
         self.backend.host().close();
-        self.store.close().await;
     }
 }

@@ -2,28 +2,31 @@
 
 mod backup;
 mod client;
+mod cluster;
 mod config;
 mod doctor;
 mod env;
 mod host;
+mod logs;
 mod manage;
 mod mcp;
 mod progress;
 mod purge;
 mod remote;
+mod rootless;
 mod serve;
 mod template;
+mod traces;
 mod variables;
 
-use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
-use tracing_subscriber::EnvFilter;
 
 use crate::manage::{access, sandboxes};
+use crate::traces::Traces;
 
 /// Runs untrusted code in sandboxes that are already waiting.
 #[derive(Parser)]
@@ -53,6 +56,8 @@ enum Command {
     Key(manage::Args<access::Key>),
     /// Create and list teams
     Team(manage::Args<access::Team>),
+    /// List, drain and remove a cluster's hosts
+    Host(manage::Args<manage::hosts::Host>),
     /// Watch latency, pools and memory
     Top(manage::Output),
     /// Build, import and list templates
@@ -70,6 +75,14 @@ enum Command {
     Backup(backup::Args),
     /// Make a data folder from a backup
     Restore(backup::Args),
+    /// Move a stopped gateway's records into an empty PostgreSQL database
+    Migrate(cluster::Migrate),
+    /// Started by a gateway in a cluster
+    #[command(hide = true)]
+    Watchdog { data_dir: PathBuf },
+    /// Print every route's method and path
+    #[command(hide = true)]
+    Routes,
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
     /// Write the man pages into a folder
@@ -79,34 +92,50 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let command = Command::parse();
-    // A reader that falls behind must cost log lines, not stall requests.
-    let (writer, _flush) = tracing_appender::non_blocking::NonBlockingBuilder::default()
-        .buffered_lines_limit(8192)
-        .finish(std::io::stderr());
-    let filter =
-        EnvFilter::try_from_env("SIMMER_LOG").unwrap_or_else(|_| "warn,simmer=info".into());
-    let logs =
-        tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(writer);
-    if std::io::stderr().is_terminal() {
-        logs.init();
-    } else {
-        logs.json().flatten_event(true).init();
-    }
-    let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(dispatch(command));
-        runtime.shutdown_background();
-        outcome
-    });
-    outcome.unwrap_or_else(|error| {
+    start(Command::parse()).unwrap_or_else(|error| {
         eprintln!("simmer: {error:#}");
         ExitCode::FAILURE
     })
 }
 
+/// Does first what must be done before there are threads.
+fn start(command: Command) -> Result<ExitCode> {
+    match &command {
+        Command::Serve(args) => {
+            let config = args.prepare()?;
+            let traces = Traces::start(&config.traces)?;
+            let serving = serve::run(args, &config, traces.is_some());
+            return run(traces, serving).map(|()| ExitCode::SUCCESS);
+        }
+        Command::Watchdog { data_dir } => {
+            return simmer_runtime::watchdog::watch(data_dir).map(|()| ExitCode::SUCCESS);
+        }
+        Command::Doctor(location) => {
+            return run(None, doctor::run(location, rootless::enter(location)));
+        }
+        Command::Purge(purge::Args { location, .. })
+        | Command::Backup(backup::Args { location, .. })
+        | Command::Restore(backup::Args { location, .. }) => rootless::enter(location)?,
+        _ => {}
+    }
+    run(None, dispatch(command))
+}
+
+fn run<T>(traces: Option<Traces>, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let _flush = logs::start(traces.as_ref());
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(work);
+    runtime.shutdown_background();
+    traces.into_iter().for_each(Traces::flush);
+    outcome
+}
+
 async fn dispatch(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Serve(args) => serve::run(args).await?,
+        Command::Serve(_) | Command::Doctor(_) | Command::Watchdog { .. } => {
+            unreachable!("`start` runs these")
+        }
+        Command::Migrate(args) => cluster::migrate(args).await?,
         Command::Template(command) => template::run(command).await?,
         Command::Env(args) => env::run(args).await?,
         Command::Mcp(args) => mcp::run(args).await?,
@@ -122,9 +151,11 @@ async fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Secret(args) => args.output.show(args.command.call()?).await?,
         Command::Key(args) => args.output.show(args.command.call()).await?,
         Command::Team(args) => args.output.show(args.command.call()).await?,
+        Command::Host(args) => manage::hosts::run(args).await?,
         Command::Top(output) => manage::top::run(output).await?,
         Command::Backup(args) => backup::backup(args).await?,
         Command::Restore(args) => backup::restore(args)?,
+        Command::Routes => println!("{}", simmer_gateway::route_list().join("\n")),
         Command::Completions { shell } => {
             clap_complete::generate(
                 shell,
@@ -137,7 +168,6 @@ async fn dispatch(command: Command) -> Result<ExitCode> {
             std::fs::create_dir_all(&folder)?;
             clap_mangen::generate_to(Command::command(), folder)?;
         }
-        Command::Doctor(location) => return doctor::run(&location).await,
         Command::Loadtest(mut args) => {
             let data_dir = config::Location::from_environment().load()?.data_dir;
             args.url = args.url.or_else(|| client::stored(&data_dir, client::URL_FILE));

@@ -2,14 +2,14 @@
 
 use anyhow::{Result, ensure};
 use simmer_runtime::Host;
-use simmer_store::{DataDir, Store};
+use simmer_store::{DataDir, Membership, Store};
 
 use crate::config::Location;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    location: Location,
+    pub location: Location,
     /// Confirm that every sandbox and tenant is to be destroyed, with its files
     #[arg(long)]
     yes: bool,
@@ -22,15 +22,18 @@ pub async fn run(args: Args) -> Result<()> {
         "this destroys every sandbox in {:?}, with its files: add --yes",
         config.data_dir
     );
-    crate::host::require_root()?;
     let mut count = 0;
     if config.data_dir.join("format").exists() {
         let dir = DataDir::open(&config.data_dir)?;
-        let store = Store::open(dir.path()).await?;
-        count =
-            simmer_pool::purge(&Host::open(dir.path(), config.cgroup_parent.as_deref())?, &store)
-                .await?;
-        store.close().await;
+        let host = Host::open(dir.path(), config.cgroup_parent.as_deref())?;
+        if Membership::read(dir.path())?.is_some() {
+            count = simmer_pool::purge(&host, None).await?;
+            println!("The records stay in PostgreSQL, and what was uploaded stays in storage.");
+        } else {
+            let store = Store::open(dir.path()).await.inspect_err(|_| host.close())?;
+            count = simmer_pool::purge(&host, Some(&store)).await?;
+            store.close().await;
+        }
     } else {
         ensure!(config.data_dir.is_dir(), "there is no folder {:?}", config.data_dir);
     }

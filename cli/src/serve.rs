@@ -7,16 +7,17 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use simmer_egress::Egress;
-use simmer_gateway::{Access, App, Telemetry, generate_key};
-use simmer_pool::{Engine, Settings, stands_for};
+use simmer_gateway::{Access, App, Console, Telemetry, generate_key};
+use simmer_pool::{Engine, Parts, Settings, share_key_file, stands_for};
 use simmer_runtime::disk;
-use simmer_store::{AuditLog, DataDir};
+use simmer_store::{AuditLog, DataDir, Store};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::client::{KEY_FILE, URL_FILE, stored};
-use crate::config::{BackendChoice, Config, Location, Period};
+use crate::config::{BackendChoice, Config, DatabaseArg, Location, Period};
 use crate::host::{self, Opened};
+use crate::{cluster, rootless, traces};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,6 +26,20 @@ pub struct Args {
     /// [default: 127.0.0.1:8787]
     #[arg(long, env = "SIMMER_LISTEN", value_name = "ADDRESS:PORT")]
     listen: Option<SocketAddr>,
+    /// Listen beyond loopback without root, where sandboxes' memory, CPU and disk are not limited
+    #[arg(long)]
+    expose_without_limits: bool,
+    #[command(flatten)]
+    database: DatabaseArg,
+    /// Keep sandboxes in object storage too. With --database, this joins a cluster
+    #[arg(long, env = "SIMMER_STORAGE", value_name = "s3://…")]
+    storage: Option<String>,
+    /// This host's name in a cluster [default: its host name]
+    #[arg(long, env = "SIMMER_HOST_NAME", value_name = "NAME")]
+    host_name: Option<String>,
+    /// Where to listen for the other hosts [default: port 8786 of the address that reaches the database]
+    #[arg(long, env = "SIMMER_CLUSTER_LISTEN", value_name = "ADDRESS:PORT")]
+    cluster_listen: Option<SocketAddr>,
     /// Keep exactly N sandboxes of a template ready
     #[arg(long, value_name = "TEMPLATE=N", value_parser = parse_pool)]
     pool: Vec<(String, u32)>,
@@ -39,16 +54,33 @@ fn parse_pool(text: &str) -> Result<(String, u32), String> {
     parsed.ok_or_else(|| "expected TEMPLATE=N, such as host=8".into())
 }
 
-pub async fn run(args: Args) -> Result<()> {
-    let mut config = args.location.load()?;
-    config.listen = args.listen.unwrap_or(config.listen);
-    config.idle_pause = args.idle_pause.unwrap_or(config.idle_pause);
-    for (name, size) in &args.pool {
-        let template = config.templates.entry(name.clone()).or_default();
-        (template.min, template.max) = (Some(*size), Some(*size));
-        template.check().context("in --pool")?;
+impl Args {
+    /// Reads the settings and, without root, enters a user namespace. Only before there are threads.
+    pub fn prepare(&self) -> Result<Config> {
+        let mut config = self.location.load()?;
+        config.listen = self.listen.unwrap_or(config.listen);
+        config.expose_without_limits |= self.expose_without_limits;
+        config.idle_pause = self.idle_pause.unwrap_or(config.idle_pause);
+        self.database.apply(&mut config);
+        config.storage = self.storage.clone().or(config.storage).filter(|url| !url.is_empty());
+        config.cluster.name = self.host_name.clone().unwrap_or(config.cluster.name);
+        config.cluster.listen = self.cluster_listen.or(config.cluster.listen);
+        config.check_cluster()?;
+        for (name, size) in &self.pool {
+            let template = config.templates.entry(name.clone()).or_default();
+            (template.min, template.max) = (Some(*size), Some(*size));
+            template.check().context("in --pool")?;
+        }
+        if rootless::is_wanted() {
+            rootless::check(&config)?;
+            simmer_runtime::rootless::enter(&config.data_dir)?;
+        }
+        Ok(config)
     }
-    let firecracker = host::choose_backend(&config)?;
+}
+
+pub async fn run(args: &Args, config: &Config, is_traced: bool) -> Result<()> {
+    let firecracker = host::choose_backend(config)?;
     ensure!(
         config.listen.ip().is_loopback()
             || firecracker.is_some()
@@ -56,7 +88,9 @@ pub async fn run(args: Args) -> Result<()> {
         "this host cannot run firecracker, and namespace sandboxes share its kernel: \
          to listen beyond loopback with them, say --backend namespace"
     );
-    host::require_root()?;
+    if rootless::is_wanted() {
+        tracing::warn!(refused = rootless::REFUSED, "without root, {}", rootless::UNENFORCED);
+    }
     // Each sandbox and each connection holds descriptors.
     let most = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
@@ -73,22 +107,24 @@ pub async fn run(args: Args) -> Result<()> {
 
     let dir = DataDir::open(&config.data_dir)?;
     disk::remove(&dir.path().join(URL_FILE))?;
-    let opened = host::open(&dir, &config, firecracker).await?;
-    let served = serve(dir.path(), &config, &args.pool, &opened, stop).await;
-    opened.close().await;
+    let store = cluster::open_store(dir.path(), config).await?;
+    let opened = host::open(&dir, config, firecracker)?;
+    check_names(config, &args.pool, &opened)?;
+    let served = serve(dir.path(), config, is_traced, &opened, &store, stop).await;
+    store.close().await;
     served.and(disk::remove(&dir.path().join(URL_FILE)))
 }
 
-async fn serve(
-    dir: &Path,
+fn check_names(
     config: &Config,
     pools: &[(String, u32)],
-    Opened { store, backend, catalog }: &Opened,
-    stop: impl Future<Output = ()>,
+    Opened { catalog, .. }: &Opened,
 ) -> Result<()> {
     // Only names: a template that is held here would never be collected.
     let names: Vec<_> = catalog.list()?.into_iter().map(|template| template.image.name).collect();
-    let exists = |name: &String| names.iter().any(|known| stands_for(known, name));
+    // A cluster's templates are fetched later.
+    let exists =
+        |name: &String| config.is_cluster() || names.iter().any(|known| stands_for(known, name));
     if let Some((name, _)) = pools.iter().find(|(name, _)| !exists(name)) {
         anyhow::bail!("--pool names {name:?}, which is no template: import or build it first");
     }
@@ -100,12 +136,36 @@ async fn serve(
             "the settings name a template that has not been imported or built"
         );
     }
+    Ok(())
+}
+
+async fn serve(
+    dir: &Path,
+    config: &Config,
+    is_traced: bool,
+    Opened { backend, catalog }: &Opened,
+    store: &Store,
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
     let tls = config.tls.as_ref().map(|tls| tls.acceptor()).transpose()?;
     let listener =
         listen(config.listen).with_context(|| format!("cannot listen on {}", config.listen))?;
     let url = format!("http{}://{}", if tls.is_some() { "s" } else { "" }, listener.local_addr()?);
-    let access = Access::open(store.clone(), &first_key(dir)?).await?;
-    let telemetry = Telemetry::install()?;
+    let telemetry = Telemetry::install(is_traced.then_some(traces::join))?;
+    let storage = cluster::open_storage(dir, config, store).await?;
+    // Before any shared record is read, so that no change to one can be missed.
+    let (cluster, link) = cluster::join(dir, config, store, listener.local_addr()?).await?.unzip();
+    let shares_key_file = cluster.is_some() && config.egress.key_file.is_none();
+    if let Some(storage) = storage.as_ref().filter(|_| shares_key_file) {
+        share_key_file(store, storage, backend.host(), &config.egress.key_file(dir)).await?;
+    }
+    let own_key_of =
+        Some(&*config.cluster.name).filter(|_| cluster.is_some() && given_key().is_none());
+    let access = Access::open(store.clone(), &first_key(dir)?, own_key_of).await?;
+    let console = Console::default();
+    if cluster.is_some() {
+        console.load(store).await?;
+    }
     let audit = AuditLog::start(store.clone(), config.audit_retention.0.unwrap_or(Duration::MAX));
     let settings = Settings {
         data_dir: dir.into(),
@@ -115,17 +175,20 @@ async fn serve(
         idle_pause: config.idle_pause.0,
         idle_to_disk: config.idle_to_disk.0,
         memory: config.memory.clone(),
+        uploads: config.uploads.settings(),
+        shares_key_file,
     };
     let egress = Egress::open(&config.egress, dir, store, listener.local_addr()?.port()).await?;
-    let engine = Engine::start(
-        settings,
-        backend.clone(),
-        catalog.clone(),
+    let parts = Parts {
+        backend: backend.clone(),
+        catalog: catalog.clone(),
+        store: store.clone(),
+        audit: audit.clone(),
         egress,
-        store.clone(),
-        audit.clone(),
-    )
-    .await?;
+        storage,
+        cluster,
+    };
+    let engine = Engine::start(settings, parts).await?;
 
     let announced = disk::write_atomically(&dir.join(URL_FILE), url.as_bytes());
     if announced.is_ok() {
@@ -135,17 +198,22 @@ async fn serve(
         let app = App {
             engine: engine.clone(),
             audit: audit.clone(),
+            host_name: config.cluster.name.clone(),
             tickets: Default::default(),
+            routing: Default::default(),
+            console,
             preview_domain: preview_domain.trim_end_matches('.').to_ascii_lowercase(),
             has_tls: tls.is_some(),
+            max_connections: config.max_connections.get() as usize,
             access,
             telemetry,
             on_loopback,
         };
         // On a worker thread, a new connection's task starts without waking another.
         let (stopping, stopped) = tokio::sync::oneshot::channel::<()>();
-        let server =
-            tokio::spawn(simmer_gateway::serve(app, listener, tls, async { drop(stopped.await) }));
+        let server = tokio::spawn(simmer_gateway::serve(app, listener, tls, link, async {
+            drop(stopped.await)
+        }));
         stop.await;
         drop(stopping);
         server.await?;
@@ -162,9 +230,15 @@ fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
     socket.listen(4096)
 }
 
+fn given_key() -> Option<String> {
+    std::env::var("SIMMER_API_KEY")
+        .ok()
+        .map(|key| key.trim().to_owned())
+        .filter(|key| !key.is_empty())
+}
+
 fn first_key(dir: &Path) -> Result<String> {
-    let given = std::env::var("SIMMER_API_KEY").ok().map(|key| key.trim().to_owned());
-    if let Some(key) = given.filter(|key| !key.is_empty()).or_else(|| stored(dir, KEY_FILE)) {
+    if let Some(key) = given_key().or_else(|| stored(dir, KEY_FILE)) {
         ensure!(
             key.bytes().all(|byte| byte.is_ascii_graphic()),
             "the API key must be ASCII, with no spaces"

@@ -18,6 +18,7 @@ use tokio::task::JoinSet;
 use crate::dialer::CLOSED;
 use crate::policy::Target;
 use crate::secrets::{Binding, Secret};
+use crate::threads::CARRIERS;
 use crate::{Egress, Policy, Refusal, dns, proxy};
 
 const MAX_LOOKED_UP: usize = 4096;
@@ -80,6 +81,7 @@ impl Gate {
     /// Serves the machine until it ends.
     pub async fn open(self: &Arc<Self>, machine: &Arc<dyn Machine>) -> Result<()> {
         let Landing { connections, dns, steering } = machine.process().open_network().await?;
+        let _carriers = CARRIERS.enter();
         let connections = TcpListener::from_std(connections)?;
         let dns = dns.map(UdpSocket::from_std).transpose()?;
         let (gate, machine) = (self.clone(), machine.clone());

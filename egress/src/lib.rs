@@ -11,10 +11,11 @@ mod policy;
 mod proxy;
 pub mod secrets;
 mod settings;
+mod threads;
 mod upstream;
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use anyhow::Result;
 use rustix::process::{Resource, getrlimit};
@@ -28,6 +29,13 @@ pub use crate::gate::{Gate, Rules};
 pub use crate::policy::{Domain, Policy, Rule};
 use crate::secrets::Vault;
 pub use crate::settings::Settings;
+
+/// What reads sandboxes' bytes, for `simmer-fuzz`.
+#[doc(hidden)]
+pub mod parsers {
+    pub use crate::proxy::mask::Mask;
+    pub use crate::proxy::sniff::{Opening, Sniffer};
+}
 
 /// The most that one proxied connection holds: two sockets and two pipes.
 const DESCRIPTORS_EACH: u64 = 6;
@@ -50,8 +58,9 @@ impl Egress {
         store: &Store,
         own_port: u16,
     ) -> Result<Arc<Self>> {
-        let key_file = settings.key_file.clone().unwrap_or_else(|| data_dir.join("secrets.key"));
-        let vault = Vault::open(store.clone(), key_file).await?;
+        let vault = Vault::open(store.clone(), settings.key_file(data_dir)).await?;
+        // So that no claim waits for them to start.
+        LazyLock::force(&threads::CARRIERS);
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(1 << 20);
         Ok(Arc::new(Self {
             dialer: Dialer::new(settings, own_port)?,

@@ -1,7 +1,7 @@
 //! What only the operator decides.
 
 use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
@@ -22,6 +22,12 @@ impl Default for Settings {
     fn default() -> Self {
         let (open, ca_certificates, resolvers) = Default::default();
         Self { open, ca_certificates, proxy: None, resolvers, max_connections: 256, key_file: None }
+    }
+}
+
+impl Settings {
+    pub fn key_file(&self, data_dir: &Path) -> PathBuf {
+        self.key_file.clone().unwrap_or_else(|| data_dir.join("secrets.key"))
     }
 }
 

@@ -20,7 +20,8 @@ use crate::error::{ApiError, Result, require};
 pub const MAX_JSON: usize = 8 << 20;
 pub const MAX_UPLOAD: u64 = 4 << 30;
 const MAX_PAGE: usize = 1000;
-const STALL: Duration = Duration::from_secs(30);
+/// How long a body may keep us waiting. Each byte earns a millisecond of that back.
+const ALLOWANCE: Duration = Duration::from_secs(30);
 
 pub struct Call {
     pub app: Arc<App>,
@@ -90,23 +91,23 @@ impl Call {
         limit: u64,
         in_words: &'static str,
     ) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
-        let declared = self.head.headers.get(header::CONTENT_LENGTH);
-        if declared.and_then(|length| length.to_str().ok()?.parse().ok()) > Some(limit) {
-            return Err(ApiError::too_large("the body", in_words));
-        }
+        check_declared_length(&self.head, limit, in_words)?;
         let body = std::mem::take(self.body.get_mut()).into_data_stream();
-        Ok(stream::try_unfold((body, 0), move |(mut body, size)| async move {
-            let stalled = |_| {
-                ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body stalled for 30 s")
+        Ok(stream::try_unfold((body, 0, ALLOWANCE), move |(mut body, size, left)| async move {
+            let slow = |_| {
+                let message = "the body fell 30 s behind a pace of 1,000 bytes a second";
+                ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", message)
             };
-            let Some(chunk) = tokio::time::timeout(STALL, body.next()).await.map_err(stalled)?
-            else {
+            let asked = Instant::now();
+            let Some(chunk) = tokio::time::timeout(left, body.next()).await.map_err(slow)? else {
                 return Ok(None);
             };
             let chunk = chunk.map_err(|_| ApiError::bad_request("the body was cut off"))?;
+            let earned = Duration::from_millis(chunk.len() as u64);
+            let left = (left.saturating_sub(asked.elapsed()) + earned).min(ALLOWANCE);
             match size + chunk.len() as u64 {
                 size if size > limit => Err(ApiError::too_large("the body", in_words)),
-                size => Ok(Some((chunk, (body, size)))),
+                size => Ok(Some((chunk, (body, size, left)))),
             }
         }))
     }
@@ -126,6 +127,14 @@ impl Call {
             Ok(all)
         };
         self.chunks(MAX_JSON as u64, "8 MiB")?.try_fold(Vec::new(), append).await
+    }
+}
+
+pub fn check_declared_length(head: &Parts, limit: u64, in_words: &str) -> Result<()> {
+    let declared = head.headers.get(header::CONTENT_LENGTH);
+    match declared.and_then(|length| length.to_str().ok()?.parse().ok()) > Some(limit) {
+        true => Err(ApiError::too_large("the body", in_words)),
+        false => Ok(()),
     }
 }
 
@@ -170,6 +179,7 @@ pub fn check_key(field: &str, key: &str) -> Result<()> {
 }
 
 pub fn timestamp(unix_ms: u64) -> String {
-    humantime::format_rfc3339_millis(std::time::UNIX_EPOCH + Duration::from_millis(unix_ms))
-        .to_string()
+    // The end of 9999. A guest can claim any time, and RFC 3339 has none later.
+    let since = Duration::from_millis(unix_ms.min(253_402_300_799_999));
+    humantime::format_rfc3339_millis(std::time::UNIX_EPOCH + since).to_string()
 }

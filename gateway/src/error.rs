@@ -4,7 +4,7 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
-use simmer_pool::Error;
+use simmer_pool::{Destination, Error};
 use simmer_runtime::agent::AgentError;
 use simmer_snapshotter::Invalid;
 use utoipa::ToSchema;
@@ -19,6 +19,8 @@ pub struct ApiError {
     pub message: String,
     /// For the log only.
     pub cause: Option<String>,
+    /// Where the call should be tried instead.
+    pub elsewhere: Option<Box<Destination>>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -37,11 +39,15 @@ impl ApiError {
         let mut message = message.into();
         // Some messages quote the input, which can be large.
         message.truncate(message.floor_char_boundary(8192));
-        Self { status, code, message, cause: None }
+        Self { status, code, message, cause: None, elsewhere: None }
     }
 
     pub fn bad_request(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "bad_request", message)
+    }
+
+    pub fn auth_failed(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, "auth_failed", message)
     }
 
     pub fn too_large(what: &str, limit: &str) -> Self {
@@ -88,9 +94,17 @@ impl From<Error> for ApiError {
             Error::DiskFull(_) => (StatusCode::INSUFFICIENT_STORAGE, "disk_full"),
             Error::SandboxFailed(_) => (StatusCode::BAD_GATEWAY, "sandbox_failed"),
             Error::ShuttingDown => (StatusCode::SERVICE_UNAVAILABLE, "not_ready"),
+            Error::Unavailable(_) | Error::Elsewhere(_) => {
+                (StatusCode::SERVICE_UNAVAILABLE, "unavailable")
+            }
             Error::Internal(cause) => return Self::internal(cause),
         };
-        Self::new(status, code, error.to_string())
+        let refusal = Self::new(status, code, error.to_string());
+        if let Error::Elsewhere(to) = error {
+            Self { elsewhere: Some(to.into()), ..refusal }
+        } else {
+            refusal
+        }
     }
 }
 
@@ -110,7 +124,7 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let error = ErrorDetail { code: self.code, message: self.message.clone() };
         let mut response = (self.status, Json(ErrorReply { error })).into_response();
-        if self.status == StatusCode::TOO_MANY_REQUESTS {
+        if self.status == StatusCode::TOO_MANY_REQUESTS || self.code == "unavailable" {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
         // For a dialect whose errors have another shape.

@@ -7,11 +7,12 @@ use axum::extract::{FromRequestParts, Query, RawPathParams, Request};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use simmer_pool::Owner;
+use simmer_pool::{Owner, Spill};
 use simmer_store::{AuditEntry, AuditLog};
 
 use crate::App;
-use crate::call::Call;
+use crate::access::Key;
+use crate::call::{Call, MAX_UPLOAD, check_declared_length};
 use crate::error::{ApiError, Result};
 use crate::table::{Audit, Route, Who};
 
@@ -53,6 +54,10 @@ pub fn offered_protocol<'a>(head: &'a Parts, prefix: &str) -> Option<&'a str> {
 
 pub async fn handle(app: Arc<App>, route: Arc<Route>, request: Request) -> Response {
     let arrived = Instant::now();
+    let is_probe = matches!(route.who, Who::Anyone | Who::Monitor);
+    if !is_probe {
+        simmer_runtime::right_of_way::note_call();
+    }
     let request_id = request.headers().get("x-request-id").and_then(|id| id.to_str().ok());
     let request_id = request_id.map(|id| id[..id.len().min(128)].to_owned());
     let mut pending = Pending(app.audit.clone(), None);
@@ -63,8 +68,17 @@ pub async fn handle(app: Arc<App>, route: Arc<Route>, request: Request) -> Respo
         }
         Err(refusal) => Err(refusal),
     };
+    let answered = match answered {
+        // The host that serves it keeps the books.
+        Err(error) if error.elsewhere.is_some() => {
+            pending.1 = None;
+            return error.into_response();
+        }
+        answered => answered,
+    };
     let response = answered.unwrap_or_else(|error| {
-        let is_fault = !["not_ready", "not_implemented", "sandbox_gone"].contains(&error.code);
+        let is_fault =
+            !["not_ready", "unavailable", "not_implemented", "sandbox_gone"].contains(&error.code);
         if error.status.is_server_error() && is_fault {
             let cause = error.cause.as_ref().unwrap_or(&error.message);
             tracing::error!(request_id, route = route.path, cause, "a request failed");
@@ -82,7 +96,7 @@ pub async fn handle(app: Arc<App>, route: Arc<Route>, request: Request) -> Respo
     }
     let labels = [("route", route.path.clone()), ("status", status.as_str().to_owned())];
     metrics::counter!("simmer_http_requests_total", &labels).increment(1);
-    if !matches!(route.who, Who::Anyone | Who::Monitor) {
+    if !is_probe {
         let (method, ms) = (route.method.as_str(), arrived.elapsed().as_micros() as f64 / 1000.0);
         tracing::info!(
             request_id,
@@ -104,6 +118,7 @@ async fn admit(
     pending: &mut Pending,
 ) -> Result<Call> {
     let (mut head, body) = request.into_parts();
+    check_declared_length(&head, MAX_UPLOAD, "4 GiB")?;
     let decoded = RawPathParams::from_request_parts(&mut head, &()).await;
     let mut params: Vec<_> = decoded.iter().flatten().map(|(_, value)| value.to_owned()).collect();
     if route.who == Who::KeyOrToken && params.is_empty() {
@@ -111,12 +126,14 @@ async fn admit(
     }
     let is_open = route.who == Who::Anyone || (route.who == Who::Monitor && app.on_loopback);
     let (owner, is_admin) = if is_open {
-        (Owner { team_id: String::new(), max_sandboxes: None }, false)
+        (Owner { team_id: String::new(), max_sandboxes: None, spill: Spill::Never }, false)
     } else {
         let Caller { team_id, actor, is_admin } =
             authenticate(app, route.who, &head, params.first())?;
         // Before the audit log, so that a flood cannot fill that.
-        let owner = app.access.count_request(&team_id)?;
+        let max_sandboxes = app.access.count_request(&team_id)?;
+        let spill = head.extensions.get().copied().unwrap_or_default();
+        let owner = Owner { team_id: team_id.clone(), max_sandboxes, spill };
         if route.audit != Audit::Never {
             let entry = AuditEntry::new(
                 &team_id,
@@ -145,24 +162,28 @@ async fn admit(
     Ok(Call { app: app.clone(), owner, is_admin, arrived, head, body: body.into(), params, query })
 }
 
-fn authenticate(app: &App, who: Who, head: &Parts, sandbox_id: Option<&String>) -> Result<Caller> {
-    let failed = |message| ApiError::new(StatusCode::UNAUTHORIZED, "auth_failed", message);
+/// The key that a call sends, or that its console session stands for.
+pub fn key_of(app: &App, head: &Parts) -> Result<Option<Key>> {
     let bearer = || header_text(head, "authorization")?.strip_prefix("Bearer ");
-    let wrong = || failed("the API key is wrong or revoked");
-    let key = match header_text(head, "x-api-key").or_else(bearer) {
-        Some(secret) => Some(app.access.find_key(secret).ok_or_else(wrong)?),
-        None => crate::console::signed_in(app, head)?,
-    };
-    if let Some(key) = key {
+    let wrong = || ApiError::auth_failed("the API key is wrong or revoked");
+    match header_text(head, "x-api-key").or_else(bearer) {
+        Some(secret) => app.access.find_key(secret).ok_or_else(wrong).map(Some),
+        None => crate::console::signed_in(app, head),
+    }
+}
+
+fn authenticate(app: &App, who: Who, head: &Parts, sandbox_id: Option<&String>) -> Result<Caller> {
+    if let Some(key) = key_of(app, head)? {
         return Ok(Caller { team_id: key.team_id, actor: key.id, is_admin: key.admin });
     }
     let as_protocol = || offered_protocol(head, "token.");
     let token =
         header_text(head, "x-access-token").or_else(as_protocol).filter(|_| who == Who::KeyOrToken);
-    let token = token.ok_or_else(|| failed("send an API key as X-API-Key"))?;
+    let token = token.ok_or_else(|| ApiError::auth_failed("send an API key as X-API-Key"))?;
     let sandbox = sandbox_id.and_then(|id| app.engine.any_sandbox(id));
     let sandbox = sandbox.filter(|sandbox| app.access.token_opens(token, sandbox));
-    let sandbox = sandbox.ok_or_else(|| failed("the access token does not open this sandbox"))?;
+    let sandbox = sandbox
+        .ok_or_else(|| ApiError::auth_failed("the access token does not open this sandbox"))?;
     Ok(Caller { team_id: sandbox.team_id.clone(), actor: "token".into(), is_admin: false })
 }
 

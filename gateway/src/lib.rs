@@ -3,8 +3,10 @@
 
 mod access;
 mod call;
+mod cluster;
 mod console;
 mod e2b;
+mod egress;
 mod error;
 mod exec;
 mod guard;
@@ -15,6 +17,7 @@ mod routes;
 mod server;
 mod table;
 mod telemetry;
+mod unread;
 
 use std::sync::Arc;
 
@@ -22,10 +25,24 @@ use simmer_pool::Engine;
 use simmer_store::AuditLog;
 
 pub use crate::access::{Access, generate_key};
+pub use crate::cluster::Routing;
+pub use crate::console::Console;
 pub use crate::e2b::Tickets;
 pub use crate::mcp::serve_mcp_stdio;
 pub use crate::server::{Tls, serve};
 pub use crate::telemetry::Telemetry;
+
+/// What reads strangers' bytes, for `simmer-fuzz`.
+#[doc(hidden)]
+pub mod parsers {
+    pub use crate::access::Signer;
+    pub use crate::e2b::{Form, Requests};
+}
+
+/// Every route's method and path.
+pub fn route_list() -> Vec<String> {
+    routes::table().lines()
+}
 
 pub struct App {
     pub engine: Arc<Engine>,
@@ -35,7 +52,12 @@ pub struct App {
     /// Whether only this host can connect.
     pub on_loopback: bool,
     pub has_tls: bool,
+    pub max_connections: usize,
     /// In lower case. `localhost` works besides.
     pub preview_domain: String,
+    /// A cluster may have had to change it.
+    pub host_name: String,
     pub tickets: Tickets,
+    pub console: Console,
+    pub routing: Routing,
 }

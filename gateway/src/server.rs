@@ -12,13 +12,15 @@ use axum::Router;
 use axum::middleware::from_fn_with_state;
 use axum::response::IntoResponse;
 use hyper::server::conn::http1;
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde::Deserialize;
+use simmer_cluster::Link;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -27,9 +29,10 @@ use tower_http::catch_panic::CatchPanicLayer;
 use tower_http::request_id::{MakeRequestUuid, PropagateRequestIdLayer, SetRequestIdLayer};
 
 use crate::error::ApiError;
-use crate::{App, preview, routes};
+use crate::{App, cluster, preview, routes, unread};
 
 const HEADERS_WITHIN: Duration = Duration::from_secs(10);
+const MAX_HEADERS: usize = 64 << 10;
 /// A client that takes none of its reply for this long is cut off, and frees its sandbox.
 const READ_WITHIN_MS: u32 = 120_000;
 const DRAIN: Duration = Duration::from_secs(30);
@@ -64,6 +67,7 @@ pub async fn serve(
     app: App,
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
+    link: Option<TcpListener>,
     stop: impl Future<Output = ()>,
 ) {
     let layers = ServiceBuilder::new()
@@ -72,40 +76,37 @@ pub async fn serve(
         .layer(CatchPanicLayer::custom(|_| ApiError::internal("a panic").into_response()));
     let engine = app.engine.clone();
     let app = Arc::new(app);
-    let api = routes::table().into_router(&app).layer(crate::console::start(&app));
+    crate::console::start(&app);
+    let api = routes::table().into_router(&app);
     // Around the routes, and not a layer on each, so that no path of ours is known to a preview.
-    let router = Router::new()
-        .fallback_service(api)
+    let mut router = Router::new()
+        .fallback_service(app.telemetry.trace(api))
         .layer(from_fn_with_state(app.clone(), preview::divert))
-        .layer(from_fn_with_state(app, crate::e2b::translate))
-        .layer(layers);
-    let (connections, draining, cut) =
-        (TaskTracker::new(), CancellationToken::new(), CancellationToken::new());
-    let mut stop = pin!(stop);
-    loop {
-        let stream = tokio::select! {
-            () = &mut stop => break,
-            accepted = listener.accept() => match accepted {
-                Ok((stream, _)) => stream,
-                Err(error) => {
-                    tracing::warn!(%error, "cannot accept a connection");
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                    continue;
-                }
-            },
-        };
-        let _ = stream.set_nodelay(true);
-        let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, READ_WITHIN_MS);
-        let (stream, tls, router, draining) =
-            (Lingering(Some(stream)), tls.clone(), router.clone(), draining.clone());
-        connections.spawn(cut.clone().run_until_cancelled_owned(async move {
-            let Some(tls) = tls else { return converse(stream, router, draining).await };
-            if let Ok(Ok(stream)) = tokio::time::timeout(HEADERS_WITHIN, tls.accept(stream)).await {
-                converse(stream, router, draining).await;
-            }
-        }));
+        .layer(from_fn_with_state(app.clone(), crate::e2b::translate));
+    if engine.cluster().is_some() {
+        router = router.layer(from_fn_with_state(app.clone(), cluster::route));
     }
-    drop(listener);
+    let (router, open) = (router.layer(layers), Connections::new(app.max_connections));
+    let from_peers = async {
+        let Some((listener, cluster)) = link.zip(engine.cluster()) else { return };
+        let router = router.clone().layer(from_fn_with_state(app.clone(), cluster::over_link));
+        let accepting =
+            open.accept(listener, Some(cluster.link.acceptor.clone()), router, Some(&cluster.link));
+        tokio::join!(accepting, cluster::keep_following(app.clone(), cluster.clone()));
+    };
+    let life = async {
+        // First, or a client could miss here what it has just changed through another host.
+        engine.announce(true).await;
+        tokio::select! {
+            () = async { stop.await; engine.announce(false).await } => {}
+            () = open.accept(listener, tls, router.clone(), None) => {}
+        }
+    };
+    tokio::select! {
+        () = life => {}
+        () = async { from_peers.await; std::future::pending().await } => {}
+    }
+    let Connections { tasks: connections, draining, cut, .. } = open;
     draining.cancel();
     connections.close();
     if tokio::time::timeout(DRAIN, connections.wait()).await.is_err() {
@@ -117,15 +118,70 @@ pub async fn serve(
     connections.wait().await;
 }
 
+struct Connections {
+    /// For each listener. Further clients wait in the kernel's backlog.
+    most: usize,
+    tasks: TaskTracker,
+    draining: CancellationToken,
+    cut: CancellationToken,
+}
+
+impl Connections {
+    fn new(most: usize) -> Self {
+        let (tasks, draining, cut) = Default::default();
+        Self { most, tasks, draining, cut }
+    }
+
+    /// Never returns. Connections of a `link` may stay idle, since only hosts can open them.
+    async fn accept(
+        &self,
+        listener: TcpListener,
+        tls: Option<TlsAcceptor>,
+        router: Router,
+        link: Option<&Link>,
+    ) {
+        let idle = link.is_none().then_some(HEADERS_WITHIN);
+        let places = Arc::new(Semaphore::new(self.most));
+        while let Ok(place) = places.clone().acquire_owned().await {
+            let stream = match listener.accept().await {
+                Ok((stream, _)) => stream,
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a connection");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    continue;
+                }
+            };
+            let _ = stream.set_nodelay(true);
+            let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, READ_WITHIN_MS);
+            link.inspect(|link| link.keep_alive(&stream));
+            let (stream, tls, router, draining) = (
+                Lingering(Some((stream, place))),
+                tls.clone(),
+                router.clone(),
+                self.draining.clone(),
+            );
+            self.tasks.spawn(self.cut.clone().run_until_cancelled_owned(async move {
+                let Some(tls) = tls else { return converse(stream, router, idle, draining).await };
+                if let Ok(Ok(stream)) =
+                    tokio::time::timeout(HEADERS_WITHIN, tls.accept(stream)).await
+                {
+                    converse(stream, router, idle, draining).await;
+                }
+            }));
+        }
+    }
+}
+
 async fn converse(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     router: Router,
+    idle: Option<Duration>,
     draining: CancellationToken,
 ) {
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(HEADERS_WITHIN);
-    let connection =
-        builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router));
+    builder.timer(TokioTimer::new()).header_read_timeout(idle).max_header_size(MAX_HEADERS);
+    let service = service_fn(move |request| unread::answer(router.clone(), request));
+    let connection = builder.serve_connection(TokioIo::new(stream), service);
     let mut connection = pin!(connection.with_upgrades());
     if draining.run_until_cancelled(connection.as_mut()).await.is_none() {
         connection.as_mut().graceful_shutdown();
@@ -135,20 +191,21 @@ async fn converse(
 
 /// Reads on for a moment after the last reply. Closing on unread data resets the connection,
 /// and a client that is still sending a refused body would never see why.
-struct Lingering(Option<TcpStream>);
+struct Lingering(Option<(TcpStream, OwnedSemaphorePermit)>);
 
 impl Lingering {
     fn stream(self: Pin<&mut Self>) -> Pin<&mut TcpStream> {
-        Pin::new(self.get_mut().0.as_mut().expect("taken only when dropped"))
+        Pin::new(&mut self.get_mut().0.as_mut().expect("taken only when dropped").0)
     }
 }
 
 impl Drop for Lingering {
     fn drop(&mut self) {
-        if let (Some(mut stream), Ok(runtime)) =
+        if let (Some((mut stream, place)), Ok(runtime)) =
             (self.0.take(), tokio::runtime::Handle::try_current())
         {
             runtime.spawn(tokio::time::timeout(Duration::from_secs(2), async move {
+                let _place = place;
                 stream.shutdown().await?;
                 tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
             }));

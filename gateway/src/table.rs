@@ -87,6 +87,11 @@ impl Table {
         self.0.last_mut().expect("just pushed")
     }
 
+    /// Each route's method and path.
+    pub fn lines(&self) -> Vec<String> {
+        self.0.iter().map(|route| format!("{} {}", route.method, route.path)).collect()
+    }
+
     pub fn openapi(&self) -> Value {
         let (mut paths, mut schemas) = (json!({}), BTreeMap::new());
         for route in self.0.iter().filter(|route| !route.path.starts_with(crate::e2b::PREFIX)) {
@@ -181,6 +186,11 @@ impl Route {
 
     pub fn gives_media(&mut self, media_type: &str) -> &mut Self {
         self.respond("200", media_type, json!({}))
+    }
+
+    /// For a protocol that has errors of its own.
+    pub fn gives_other_errors(&mut self, status: &str) -> &mut Self {
+        self.respond(status, "application/json", json!({"type": "object", "required": ["error"]}))
     }
 
     pub fn gives_nothing(&mut self, status: &str) -> &mut Self {

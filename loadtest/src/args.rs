@@ -22,7 +22,7 @@ pub struct Args {
     #[command(subcommand)]
     pub(crate) command: Option<Command>,
 
-    /// The gateway [default: http://127.0.0.1:8787]
+    /// The gateway [default: the data folder's, or http://127.0.0.1:8787]
     #[arg(long, env = "SIMMER_URL")]
     pub url: Option<String>,
 

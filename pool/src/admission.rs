@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use serde::Deserialize;
+pub use simmer_runtime::right_of_way::cores;
 use simmer_runtime::{Host, Resources};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
@@ -55,12 +56,6 @@ impl Drop for Ticket {
     }
 }
 
-pub fn cores() -> usize {
-    static CORES: std::sync::LazyLock<usize> =
-        std::sync::LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
-    *CORES
-}
-
 /// The host's total and available bytes.
 pub fn host_memory() -> (u64, u64) {
     let info = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
@@ -96,6 +91,15 @@ impl Admission {
         for (kind, bytes) in [("budget", self.budget), ("used", used), ("promised", promised)] {
             metrics::gauge!("simmer_memory_bytes", "kind" => kind).set(bytes as f64);
         }
+    }
+
+    /// The bytes in use, and the budget.
+    pub fn memory(&self) -> (u64, u64) {
+        (self.used.load(Relaxed), self.budget)
+    }
+
+    pub fn has_room(&self) -> bool {
+        !self.is_under_pressure() && self.promised.load(Relaxed) < self.budget / 10 * 9
     }
 
     /// Whether paused sandboxes should give their memory back early.

@@ -3,9 +3,12 @@
 use simmer_egress::secrets;
 use simmer_protocol::FailureKind;
 use simmer_runtime::agent::AgentError;
-use simmer_runtime::disk;
+use simmer_runtime::disk::{self, LostWrite};
+use simmer_runtime::rootless::NeedsRoot;
 use simmer_runtime::saved::Damaged;
 use simmer_snapshotter::Invalid;
+use simmer_snapshotter::storage::Unreachable;
+use simmer_store::Refusal;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -38,6 +41,10 @@ pub enum Error {
     DiskFull(String),
     #[error("{0}")]
     SandboxFailed(String),
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("what this call needs is on another host just now; try again")]
+    Elsewhere(crate::Destination),
     #[error("the gateway is shutting down")]
     ShuttingDown,
     #[error("{0}")]
@@ -59,6 +66,12 @@ impl Error {
         }
     }
 
+    /// The cause names the operator's servers, so it goes only to the log.
+    fn outage(what: &str, cause: &str) -> Self {
+        tracing::warn!(cause, "the {what} is out of reach");
+        Self::Unavailable(format!("the {what} is out of reach"))
+    }
+
     /// Counts a refusal.
     pub(crate) fn refused(self, reason: &'static str) -> Self {
         metrics::counter!("simmer_refused_total", "reason" => reason).increment(1);
@@ -72,9 +85,19 @@ impl From<anyhow::Error> for Error {
         if disk::is_full(&error) {
             tracing::error!(cause = text, "the host's disk is full");
             Self::DiskFull("the host's disk is full".into())
+        } else if let Some(refusal) = error.downcast_ref::<Refusal>() {
+            match refusal {
+                Refusal::Taken => Self::Conflict(refusal.to_string()),
+                Refusal::Unreachable(_) => Self::outage("database", &text),
+                Refusal::Quota | Refusal::Fenced => Self::Unavailable(refusal.to_string()),
+            }
+        } else if error.is::<Unreachable>() {
+            Self::outage("object storage", &text)
+        } else if error.is::<LostWrite>() {
+            Self::SandboxFailed(text)
         } else if error.is::<Damaged>() {
             Self::Damaged(text)
-        } else if error.is::<Invalid>() {
+        } else if error.is::<Invalid>() || error.is::<NeedsRoot>() {
             Self::Invalid(text)
         } else {
             Self::Internal(text)
@@ -108,6 +131,7 @@ impl From<AgentError> for Error {
             FailureKind::Invalid => Self::Invalid(failure.message),
             FailureKind::NotFound => Self::NotFound(failure.message),
             FailureKind::DiskFull => Self::DiskFull(failure.message),
+            FailureKind::DiskFailed => Self::SandboxFailed(failure.message),
             FailureKind::Exhausted => Self::Exhausted(failure.message),
         }
     }

@@ -5,11 +5,13 @@
 
 mod admission;
 mod error;
+mod hosts;
 mod lasting;
 mod services;
 mod session;
 mod snapshots;
 mod startup;
+mod stored;
 mod team;
 mod templates;
 mod warm;
@@ -21,24 +23,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dashmap::DashMap;
+use simmer_cluster::Cluster;
 use simmer_egress::Egress;
 use simmer_runtime::Backend;
-use simmer_snapshotter::Catalog;
+use simmer_snapshotter::{Catalog, Storage};
 use simmer_store::{AuditLog, Store};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use crate::admission::{MemorySettings, host_memory};
 pub use crate::error::{Error, Result};
+pub use crate::hosts::{Destination, Found, Spill, Visit, Whereabouts};
 pub use crate::lasting::{
     Changes, Created, Filter, NewSandbox, Origin, Place, Port, PortChange, Ports, Record, Sandbox,
     Status, Timers, View, check_secrets,
 };
-pub use crate::lasting::{Lease, LeaseChange, Sample};
+pub use crate::lasting::{Holder, Lease, LeaseChange, Sample};
 pub use crate::services::{CellRun, Feed};
 pub use crate::session::{Activation, Download, Execution, Overrides, Session, Source};
 pub use crate::snapshots::Snapshot;
-pub use crate::startup::purge;
+pub use crate::startup::{Parts, migrate, purge};
+pub use crate::stored::{Stored, UploadSettings, share_key_file};
 pub use crate::team::{DEFAULT_TEAM, Owner};
 pub use crate::templates::{
     Build, BuildRecord, BuildRequest, BuildStatus, ImageSettings, LogLine, LogStream, Recipe,
@@ -56,6 +61,9 @@ pub struct Settings {
     pub idle_pause: Option<Duration>,
     pub idle_to_disk: Option<Duration>,
     pub memory: MemorySettings,
+    pub uploads: UploadSettings,
+    /// Whether a cluster keeps the key to the secrets in its bucket.
+    pub shares_key_file: bool,
 }
 
 pub struct Engine {
@@ -65,7 +73,11 @@ pub struct Engine {
     egress: Arc<Egress>,
     store: Store,
     audit: AuditLog,
+    storage: Option<Arc<Storage>>,
+    cluster: Option<Arc<Cluster>>,
+    moving: hosts::Moving,
     admission: admission::Admission,
+    disk_last_full: parking_lot::Mutex<Option<std::time::Instant>>,
     pools: DashMap<String, Arc<Pool>>,
     sandboxes: DashMap<String, Arc<Sandbox>>,
     teams: DashMap<String, Arc<team::Team>>,
@@ -97,9 +109,14 @@ impl Engine {
         if self.closing.is_cancelled() {
             return Err(Error::ShuttingDown);
         }
-        let done = self.tasks.spawn(work(self.clone())).await;
+        let done = self.tasks.spawn(tracing::Instrument::in_current_span(work(self.clone()))).await;
         done.map_err(|panic| Error::Internal(panic.to_string()))?
     }
+}
+
+/// Fine enough to order what is made in one millisecond.
+fn unix_us() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64
 }
 
 fn new_id() -> String {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use simmer_protocol::{Context, Env, WRITEBACK_STEP, WriteFile};
 use simmer_runtime::agent::{self, AgentError, Command, Event, Input, Running, Signaller};
-use simmer_runtime::{Machine, Resources};
+use simmer_runtime::{Machine, Resources, right_of_way, spans};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -16,6 +16,9 @@ use crate::lasting::{Call, Place};
 use crate::team::Slot;
 use crate::warm::Member;
 use crate::{Error, Result};
+
+/// Output past what a buffered reply can hold.
+const BULK: usize = 8 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Source {
@@ -43,17 +46,26 @@ pub struct Activation {
     pub took: Duration,
     pub woken_from: Option<Place>,
     pub memory_preserved: Option<bool>,
+    /// The time of the upload that it started from, if its host was lost.
+    pub recovered_from_ms: Option<u64>,
 }
 
 impl Activation {
     pub(crate) fn new(source: Source) -> Self {
-        Self { source, took: Duration::ZERO, woken_from: None, memory_preserved: None }
+        Self {
+            source,
+            took: Duration::ZERO,
+            woken_from: None,
+            memory_preserved: None,
+            recovered_from_ms: None,
+        }
     }
 
     /// Stops the clock that started when the request `arrived`.
     pub(crate) fn finish(self, template: &str, arrived: Instant) -> Self {
         let took = arrived.elapsed();
         record("simmer_activation_seconds", template, self.source, took);
+        spans::activation(template, self.source.name(), took, self.woken_from.map(Place::name));
         Self { took, ..self }
     }
 }
@@ -119,12 +131,13 @@ impl Session {
         command: Command,
         input: Option<mpsc::Receiver<Input>>,
     ) -> Result<Execution> {
+        let span = spans::Execution::begin(self.machine.process());
         let start = async { Ok::<_, Error>(self.machine.agent().exec(command, input).await?) };
         let mut running = self.guard(start).await?;
         if !self.is_lasting() {
             running.detach(); // Destroying the sandbox ends it.
         }
-        Ok(Execution { running, session: self, has_printed: false })
+        Ok(Execution { running, session: self, printed: 0, span })
     }
 
     /// `user` owns a new file. Returns the size.
@@ -167,16 +180,23 @@ impl Session {
 pub struct Execution {
     running: Running,
     pub session: Session,
-    has_printed: bool,
+    printed: usize,
+    span: spans::Execution,
 }
 
 impl Execution {
     /// Safe to cancel.
     pub async fn next(&mut self) -> Result<Event> {
-        let Self { running, session, has_printed } = self;
+        let Self { running, session, printed, span } = self;
+        if *printed > BULK {
+            right_of_way::give_way().await;
+        }
         let event = session.guard(async { Ok::<_, Error>(running.next().await?) }).await;
-        if matches!(event, Ok(Event::Stdout(_) | Event::Stderr(_)))
-            && !std::mem::replace(has_printed, true)
+        if let Ok(Event::Exit(exit)) = &event {
+            span.exited(exit, running.prestarted);
+        }
+        if let Ok(Event::Stdout(data) | Event::Stderr(data)) = &event
+            && std::mem::replace(printed, printed.saturating_add(data.len())) == 0
         {
             let Session { template, activation, arrived, .. } = session;
             record("simmer_first_output_seconds", template, activation.source, arrived.elapsed());

@@ -9,12 +9,13 @@ use rustix::fs::{CWD, RenameFlags};
 use serde::{Deserialize, Serialize};
 use simmer_egress::Rules;
 use simmer_protocol::Env;
-use simmer_runtime::agent::unix_ms;
+use simmer_protocol::unix_ms;
 use simmer_runtime::saved::{self, Manifest};
 use simmer_runtime::{Scratch, blocking, disk};
+use simmer_snapshotter::Blob;
 use simmer_store::Document;
 
-use crate::lasting::{Paused, Phase, Pin, Reason, drop_spares};
+use crate::lasting::{Paused, Pin, Reason, drop_spares};
 use crate::{Activation, Engine, Error, Result, Sandbox, Status, new_id};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -30,7 +31,16 @@ pub struct Snapshot {
     pub(crate) env_vars: Env,
     #[serde(default)]
     pub(crate) network: Rules,
-    idempotency_key: Option<String>,
+    pub(crate) idempotency_key: Option<String>,
+    /// With this, its folder is only a copy.
+    #[serde(default)]
+    pub(crate) stored: Option<Blob>,
+}
+
+impl Snapshot {
+    pub(crate) fn scope(&self) -> String {
+        format!("snapshots/{}", self.id)
+    }
 }
 
 impl Document for Snapshot {
@@ -68,9 +78,13 @@ impl Engine {
         self.team(&snapshot.team_id).index.lock().snapshots.insert(snapshot.id.clone(), snapshot);
     }
 
+    pub(crate) fn has_snapshots_with(&self, test: impl Fn(&Pin) -> bool) -> bool {
+        self.teams.iter().any(|team| team.index.lock().snapshots.values().any(|it| test(&it.pin)))
+    }
+
     /// The caller holds `snapshot_files`.
-    pub(crate) async fn verified_snapshot(&self, id: &str) -> Result<PathBuf> {
-        let (dir, id) = (self.snapshots_dir().join(id), id.to_owned());
+    pub(crate) async fn verified_snapshot(&self, snapshot: &Snapshot) -> Result<PathBuf> {
+        let (dir, id) = (self.fetch_snapshot(snapshot).await?, snapshot.id.clone());
         let verify = move || {
             saved::verify(&dir).map(|_| dir).context(format!("cannot use the snapshot {id}"))
         };
@@ -80,6 +94,7 @@ impl Engine {
     /// A snapshot of the sandbox that has no record yet. It does not wake a paused one.
     pub(crate) async fn capture(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<Scratch> {
         self.transition(sandbox, |engine, sandbox| async move {
+            engine.bring_back(&sandbox).await?;
             let draft = engine.backend.host().scratch();
             std::fs::create_dir(&*draft).context("cannot create a folder")?;
             let (status, machine) = {
@@ -124,7 +139,7 @@ impl Engine {
             let (draft, id) = (engine.capture(&sandbox).await?, new_id());
             let (dir, record) = (engine.snapshots_dir().join(&id), sandbox.view().record);
             let manifest = Manifest::read(&draft)?.unwrap_or_default();
-            let snapshot = Snapshot {
+            let mut snapshot = Snapshot {
                 id,
                 team_id: record.team_id,
                 sandbox_id: record.id,
@@ -140,7 +155,9 @@ impl Engine {
                 env_vars: record.env_vars,
                 network: record.network,
                 idempotency_key,
+                stored: None,
             };
+            snapshot.stored = engine.upload_snapshot(&snapshot, &draft).await?;
             let files = blocking(move || draft.commit(dir)).await?;
             engine.store.put(&snapshot).await?;
             files.keep();
@@ -159,7 +176,7 @@ impl Engine {
         self.finish(|engine| async move {
             let _changing = engine.snapshot_files.write().await;
             let snapshot = Snapshot { name, ..engine.snapshot(&team_id, &id)? };
-            engine.store.put(&snapshot).await?;
+            engine.store.replace(&snapshot).await?;
             engine.index_snapshot(snapshot.clone());
             Ok(snapshot)
         })
@@ -169,7 +186,9 @@ impl Engine {
     pub async fn delete_snapshot(self: &Arc<Self>, team_id: String, id: String) -> Result<()> {
         self.finish(|engine| async move {
             let _changing = engine.snapshot_files.write().await;
-            engine.store.delete::<Snapshot>(&engine.snapshot(&team_id, &id)?.id).await?;
+            let snapshot = engine.snapshot(&team_id, &id)?;
+            engine.store.delete::<Snapshot>(&id).await?;
+            engine.discard(snapshot.scope(), async {});
             engine.team(&team_id).index.lock().snapshots.remove(&id);
             let dir = engine.snapshots_dir().join(id);
             Ok(blocking(move || disk::remove(&dir)).await?)
@@ -186,7 +205,8 @@ impl Engine {
     ) -> Result<Option<Activation>> {
         let staged = {
             let _reading = self.snapshot_files.read().await;
-            if self.snapshot(&sandbox.team_id, snapshot_id)?.sandbox_id != sandbox.id {
+            let snapshot = self.snapshot(&sandbox.team_id, snapshot_id)?;
+            if snapshot.sandbox_id != sandbox.id {
                 return Err(Error::Invalid("snapshot_id names another sandbox's snapshot".into()));
             }
             if let Some(name) = sandbox.view().record.workspace {
@@ -195,21 +215,18 @@ impl Engine {
                 )));
             }
             let (from, staged) =
-                (self.verified_snapshot(snapshot_id).await?, self.backend.host().scratch());
+                (self.verified_snapshot(&snapshot).await?, self.backend.host().scratch());
             blocking(move || saved::instantiate(&from, &staged).map(|()| staged)).await?
         };
         self.transition(sandbox, move |engine, sandbox| async move {
             let _closed = sandbox.close_as(Status::Resuming);
-            let phase = {
+            engine.bring_back(&sandbox).await?;
+            {
                 let mut state = sandbox.state.lock();
-                state.interrupt();
                 state.record.paused.get_or_insert(Paused::now(Reason::Host));
-                std::mem::replace(&mut state.phase, Phase::Stopped)
-            };
-            if let Some(machine) = phase.machine() {
-                machine.process().stop().await?;
+                state.unsent.mark();
             }
-            drop(phase);
+            engine.stop(&sandbox).await?;
             let dir = engine.backend.host().dir(&sandbox.id);
             blocking(move || {
                 rustix::fs::renameat_with(CWD, &*staged, CWD, &dir, RenameFlags::EXCHANGE)?;

@@ -3,13 +3,15 @@
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, stream};
+use simmer_cluster::{Cluster, State};
 use simmer_egress::Egress;
 use simmer_runtime::{Backend, Host, disk};
-use simmer_snapshotter::Catalog;
-use simmer_store::{AuditLog, Store};
+use simmer_snapshotter::{Catalog, Storage};
+use simmer_store::{AuditLog, Store, Transfer};
 use tokio_util::task::TaskTracker;
 
 use crate::admission::{Admission, cores};
@@ -18,20 +20,28 @@ use crate::templates::{keep_tidy, stands_for};
 use crate::warm::Reaper;
 use crate::{Engine, Record, Sandbox, Settings, Snapshot, workspaces};
 
+/// How long a shutdown goes on uploading.
+const LAST_UPLOADS: Duration = Duration::from_secs(45);
+
+pub struct Parts {
+    pub backend: Arc<dyn Backend>,
+    pub catalog: Arc<Catalog>,
+    pub egress: Arc<Egress>,
+    pub store: Store,
+    pub audit: AuditLog,
+    pub storage: Option<Arc<Storage>>,
+    pub cluster: Option<Arc<Cluster>>,
+}
+
 impl Engine {
     /// Adopts every sandbox that the store lists, sweeps the rest, and starts the pools.
-    pub async fn start(
-        settings: Settings,
-        backend: Arc<dyn Backend>,
-        catalog: Arc<Catalog>,
-        egress: Arc<Egress>,
-        store: Store,
-        audit: AuditLog,
-    ) -> Result<Arc<Self>> {
+    pub async fn start(settings: Settings, parts: Parts) -> Result<Arc<Self>> {
+        let Parts { backend, catalog, egress, store, audit, storage, cluster } = parts;
         let tasks = TaskTracker::new();
         let engine = Arc::new(Self {
             admission: Admission::new(&settings.memory),
             reaper: Reaper::new(backend.host().clone(), tasks.clone()),
+            disk_last_full: Default::default(),
             pools: Default::default(),
             sandboxes: Default::default(),
             teams: Default::default(),
@@ -46,6 +56,9 @@ impl Engine {
             egress,
             store,
             audit,
+            storage,
+            cluster,
+            moving: Default::default(),
             tasks,
         });
         engine.recover().await?;
@@ -59,15 +72,31 @@ impl Engine {
             };
             engine.serve_template(template, is_default)?;
         }
+        if let Some(cluster) = engine.cluster.clone() {
+            engine.tasks.spawn(crate::hosts::keep_in_touch(engine.clone(), cluster));
+            if let Err(error) = engine.exchange_templates().await {
+                engine.shut_down().await;
+                return Err(error).context("cannot share this host's templates");
+            }
+        }
+        if engine.storage.is_some() {
+            engine.tasks.spawn(crate::stored::keep_stored(engine.clone()));
+        }
         engine.tasks.spawn(keep_tidy(engine.clone()));
         engine.tasks.spawn(keep_house(engine.clone()));
+        let (backend, closing) = (engine.backend.clone(), engine.closing.clone());
+        engine.tasks.spawn(async move { closing.run_until_cancelled(backend.tend()).await });
         Ok(engine)
     }
 
     async fn recover(self: &Arc<Self>) -> Result<()> {
-        let mut sandboxes: Vec<Record> = self.store.all().await?;
+        let alarm = match self.cluster() {
+            Some(cluster) => Some((cluster, cluster.alarm().await)),
+            None => None,
+        };
+        let mut sandboxes: Vec<Record> = self.store.reclaim().await?;
         let mut snapshots: Vec<Snapshot> = self.store.all().await?;
-        let workspaces: Vec<workspaces::Record> = self.store.all().await?;
+        let workspaces: Vec<workspaces::Record> = self.store.reclaim().await?;
         self.check_backend(sandboxes.len() + snapshots.len() + workspaces.len()).await?;
 
         let listed: HashSet<_> = sandboxes.iter().map(|record| &record.id).collect();
@@ -80,9 +109,16 @@ impl Engine {
                 );
             }
         }
+        if let Some((cluster, alarm)) = alarm {
+            let strays = cluster.watchdog.guarded().into_iter().filter(|id| !listed.contains(id));
+            strays.for_each(|id| cluster.watchdog.dismiss(&id));
+            // Whatever was taken while this host was away is gone now, so the rest may thaw.
+            cluster.answer(alarm);
+            cluster.regains_lease().await;
+        }
         sweep(&self.snapshots_dir(), snapshots.iter().map(|snapshot| &*snapshot.id).collect())?;
         sweep(&self.workspaces_dir(), workspaces.iter().map(|record| &*record.id).collect())?;
-        for record in &workspaces {
+        for record in workspaces.iter().filter(|it| self.workspaces_dir().join(&it.id).exists()) {
             sweep(
                 &self.workspaces_dir().join(&record.id),
                 record.files().iter().map(String::as_str).collect(),
@@ -104,11 +140,15 @@ impl Engine {
 
     /// A disk that a microVM has written must never be mounted by the host.
     async fn check_backend(&self, objects: usize) -> Result<()> {
-        let (current, earlier) = (self.backend.name(), self.store.setting("backend").await?);
-        if earlier.as_deref() == Some(current) {
+        let current = self.backend.name();
+        let earlier = self.store.setting_or("backend", || Ok(current.into())).await?;
+        if earlier == current {
             return Ok(());
         }
-        let earlier = earlier.unwrap_or_default();
+        ensure!(
+            self.cluster.is_none(),
+            "the other hosts use the {earlier} backend: start with --backend {earlier}"
+        );
         ensure!(
             objects == 0,
             "this data folder holds sandboxes, snapshots or workspaces of the {earlier} backend: \
@@ -126,7 +166,13 @@ impl Engine {
             );
             None
         });
+        let is_missing = record.stored.is_some() && !self.backend.host().dir(&record.id).exists();
         let phase = match machine {
+            _ if record.is_away || is_missing => {
+                self.backend.host().destroy(&record.id).await?;
+                record.paused.get_or_insert(Paused::now(Reason::Host));
+                Phase::Away
+            }
             Some(machine) if machine.process().is_frozen() && record.paused.is_some() => {
                 Phase::frozen(machine, Place::Memory)
             }
@@ -142,16 +188,33 @@ impl Engine {
                 Phase::Stopped
             }
         };
-        let workspace = record.workspace.as_ref().map(|name| self.workspace(&record.team_id, name));
+        let id = record.id.clone();
+        self.take_in(record, phase).await?;
+        // The host's disk may have been full meanwhile.
+        self.any_sandbox(&id).inspect(|it| it.state.lock().doubt_disk());
+        Ok(())
+    }
+
+    /// Indexes a sandbox that is not new.
+    pub(crate) async fn take_in(&self, record: Record, phase: Phase) -> crate::Result<()> {
+        let workspace = self.workspace_for(&record).await?;
         let slot = self.team(&record.team_id).take_slot(None)?;
-        let sandbox = self.enrol(record, phase, slot, false).await;
-        workspace.transpose()?.inspect(|workspace| workspace.attach(&sandbox));
+        self.guard(&record.id)?;
+        self.enrol(record, phase, slot, workspace.as_deref(), false).await;
         Ok(())
     }
 
     /// Cuts off every call in a lasting sandbox, as a pause does.
     pub fn interrupt_calls(&self) {
         self.sandboxes.iter().for_each(|sandbox| sandbox.state.lock().interrupt());
+    }
+
+    /// Tells the other hosts that this one takes calls, or that it no longer does.
+    pub async fn announce(&self, is_serving: bool) {
+        if let Some(cluster) = self.cluster() {
+            self.update_report(cluster);
+            cluster.turn(if is_serving { State::Serving } else { State::Stopped }).await;
+        }
     }
 
     /// Destroys the warm pools, and leaves lasting sandboxes paused.
@@ -165,7 +228,19 @@ impl Engine {
                 tracing::error!(sandbox = sandbox.id, %error, "cannot pause a sandbox");
             }
         };
-        stream::iter(sandboxes).for_each_concurrent(2 * cores(), pause).await;
+        // Without the lease they are frozen already, and may be another host's.
+        if self.cluster().is_none_or(|cluster| cluster.holds_lease()) {
+            stream::iter(sandboxes.clone()).for_each_concurrent(2 * cores(), pause).await;
+            let upload =
+                |sandbox: Arc<Sandbox>| async move { self.upload_if_changed(&sandbox).await };
+            let changed = stream::iter(sandboxes).filter(|_| async { self.storage.is_some() });
+            let uploads = async {
+                changed.for_each_concurrent(crate::stored::lanes(), upload).await;
+                let workspaces = stream::iter(self.all_workspaces());
+                workspaces.for_each(|it| self.upload_workspace_if_changed(it)).await;
+            };
+            let _ = tokio::time::timeout(LAST_UPLOADS, uploads).await;
+        }
         self.tasks.wait().await;
         self.egress.log.flush().await;
         self.backend.host().close();
@@ -181,10 +256,21 @@ pub(crate) fn sweep(folder: &Path, listed: HashSet<&str>) -> Result<()> {
     strays.try_for_each(|entry| disk::remove(&entry.path()))
 }
 
-/// Destroys every sandbox of a data folder that no gateway has open. Returns how many.
-pub async fn purge(host: &Arc<Host>, store: &Store) -> Result<usize> {
-    for record in store.all::<Record>().await? {
-        store.delete::<Record>(&record.id).await?;
+/// Moves the records of a data folder that no gateway has open to PostgreSQL. Returns how many.
+pub async fn migrate(data_dir: &Path, url: &str) -> Result<usize> {
+    let mut transfer = Transfer::begin(data_dir, url).await?;
+    transfer.copy_owned::<Record>().await?;
+    transfer.copy_owned::<workspaces::Record>().await?;
+    transfer.finish().await
+}
+
+/// Destroys every sandbox of a data folder that no gateway has open, and their records if there is
+/// a `store`. Returns how many.
+pub async fn purge(host: &Arc<Host>, store: Option<&Store>) -> Result<usize> {
+    if let Some(store) = store {
+        for record in store.all::<Record>().await? {
+            store.remove(&record).await?;
+        }
     }
     let ids = host.list()?;
     for id in &ids {

@@ -17,6 +17,7 @@ pub const DEFAULT_TEAM: &str = "default";
 pub struct Owner {
     pub team_id: String,
     pub max_sandboxes: Option<u32>,
+    pub spill: crate::Spill,
 }
 
 #[derive(Default)]
@@ -79,6 +80,14 @@ impl Default for NameLocks {
 
 impl NameLocks {
     pub async fn lock(&self, team_id: &str, name: &str) -> tokio::sync::MutexGuard<'_, ()> {
-        self.locks[self.hasher.hash_one((team_id, name)) as usize % self.locks.len()].lock().await
+        self.of(team_id, name).lock().await
+    }
+
+    pub fn is_free(&self, team_id: &str, name: &str) -> bool {
+        self.of(team_id, name).try_lock().is_ok()
+    }
+
+    fn of(&self, team_id: &str, name: &str) -> &tokio::sync::Mutex<()> {
+        &self.locks[self.hasher.hash_one((team_id, name)) as usize % self.locks.len()]
     }
 }

@@ -17,6 +17,8 @@ pub const DISK_FOLDERS: [&str; 4] = ["root", "root.work", "usr", "usr.work"];
 pub enum Job {
     /// Starts a namespace sandbox.
     Sandbox(Sandbox),
+    /// Starts one for a gateway that has no root.
+    Rootless(Rootless),
     /// Starts a program in a cgroup and an empty network namespace, with output to `log`.
     Confine { cgroup: Placement, argv: Vec<String>, log: PathBuf },
     /// Mounts a workspace image in the namespace sandbox whose agent is `pid`.
@@ -36,6 +38,21 @@ pub struct Sandbox {
     pub id_base: u32,
     pub memory_mib: u32,
     pub cgroup: Placement,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Rootless {
+    /// The sandbox's folder on the host.
+    pub dir: PathBuf,
+    /// Names within `dir`: a folder that holds [`DISK_FOLDERS`], the agent's socket, and a file
+    /// for the agent's birth mark.
+    pub files: String,
+    pub socket: String,
+    pub birth: String,
+    pub layers: Vec<Layer>,
+    pub hostname: String,
+    pub memory_mib: u32,
+    pub pids: u32,
 }
 
 /// A copy-on-write mount over read-only host folders.

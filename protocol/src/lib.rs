@@ -44,3 +44,16 @@ pub const MAX_ARGUMENT: usize = 128 * 1024 - 1;
 pub fn unix_ms() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }
+
+/// A sandbox's `path` as seen from `folder`, with no `.`, `..` or final slash.
+pub fn absolute(folder: &str, path: &str) -> String {
+    let mut parts = Vec::new();
+    for part in if path.starts_with('/') { "" } else { folder }.split('/').chain(path.split('/')) {
+        match part {
+            "" | "." => {}
+            ".." => drop(parts.pop()),
+            part => parts.push(part),
+        }
+    }
+    format!("/{}", parts.join("/"))
+}

@@ -44,6 +44,8 @@ pub enum Request {
     },
     /// Flushes the root and the workspace to their disks.
     Sync,
+    /// Fails if either has lost a write.
+    ProbeDisks,
     /// Answered by `Usage`.
     Usage,
     /// Mounts a microVM's third drive.
@@ -202,6 +204,8 @@ pub struct Failure {
 pub enum FailureKind {
     NotFound,
     DiskFull,
+    /// A disk may have lost a write.
+    DiskFailed,
     /// The sandbox is at its limit of processes, memory or descriptors.
     Exhausted,
     #[serde(other)]

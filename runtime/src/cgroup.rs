@@ -6,9 +6,11 @@
 //!     run/                the processes; frozen and killed as one
 //! ```
 
+use std::collections::HashSet;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
@@ -16,6 +18,7 @@ use simmer_protocol::launch::Placement;
 
 use crate::Resources;
 
+const NOTE: &str = "cgroups.json";
 const PERIOD_US: u32 = 100_000;
 
 /// The same cgroup in each hierarchy.
@@ -85,9 +88,7 @@ impl Cgroup {
         let folder = rustix::fs::stat(data_dir)?;
         let name = format!("simmer-{:x}-{:x}", folder.st_dev, folder.st_ino);
         // The last gateway's sandboxes are still where it put them, whatever our settings say.
-        let note = data_dir.join("cgroups.json");
-        let earlier =
-            fs::read(&note).ok().and_then(|text| serde_json::from_slice::<Self>(&text).ok());
+        let (note, earlier) = (data_dir.join(NOTE), Self::noted(data_dir));
         let root = match earlier.filter(|root| root.unified.ends_with(&name) && root.exists()) {
             Some(root) => root,
             None => {
@@ -104,6 +105,11 @@ impl Cgroup {
         }
         root.delegate()?;
         Ok(root)
+    }
+
+    /// The root that the folder's last gateway used.
+    pub fn noted(data_dir: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(data_dir.join(NOTE)).ok()?).ok()
     }
 
     fn delegate(&self) -> Result<()> {
@@ -151,7 +157,12 @@ impl Cgroup {
         // Swap, where there is any, may hold one more copy: that is what frees a paused sandbox.
         let oom_counter = match &self.legacy {
             Some(Legacy { cpu, memory, pids }) => {
-                write(cpu, "cpu.cfs_quota_us", quota)?;
+                // V1 refuses a quota above an ancestor's, which then binds in its place.
+                let is_above = |error: &io::Error| error.kind() == ErrorKind::InvalidInput;
+                match write(cpu, "cpu.cfs_quota_us", quota) {
+                    Err(error) if error.downcast_ref().is_some_and(is_above) => {}
+                    written => written?,
+                }
                 write(pids, "pids.max", limits.pids)?;
                 write(memory, "memory.limit_in_bytes", bytes)?;
                 let _ = write(memory, "memory.memsw.limit_in_bytes", 2 * bytes);
@@ -174,7 +185,7 @@ impl Cgroup {
         Ok(Placement { unified: self.run(), legacy, oom_counter, background })
     }
 
-    /// A background cgroup gets the CPU only when nothing else wants it.
+    /// A background cgroup gets the CPU only when no other sandbox wants it.
     pub fn set_background(&self, background: bool) -> Result<()> {
         let folder = self.legacy.as_ref().map_or(&self.unified, |legacy| &legacy.cpu);
         write(folder, "cpu.idle", u8::from(background))
@@ -182,6 +193,11 @@ impl Cgroup {
 
     pub fn set_frozen(&self, frozen: bool) -> Result<()> {
         write(&self.run(), "cgroup.freeze", u8::from(frozen))
+    }
+
+    /// Freezes it whatever `set_frozen` says. It fails only if the sandbox does not run.
+    pub fn set_fenced(&self, fenced: bool) {
+        let _ = write(&self.unified, "cgroup.freeze", u8::from(fenced));
     }
 
     fn has_line(&self, file: &str, line: &str) -> bool {
@@ -236,6 +252,33 @@ impl Cgroup {
             });
         let cached = cached.sum();
         Some((usage.saturating_sub(cached), cached))
+    }
+
+    /// Zero once it is gone.
+    pub fn cpu_time(&self) -> Duration {
+        let stat = fs::read_to_string(self.unified.join("cpu.stat")).unwrap_or_default();
+        let us = stat.lines().find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok());
+        Duration::from_micros(us.unwrap_or(0))
+    }
+
+    /// `None` if it has no quota of its own.
+    pub fn vcpus(&self) -> Option<u32> {
+        let file = match &self.legacy {
+            Some(legacy) => legacy.cpu.join("cpu.cfs_quota_us"),
+            None => self.unified.join("cpu.max"),
+        };
+        let quota: u32 = fs::read_to_string(file).ok()?.split_whitespace().next()?.parse().ok()?;
+        Some(quota.div_ceil(PERIOD_US))
+    }
+
+    pub fn threads(&self) -> HashSet<i32> {
+        let (mut folders, mut threads) = (vec![self.run()], HashSet::new());
+        while let Some(folder) = folders.pop() {
+            let listed = fs::read_to_string(folder.join("cgroup.threads")).unwrap_or_default();
+            threads.extend(listed.lines().filter_map(|line| line.parse::<i32>().ok()));
+            folders.extend(subfolders(&folder));
+        }
+        threads
     }
 
     pub fn kill(&self) {

@@ -11,8 +11,14 @@ use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 use xxhash_rust::xxh64::Xxh64;
 
+use crate::rootless;
+
 const BLOCK: usize = 4096;
 static ZEROS: [u8; BLOCK] = [0; BLOCK];
+
+#[derive(Debug, thiserror::Error)]
+#[error("the sandbox's disk has lost a write")]
+pub struct LostWrite;
 
 /// Calls `visit` with the offset and bytes of each run of blocks that are not all zero.
 pub fn scan(file: &File, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
@@ -96,6 +102,11 @@ pub fn commit(draft: &Path, path: &Path) -> Result<()> {
     path.parent().map_or(Ok(()), sync)
 }
 
+/// For a folder that never changes. If another has put it there meanwhile, that one stays.
+pub fn commit_once(draft: &Path, path: &Path) -> Result<()> {
+    commit(draft, path).or_else(|error| if path.exists() { Ok(()) } else { Err(error) })
+}
+
 /// Replaces a small file so that a crash leaves the old one or the new one.
 pub fn write_atomically(path: &Path, contents: &[u8]) -> Result<()> {
     let draft = path.with_extension("draft");
@@ -106,7 +117,10 @@ pub fn write_atomically(path: &Path, contents: &[u8]) -> Result<()> {
 /// Removes a file or a tree, if there is one.
 pub fn remove(path: &Path) -> Result<()> {
     let removed = match fs::remove_file(path) {
-        Err(error) if error.kind() == io::ErrorKind::IsADirectory => fs::remove_dir_all(path),
+        Err(error) if error.kind() == io::ErrorKind::IsADirectory => match rootless::is_entered() {
+            true => return rootless::files::remove_tree(path),
+            false => fs::remove_dir_all(path),
+        },
         other => other,
     };
     match removed {
@@ -150,6 +164,11 @@ pub fn is_full(error: &anyhow::Error) -> bool {
     let text = format!("{error:#}");
     let phrases = ["No space left on device", "Disk quota exceeded", "disk is full"];
     phrases.iter().any(|phrase| text.contains(phrase))
+}
+
+/// Whether the next writes under `folder` may fail.
+pub fn is_nearly_full(folder: &Path) -> bool {
+    rustix::fs::statvfs(folder).is_ok_and(|disk| disk.f_bavail * disk.f_frsize < 64 << 20)
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, anyhow};
 use simmer_protocol::launch::{Job, Report};
 
-pub const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/simmer-agent"));
+pub static AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/simmer-agent"));
 
 pub fn agent_version() -> &'static str {
     static VERSION: std::sync::LazyLock<String> =

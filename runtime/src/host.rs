@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::io::ErrorKind;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,7 +14,10 @@ use parking_lot::Mutex;
 use simmer_protocol::launch::{DISK_FOLDERS, Placement};
 
 use crate::cgroup::Cgroup;
+use crate::group::Group;
 use crate::ids::Ids;
+use crate::rootless::tree::{self, Tree};
+use crate::rootless::{self, NeedsRoot};
 use crate::{Resources, Start, blocking, disk, helper, namespace, process, saved};
 
 pub const SOCKET: &str = "agent.sock";
@@ -26,14 +30,26 @@ pub struct Host {
     pub(crate) agent: PathBuf,
     sandboxes: PathBuf,
     scratch: PathBuf,
-    cgroups: Cgroup,
-    ids: Ids,
+    powers: Powers,
     blanks: Mutex<HashMap<u32, Blank>>,
+}
+
+enum Powers {
+    Root {
+        cgroups: Cgroup,
+        ids: Ids,
+    },
+    /// A sandbox's root is then the owner of the agent's binary, and finds it in `/proc`. So that
+    /// is run from a read-only mount.
+    Rootless {
+        _agent: OwnedFd,
+    },
 }
 
 impl Host {
     /// `data_dir` is absolute, and locked by the caller.
     pub fn open(data_dir: &Path, cgroup_parent: Option<&Path>) -> Result<Arc<Self>> {
+        rootless::check_data_dir(data_dir)?;
         let (sandboxes, scratch) = (data_dir.join("sandboxes"), data_dir.join("scratch"));
         disk::remove(&scratch)?;
         for folder in [&sandboxes, &scratch] {
@@ -44,8 +60,17 @@ impl Host {
             disk::write_atomically(&agent, helper::AGENT)?;
         }
         fs::set_permissions(&agent, fs::Permissions::from_mode(0o700))?;
-        let (cgroups, ids) = (Cgroup::open_root(data_dir, cgroup_parent)?, Ids::open()?);
-        Ok(Arc::new(Self { agent, sandboxes, scratch, cgroups, ids, blanks: Mutex::default() }))
+        let (agent, powers) = if rootless::is_entered() {
+            let mount = rootless::read_only(&agent)?;
+            (
+                format!("/proc/self/fd/{}", mount.as_raw_fd()).into(),
+                Powers::Rootless { _agent: mount },
+            )
+        } else {
+            let (cgroups, ids) = (Cgroup::open_root(data_dir, cgroup_parent)?, Ids::open()?);
+            (agent, Powers::Root { cgroups, ids })
+        };
+        Ok(Arc::new(Self { agent, sandboxes, scratch, powers, blanks: Mutex::default() }))
     }
 
     pub fn dir(&self, id: &str) -> PathBuf {
@@ -57,8 +82,19 @@ impl Host {
         Scratch(self.scratch.join(uuid::Uuid::new_v4().to_string()))
     }
 
-    pub(crate) fn cgroup(&self, id: &str) -> Cgroup {
-        self.cgroups.child(id)
+    /// The parent of every sandbox's cgroup. `None` without root.
+    pub(crate) fn cgroups(&self) -> Option<&Cgroup> {
+        match &self.powers {
+            Powers::Root { cgroups, .. } => Some(cgroups),
+            Powers::Rootless { .. } => None,
+        }
+    }
+
+    pub(crate) fn group(&self, id: &str) -> Group {
+        match self.cgroups() {
+            Some(cgroups) => Group::Cgroup(cgroups.child(id)),
+            None => Group::Tree(Tree { dir: self.dir(id) }),
+        }
     }
 
     /// Leases user ids, and makes the cgroup.
@@ -68,8 +104,11 @@ impl Host {
         limits: &Resources,
         how: Start,
     ) -> Result<(u32, Placement)> {
-        let id_base = self.ids.lease(&self.dir(id))?;
-        Ok((id_base, self.cgroup(id).create(limits, how == Start::Refill)?))
+        let Powers::Root { cgroups, ids } = &self.powers else {
+            return Err(NeedsRoot("this backend").into());
+        };
+        let id_base = ids.lease(&self.dir(id))?;
+        Ok((id_base, cgroups.child(id).create(limits, how == Start::Refill)?))
     }
 
     /// Makes a sandbox's folder, with an empty disk.
@@ -103,32 +142,37 @@ impl Host {
 
     /// The bytes that all sandboxes hold and the kernel cannot simply drop.
     pub fn memory_used(&self) -> u64 {
-        self.cgroups.memory_used().unwrap_or(0)
+        match self.cgroups() {
+            Some(cgroups) => cgroups.memory_used().unwrap_or(0),
+            None => tree::all_in(&self.sandboxes).filter_map(|it| Some(it.memory()?.0)).sum(),
+        }
     }
 
     /// Every id that has a folder or a cgroup.
     pub fn list(&self) -> Result<BTreeSet<String>> {
         let folders = fs::read_dir(&self.sandboxes)?.flatten();
         let folders = folders.filter_map(|entry| entry.file_name().into_string().ok());
-        Ok(folders.chain(self.cgroups.children()).collect())
+        Ok(folders.chain(self.cgroups().into_iter().flat_map(Cgroup::children)).collect())
     }
 
     /// Ends whatever of a sandbox runs, and gives back all but its files.
     pub async fn clear(self: &Arc<Self>, id: &str) -> Result<()> {
         let (host, id) = (self.clone(), id.to_owned());
         blocking(move || {
-            let (dir, cgroup) = (host.dir(&id), host.cgroup(&id));
+            let (dir, group) = (host.dir(&id), host.group(&id));
             let mut patience = 0..15_000;
-            while let Err(error) = cgroup.remove() {
+            while let Err(error) = group.remove() {
                 if error.kind() != ErrorKind::ResourceBusy || patience.next().is_none() {
-                    return Err(error).context("cannot remove the sandbox's cgroup");
+                    return Err(error).context("cannot end the sandbox's processes");
                 }
                 namespace::thaw_disks(&dir);
-                let _ = cgroup.set_background(false);
-                cgroup.kill();
+                let _ = group.set_background(false);
+                group.kill();
                 std::thread::sleep(Duration::from_millis(2));
             }
-            host.ids.release(&dir);
+            if let Powers::Root { ids, .. } = &host.powers {
+                ids.release(&dir);
+            }
             [process::NOTE, SOCKET, JAIL].iter().try_for_each(|name| disk::remove(&dir.join(name)))
         })
         .await
@@ -147,7 +191,7 @@ impl Host {
 
     /// Removes the gateway's own cgroups, unless a sandbox lives on in them.
     pub fn close(&self) {
-        self.cgroups.remove_if_empty();
+        self.cgroups().inspect(|cgroups| cgroups.remove_if_empty());
     }
 }
 

@@ -5,18 +5,26 @@
 //! it runs, it is also a [`Machine`].
 
 pub mod agent;
+mod bulk_writes;
 mod cgroup;
 pub mod compression;
 pub mod disk;
 pub mod firecracker;
+mod group;
 mod helper;
 mod host;
 mod ids;
+mod loop_disk;
 pub mod namespace;
 mod network;
 pub mod overlay;
 mod process;
+pub mod right_of_way;
+pub mod rootless;
 pub mod saved;
+pub mod spans;
+mod spare_core;
+pub mod watchdog;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -99,8 +107,23 @@ pub trait Backend: Send + Sync {
     /// Whether a sandbox's memory can go to disk, and into snapshots.
     fn saves_memory(&self) -> bool;
 
+    /// What memory that is saved here needs of the host that restores it.
+    fn fingerprint(&self) -> Option<&str> {
+        None
+    }
+
     /// Whether an image can be a live view of the host's folders.
     fn shares_host_files(&self) -> bool;
+
+    /// Fails, with the reason, if templates cannot be built or imported.
+    fn check_takes_images(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Fails, with the reason, if sandboxes cannot have workspaces.
+    fn check_takes_workspaces(&self) -> Result<()> {
+        Ok(())
+    }
 
     fn host(&self) -> &Arc<Host>;
 
@@ -112,6 +135,9 @@ pub trait Backend: Send + Sync {
 
     /// Takes over a sandbox that an earlier gateway left running.
     async fn adopt(&self, id: &str) -> Result<Option<Arc<dyn Machine>>>;
+
+    /// Its work in the background. This one may be cancelled.
+    async fn tend(&self) {}
 }
 
 /// A running sandbox. Calls that change its state must not overlap.
@@ -130,6 +156,11 @@ pub trait Machine: Send + Sync {
     /// Puts all that has been written on the host's disk.
     async fn flush(&self) -> Result<()>;
 
+    /// Whether a disk has lost a write, after which it takes no more until it is mounted again.
+    async fn has_failed_disk(&self) -> bool {
+        false
+    }
+
     /// Frees as much RAM as the backend can. If it saves memory, the machine then has stopped.
     /// On failure the machine is as it was.
     async fn hibernate(&self) -> Result<()>;
@@ -137,8 +168,8 @@ pub trait Machine: Send + Sync {
     /// Fills the empty folder `to` with a snapshot. Open agent connections may break.
     async fn snapshot(&self, to: &Path) -> Result<()>;
 
-    /// Copies the workspace as it is at one instant.
-    async fn copy_workspace(&self, to: &Path) -> Result<()>;
+    /// Copies those of the named disks that it has, as they are at one instant.
+    async fn copy_disks(&self, targets: Vec<(&'static str, PathBuf)>) -> Result<()>;
 }
 
 /// Runs file system work off the async threads.

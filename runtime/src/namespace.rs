@@ -1,25 +1,25 @@
 //! Sandboxes that share the host's kernel. The agent's `boot::namespace` builds them.
 
-use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fs, io};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
-use rustix::fs::{Mode, OFlags};
-use rustix::mount::{self, FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags};
+use rustix::io::Errno;
+use rustix::mount::{self, FsPickFlags};
 use simmer_protocol::launch::{Job, Sandbox};
-
-use simmer_sys::mount::set_frozen;
+use simmer_sys::mount::{probe, set_frozen};
 
 use crate::agent::{Agent, Transport, hostname};
+use crate::cgroup::Cgroup;
+use crate::disk::LostWrite;
 use crate::host::SOCKET;
+use crate::loop_disk::open_mounted;
 use crate::process::Note;
 use crate::saved::{self, DISK, Manifest, WORKSPACE};
-use crate::{
-    Backend, Host, Image, Machine, Phases, Process, Start, Started, blocking, disk, helper,
-};
+use crate::{Backend, Host, Image, Machine, Phases, Process, Start, Started, blocking, helper};
 
 pub struct Namespace(pub Arc<Host>);
 
@@ -81,6 +81,11 @@ impl Backend for Namespace {
         thaw_disks(&process.dir);
         Ok(Some(Arc::new(Container::new(process))))
     }
+
+    async fn tend(&self) {
+        let Some(cgroups) = self.0.cgroups() else { return };
+        tokio::join!(crate::bulk_writes::watch(&self.0), crate::spare_core::watch(cgroups));
+    }
 }
 
 struct Container {
@@ -117,16 +122,29 @@ impl Container {
         devices(self.process.note.lock().clone())
     }
 
+    async fn with_each_disk(&self, work: fn(OwnedFd) -> Result<()>) -> Result<()> {
+        let (dir, devices) = (self.process.dir.clone(), self.devices());
+        let open = move |(name, device): &(_, PathBuf)| open_mounted(&dir.join(name), device);
+        self.on_disks(move || devices.iter().try_for_each(|disk| work(open(disk)?))).await
+    }
+
+    /// Any failure here may be that of a disk, so the sandbox's next turn checks them.
+    async fn on_disks(&self, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
+        blocking(work).await.inspect_err(|_| self.agent.doubt_disk())
+    }
+
     /// Copies the named images with every file system at rest.
     async fn copy(&self, targets: Vec<(&'static str, PathBuf)>) -> Result<()> {
         let (dir, devices) = (self.process.dir.clone(), self.devices());
-        let copy = blocking(move || {
+        let copy = self.on_disks(move || {
             let roots = devices.iter().map(|(name, device)| open_mounted(&dir.join(name), device));
             let roots = roots.collect::<Result<Vec<_>>>()?;
             let copied = (|| {
-                roots.iter().try_for_each(|root| set_frozen(root.as_fd(), true))?;
-                let mut present = targets.iter().filter(|(name, _)| dir.join(name).exists());
-                present.try_for_each(|(name, to)| disk::copy(&dir.join(name), to))
+                roots
+                    .iter()
+                    .try_for_each(|root| set_frozen(root.as_fd(), true))
+                    .map_err(explain)?;
+                saved::copy_to(&dir, &targets)
             })();
             for root in roots {
                 let _ = set_frozen(root.as_fd(), false);
@@ -166,19 +184,19 @@ impl Machine for Container {
     }
 
     async fn flush(&self) -> Result<()> {
-        let (dir, devices) = (self.process.dir.clone(), self.devices());
-        blocking(move || {
-            devices.iter().try_for_each(|(name, device)| {
-                rustix::fs::syncfs(open_mounted(&dir.join(name), device)?).context("cannot flush")
-            })
-        })
-        .await
+        self.with_each_disk(|root| rustix::fs::syncfs(root).map_err(|error| explain(error.into())))
+            .await
+    }
+
+    async fn has_failed_disk(&self) -> bool {
+        let probed = self.with_each_disk(|root| probe(root.as_fd()).context(LostWrite)).await;
+        probed.is_err_and(|error| error.is::<LostWrite>())
     }
 
     async fn hibernate(&self) -> Result<()> {
         self.flush().await?;
-        let cgroup = self.process.cgroup.clone();
-        tokio::task::spawn_blocking(move || cgroup.reclaim()).await?;
+        let group = self.process.group.clone();
+        tokio::task::spawn_blocking(move || group.cgroup().map(Cgroup::reclaim)).await?;
         // The loop device keeps a second copy of what was written, charged elsewhere.
         self.process.release_disk_cache().await
     }
@@ -189,30 +207,21 @@ impl Machine for Container {
         blocking(move || saved::seal_snapshot(&to, Manifest::default())).await
     }
 
-    async fn copy_workspace(&self, to: &Path) -> Result<()> {
-        self.copy(vec![(WORKSPACE, to.into())]).await
+    async fn copy_disks(&self, targets: Vec<(&'static str, PathBuf)>) -> Result<()> {
+        self.copy(targets).await
+    }
+}
+
+fn explain(error: io::Error) -> anyhow::Error {
+    match Errno::from_io_error(&error) {
+        Some(Errno::IO | Errno::ROFS) => anyhow!(error).context(LostWrite),
+        _ => anyhow!(error).context("cannot flush"),
     }
 }
 
 fn devices(note: Note) -> Vec<(&'static str, PathBuf)> {
     let all = [(DISK, note.disk), (WORKSPACE, note.workspace)];
     all.into_iter().filter_map(|(name, device)| Some((name, device?))).collect()
-}
-
-/// The root of the file system that a sandbox has mounted from `image`, reached without
-/// following any path of the sandbox's: mounting a device again gives the same file system.
-fn open_mounted(image: &Path, device: &Path) -> Result<OwnedFd> {
-    // Held open, the device cannot pass to another sandbox between this check and the mount.
-    let _held = File::open(device)?;
-    let name = device.file_name().context("not a device")?;
-    let backing = fs::read_to_string(Path::new("/sys/block").join(name).join("loop/backing_file"))?;
-    let tail: PathBuf = image.iter().skip(image.iter().count().saturating_sub(2)).collect();
-    anyhow::ensure!(Path::new(backing.trim_end()).ends_with(tail), "{image:?} is not mounted");
-    let settings = mount::fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC)?;
-    mount::fsconfig_set_string(&settings, "source", device)?;
-    mount::fsconfig_create(&settings).with_context(|| format!("cannot open {device:?}"))?;
-    let root = mount::fsmount(&settings, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
-    Ok(rustix::fs::openat(root, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
 }
 
 /// Undoes the freeze of a copy that a crash cut short.

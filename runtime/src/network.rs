@@ -11,14 +11,16 @@ use std::os::fd::{AsFd, OwnedFd};
 use anyhow::{Context, Result};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use simmer_protocol::{OWN_ADDRESS, RESOLVER};
-use simmer_sys::bpf::Steering;
+use simmer_sys::bpf;
 use simmer_sys::netlink::{LOOPBACK, Netlink};
+use simmer_sys::tproxy::Tproxy;
 
-use crate::Process;
+use crate::{Process, rootless};
 
 pub(crate) const TAP: &str = "tap0";
 /// The same for every tap, since a restored guest remembers it.
 const TAP_HARDWARE_ADDRESS: [u8; 6] = [6, 0, 169, 254, 0, 22];
+const NO_TPROXY: &str = "without root, the network needs the kernel's nft_tproxy module";
 
 /// The slow part of a [`Landing`]. Nothing reaches its sockets yet.
 pub(crate) struct Wiring {
@@ -36,6 +38,35 @@ pub struct Landing {
     pub steering: Steering,
 }
 
+/// What sends a namespace's connections to our listener.
+pub enum Steering {
+    Bpf(bpf::Steering),
+    /// Loading BPF takes root.
+    Tproxy(Tproxy),
+}
+
+impl Steering {
+    /// For the calling thread's network namespace.
+    fn attach() -> Result<Self> {
+        if rootless::is_entered() {
+            return Ok(Self::Tproxy(Tproxy::open().context(NO_TPROXY)?));
+        }
+        let attached =
+            bpf::Steering::attach(File::open("/proc/thread-self/ns/net")?.as_fd(), OWN_ADDRESS);
+        Ok(Self::Bpf(attached.context("cannot load the BPF program that steers connections")?))
+    }
+
+    fn steer_to(&self, listener: &OwnedFd) -> Result<()> {
+        match self {
+            Self::Bpf(program) => Ok(program.steer_to(listener.as_fd())?),
+            Self::Tproxy(rule) => {
+                let address = net::getsockname(listener)?.try_into()?;
+                rule.steer_to(address, OWN_ADDRESS).context(NO_TPROXY)
+            }
+        }
+    }
+}
+
 impl Process {
     /// Readies the network ahead of a claim.
     pub async fn wire(&self) -> Result<()> {
@@ -51,7 +82,7 @@ impl Process {
             Some(wiring) => wiring,
             None => self.in_network(wire).await?,
         };
-        steering.steer_to(connections.as_fd()).context("cannot steer connections")?;
+        steering.steer_to(&connections).context("cannot steer connections")?;
         let dns = net::bind(&dns, &SocketAddrV4::new(RESOLVER, 53)).ok().map(|()| dns.into());
         Ok(Landing { connections: connections.into(), dns, steering })
     }
@@ -94,7 +125,5 @@ fn wire() -> Result<Wiring> {
     sockopt::set_tcp_nodelay(&connections, true)?;
     net::bind(&connections, &SocketAddrV4::new(RESOLVER, 0))?;
     net::listen(&connections, 1024)?;
-    let steering = Steering::attach(File::open("/proc/thread-self/ns/net")?.as_fd(), OWN_ADDRESS)
-        .context("cannot load the BPF program that steers connections")?;
-    Ok(Wiring { steering, connections, dns })
+    Ok(Wiring { steering: Steering::attach()?, connections, dns })
 }

@@ -12,6 +12,11 @@ use rustix::thread::UnshareFlags;
 /// Where [`with_overlay`] mounts, relative to the thread's working directory.
 pub const MERGED: &str = "merged";
 
+/// The extended attribute by which a layer's folder hides those below it from a sandbox.
+pub fn opaque_mark() -> &'static str {
+    if crate::rootless::is_entered() { "user.overlay.opaque" } else { "trusted.overlay.opaque" }
+}
+
 /// Lowers the calling thread's priority for good, so that builds yield to requests.
 pub fn yield_to_requests() {
     let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), 10);

@@ -1,4 +1,4 @@
-//! A sandbox's first process on the host, its agent or its VMM, with the cgroup around it.
+//! A sandbox's first process on the host, its agent or its VMM, with the group around it.
 
 use std::fs::{self, File};
 use std::os::fd::AsFd;
@@ -15,6 +15,7 @@ use simmer_protocol::launch::Job;
 use tokio::io::unix::AsyncFd;
 
 use crate::cgroup::Cgroup;
+use crate::group::Group;
 use crate::network::Wiring;
 use crate::saved::{DISK, WORKSPACE};
 use crate::{Host, blocking, helper};
@@ -22,13 +23,15 @@ use crate::{Host, blocking, helper};
 /// Names a running sandbox for the next gateway. It need not survive a reboot.
 pub const NOTE: &str = "machine.json";
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Note {
     pub pid: i32,
     pub id_base: u32,
     /// The loop device under each of its mounted images.
     pub disk: Option<PathBuf>,
     pub workspace: Option<PathBuf>,
+    /// Of a VMM, which may be older than the one that is installed now.
+    pub fingerprint: Option<String>,
 }
 
 impl Note {
@@ -48,7 +51,7 @@ pub struct Process {
     pub(crate) host: Arc<Host>,
     pub(crate) id: String,
     pub(crate) dir: PathBuf,
-    pub(crate) cgroup: Cgroup,
+    pub(crate) group: Group,
     pub(crate) note: parking_lot::Mutex<Note>,
     pub(crate) wiring: parking_lot::Mutex<Option<Wiring>>,
     pidfd: AsyncFd<File>,
@@ -58,16 +61,16 @@ impl Process {
     fn open(host: &Arc<Host>, id: &str, note: Note) -> Result<Self> {
         let pid = Pid::from_raw(note.pid).context("not a process id")?;
         let pidfd = simmer_sys::watch(pidfd_open(pid, PidfdFlags::empty())?)?;
-        let (dir, cgroup) = (host.dir(id), host.cgroup(id));
+        let (dir, group) = (host.dir(id), host.group(id));
         let (host, note, wiring) = (host.clone(), note.into(), None.into());
-        Ok(Self { host, id: id.into(), dir, cgroup, note, wiring, pidfd })
+        Ok(Self { host, id: id.into(), dir, group, note, wiring, pidfd })
     }
 
     /// Runs a job that starts the sandbox `id`.
     pub(crate) async fn launch(host: &Arc<Host>, id: &str, id_base: u32, job: Job) -> Result<Self> {
         let agent = host.agent.clone();
         let outcome = blocking(move || helper::run(&agent, &job)).await?;
-        let note = |pid| Note { pid, id_base, disk: outcome.device, workspace: None };
+        let note = |pid| Note { pid, id_base, disk: outcome.device, ..Note::default() };
         let process = outcome.pid.map(|pid| Self::open(host, id, note(pid))).transpose()?;
         match (process, outcome.failure) {
             (Some(process), None) => Ok(process),
@@ -80,7 +83,7 @@ impl Process {
         let note = Note::read(&host.dir(id))?;
         let pid = note.pid;
         // Checked after opening, so that a recycled process id cannot slip in between.
-        Self::open(host, id, note).ok().filter(|process| process.cgroup.holds(pid))
+        Self::open(host, id, note).ok().filter(|process| process.group.holds(pid))
     }
 
     /// From here on the next gateway adopts this sandbox, if it has a record, and does not kill it.
@@ -130,21 +133,21 @@ impl Process {
 
     /// Stops or continues every process in the sandbox.
     pub fn set_frozen(&self, frozen: bool) -> Result<()> {
-        self.cgroup.set_frozen(frozen)
+        self.group.set_frozen(frozen)
     }
 
     /// Bytes that the host has given it, and bytes of page cache beyond those.
     pub fn memory(&self) -> Option<(u64, u64)> {
-        self.cgroup.memory()
+        self.group.memory()
     }
 
     pub fn is_frozen(&self) -> bool {
-        self.cgroup.is_frozen()
+        self.group.is_frozen()
     }
 
-    /// A background sandbox gets the CPU only when nothing else wants it.
+    /// A background sandbox gets the CPU only when no other sandbox wants it.
     pub fn set_background(&self, background: bool) -> Result<()> {
-        self.cgroup.set_background(background)
+        self.group.set_background(background)
     }
 
     /// Does `work` with the sandbox frozen or not, then leaves it as it was.
@@ -162,9 +165,9 @@ impl Process {
         result
     }
 
-    pub(crate) async fn until_still(&self) -> Result<()> {
+    pub async fn until_still(&self) -> Result<()> {
         for _ in 0..10_000 {
-            if self.cgroup.is_still() {
+            if self.group.cgroup().is_none_or(Cgroup::is_still) {
                 return Ok(());
             }
             tokio::time::sleep(Duration::from_millis(1)).await;
@@ -175,9 +178,9 @@ impl Process {
     /// Ends the sandbox, and keeps its files.
     pub async fn stop(&self) -> Result<()> {
         let wiring = self.wiring.lock().take();
-        let cgroup = self.cgroup.clone();
+        let group = self.group.clone();
         blocking(move || {
-            cgroup.kill();
+            group.kill();
             drop(wiring);
             Ok(())
         })

@@ -7,12 +7,12 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, chown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::disk;
+use crate::{disk, rootless};
 
 pub const DISK: &str = "disk";
 pub const WORKSPACE: &str = "workspace";
@@ -74,8 +74,13 @@ pub fn verify(dir: &Path) -> Result<Manifest> {
 
 /// Copies those of `names` that exist.
 pub fn copy_files(from: &Path, to: &Path, names: &[&str]) -> Result<()> {
-    let mut present = names.iter().filter(|name| from.join(name).exists());
-    present.try_for_each(|name| disk::copy(&from.join(name), &to.join(name)))
+    copy_to(from, &names.iter().map(|name| (*name, to.join(name))).collect::<Vec<_>>())
+}
+
+/// Like `copy_files`, with a path for each.
+pub fn copy_to(from: &Path, targets: &[(&str, PathBuf)]) -> Result<()> {
+    let mut present = targets.iter().filter(|(name, _)| from.join(name).exists());
+    present.try_for_each(|(name, to)| disk::copy(&from.join(name), to))
 }
 
 /// Completes a snapshot whose files have been copied to `dir`.
@@ -91,6 +96,9 @@ pub fn seal_snapshot(dir: &Path, manifest: Manifest) -> Result<()> {
 /// Snapshots a sandbox that is not running.
 pub fn snapshot_stopped(from: &Path, to: &Path) -> Result<()> {
     copy_files(from, to, &[DISK, WORKSPACE])?;
+    if rootless::is_entered() && !to.join(DISK).exists() {
+        rootless::files::pack(from, to)?;
+    }
     let manifest = Manifest::read(from)?.unwrap_or_default();
     if manifest.fingerprint.is_some() {
         manifest.check(from)?;

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use rustix::fs::XattrFlags;
 use simmer_protocol::HOSTS;
-use simmer_runtime::Layer;
+use simmer_runtime::{Layer, overlay, rootless};
 
 use crate::rootfs::resolv_conf;
 
@@ -61,7 +61,7 @@ impl Skeleton {
             ("root", 0o700, 0),
             ("tmp", 0o1777, 0),
             ("var/tmp", 0o1777, 0),
-            ("home/user", 0o755, 1000),
+            ("home/user", 0o755, if rootless::is_entered() { 0 } else { 1000 }),
         ] {
             add(path, Node::Folder { mode, owner });
         }
@@ -122,7 +122,7 @@ impl Skeleton {
         for hidden in HIDDEN {
             rustix::fs::setxattr(
                 root.join(hidden),
-                "trusted.overlay.opaque",
+                overlay::opaque_mark(),
                 b"y",
                 XattrFlags::empty(),
             )?;

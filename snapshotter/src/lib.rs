@@ -9,12 +9,14 @@ pub mod oci;
 mod rootfs;
 mod settings;
 mod spec;
+pub mod storage;
 mod variables;
 
-pub use crate::catalog::{Built, Catalog, HOST, InUse, SYSTEM_PREFIX, Template};
+pub use crate::catalog::{Built, Catalog, HOST, InUse, Parcel, SYSTEM_PREFIX, Template};
 pub use crate::layers::{Layers, MAX_LAYERS, Stack, TooLarge};
-pub use crate::settings::{MAX_POOL, Settings, check_env, check_name, check_path};
-pub use crate::spec::{BuildSpec, MAX_STEPS, Step};
+pub use crate::settings::{Settings, check_env, check_name, check_path};
+pub use crate::spec::{BuildSpec, Step};
+pub use crate::storage::{Blob, Storage};
 pub use crate::variables::expand;
 
 /// A failure that the caller's input caused.

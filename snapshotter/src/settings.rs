@@ -7,7 +7,7 @@ use simmer_runtime::Resources;
 use crate::Invalid;
 use crate::spec::{MAX_COMMAND, check_text};
 
-pub const MAX_POOL: u32 = 10_000;
+const MAX_POOL: u32 = 10_000;
 const MAX_ENV_ENTRY: usize = 127 << 10;
 const MAX_ENV: usize = 1 << 20;
 

@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use simmer_protocol::unix_ms;
-use sqlx::{QueryBuilder, Sqlite, SqliteConnection};
 
 use crate::Store;
 use crate::batches::{Batches, Writer, oldest_kept};
+use crate::sql::{Row, Statement, Value, sql};
 
-#[derive(Debug, Clone, sqlx::FromRow)]
+pub const COLUMNS: &str = "at_ms, team_id, actor, action, target, status, request_id";
+
+#[derive(Debug, Clone)]
 pub struct AuditEntry {
     pub id: i64,
     pub at_ms: i64,
@@ -68,43 +70,51 @@ impl AuditLog {
 
     pub async fn read(&self, query: AuditQuery) -> Result<Vec<AuditEntry>> {
         self.flush().await;
-        let mut sql = QueryBuilder::<Sqlite>::new("SELECT * FROM audit WHERE team_id = ");
-        sql.push_bind(query.team_id);
-        if let Some(target) = query.target {
-            sql.push(" AND target = ").push_bind(target);
+        let mut sql =
+            sql!(format!("SELECT {COLUMNS}, id FROM audit WHERE team_id = $1"), &*query.team_id);
+        if let Some(target) = &query.target {
+            sql.push(" AND target = ?", &**target);
         }
-        sql.push(" AND id < ").push_bind(query.before.unwrap_or(i64::MAX));
-        sql.push(" AND at_ms >= ").push_bind(oldest_kept(self.retention));
-        sql.push(" ORDER BY id DESC LIMIT ").push_bind(query.limit as i64);
-        Ok(sql.build_query_as().fetch_all(&self.store.pool).await?)
+        sql.push(" AND id < ?", query.before.unwrap_or(i64::MAX));
+        sql.push(" AND at_ms >= ?", oldest_kept(self.retention));
+        sql.push(" ORDER BY id DESC LIMIT ?", query.limit as i64);
+        Ok(self.store.run(&[sql]).await?.iter().filter_map(read).collect())
     }
+}
+
+fn read(row: &Row) -> Option<AuditEntry> {
+    Some(AuditEntry {
+        at_ms: row.number(0)?,
+        team_id: row.text(1)?,
+        actor: row.text(2)?,
+        action: row.text(3)?,
+        target: row.text(4),
+        status: row.number(5)? as i32,
+        request_id: row.text(6),
+        id: row.number(7)?,
+    })
 }
 
 struct Retention(Duration);
 
 impl Writer for Retention {
     type Entry = AuditEntry;
-    const NAME: &'static str = "audit log";
+    const TABLE: &'static str = "audit";
+    const COLUMNS: &'static str = COLUMNS;
 
-    async fn insert(&mut self, to: &mut SqliteConnection, entry: &AuditEntry) -> sqlx::Result<()> {
-        sqlx::query(
-            "INSERT INTO audit (at_ms, team_id, actor, action, target, status, request_id) \
-             VALUES ($1, $2, $3, $4, $5, $6, $7)",
-        )
-        .bind(entry.at_ms)
-        .bind(&entry.team_id)
-        .bind(&entry.actor)
-        .bind(&entry.action)
-        .bind(&entry.target)
-        .bind(entry.status)
-        .bind(&entry.request_id)
-        .execute(to)
-        .await
-        .map(drop)
+    fn row(&mut self, entry: &AuditEntry) -> Vec<Value> {
+        vec![
+            entry.at_ms.into(),
+            entry.team_id.as_str().into(),
+            entry.actor.as_str().into(),
+            entry.action.as_str().into(),
+            entry.target.as_deref().into(),
+            i64::from(entry.status).into(),
+            entry.request_id.as_deref().into(),
+        ]
     }
 
-    async fn prune(&mut self, store: &Store) -> sqlx::Result<()> {
-        let prune = sqlx::query("DELETE FROM audit WHERE at_ms < $1");
-        prune.bind(oldest_kept(self.0)).execute(&store.pool).await.map(drop)
+    fn pruning(&mut self) -> Vec<Statement> {
+        vec![sql!("DELETE FROM audit WHERE at_ms < $1", oldest_kept(self.0))]
     }
 }

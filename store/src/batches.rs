@@ -1,28 +1,32 @@
 //! Writing a log in batches, off the path of whatever it records.
 
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Seek, SeekFrom, Write};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use sqlx::SqliteConnection;
+use anyhow::{Result, ensure};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 
-use crate::Store;
+use crate::sql::{Statement, Value};
+use crate::{Refusal, Store};
 
 const BATCH_WAIT: Duration = Duration::from_millis(200);
 const BATCH: usize = 1000;
 const PRUNE_EVERY: Duration = Duration::from_secs(20);
+const MAX_SPOOL: u64 = 1 << 30;
+/// After an outage shows, batches go straight to the spool for this long.
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 pub trait Writer: Send + 'static {
     type Entry: Send + Sync;
-    const NAME: &'static str;
+    const TABLE: &'static str;
+    const COLUMNS: &'static str;
 
-    fn insert(
-        &mut self,
-        to: &mut SqliteConnection,
-        entry: &Self::Entry,
-    ) -> impl Future<Output = sqlx::Result<()>> + Send;
+    fn row(&mut self, entry: &Self::Entry) -> Vec<Value>;
 
-    fn prune(&mut self, store: &Store) -> impl Future<Output = sqlx::Result<()>> + Send;
+    fn pruning(&mut self) -> Vec<Statement>;
 }
 
 enum Job<E> {
@@ -69,6 +73,7 @@ async fn write_batches<W: Writer>(
     mut queue: mpsc::Receiver<Job<W::Entry>>,
 ) {
     let mut pruning = tokio::time::interval(PRUNE_EVERY);
+    let mut log = Log::new::<W>(store);
     loop {
         let mut next = tokio::select! {
             job = queue.recv() => match job {
@@ -76,22 +81,23 @@ async fn write_batches<W: Writer>(
                 None => return,
             },
             _ = pruning.tick() => {
-                if let Err(error) = writer.prune(&store).await {
-                    tracing::error!(%error, "cannot prune the {}", W::NAME);
+                if let Err(error) = log.tidy(writer.pruning()).await {
+                    tracing::error!(error = format!("{error:#}"), log = W::TABLE, "cannot prune");
                 }
                 continue;
             }
         };
         let (mut batch, deadline) = (Vec::new(), Instant::now() + BATCH_WAIT);
         while let Some(Job::Append(entry)) = next {
-            batch.push(entry);
+            batch.push(writer.row(&entry));
             next = match batch.len() {
                 BATCH => None,
                 _ => timeout_at(deadline, queue.recv()).await.ok().flatten(),
             };
         }
-        if let Err(error) = insert(&store, &mut writer, &batch).await {
-            tracing::error!(%error, lost = batch.len(), "cannot write the {}", W::NAME);
+        if let Err(error) = log.write(&batch).await {
+            let (error, lost) = (format!("{error:#}"), batch.len());
+            tracing::error!(error, lost, log = W::TABLE, "cannot write a log");
         }
         if let Some(Job::Flush(done)) = next {
             let _ = done.send(());
@@ -99,15 +105,81 @@ async fn write_batches<W: Writer>(
     }
 }
 
-async fn insert<W: Writer>(store: &Store, writer: &mut W, batch: &[W::Entry]) -> sqlx::Result<()> {
-    if batch.is_empty() {
-        return Ok(());
+/// A table, and the file that holds its batches while the database is out of reach.
+struct Log {
+    store: Store,
+    table: String,
+    spool: PathBuf,
+    /// How much of the spool has been written since. `None` if there is no spool.
+    replayed: Option<u64>,
+    retry_at: Instant,
+}
+
+impl Log {
+    fn new<W: Writer>(store: Store) -> Self {
+        let (table, spool) =
+            (format!("{} ({})", W::TABLE, W::COLUMNS), format!("{}.spool", W::TABLE));
+        let spool = store.data_dir.join(spool);
+        Self {
+            replayed: spool.exists().then_some(0),
+            retry_at: Instant::now(),
+            store,
+            table,
+            spool,
+        }
     }
-    let mut transaction = store.pool.begin().await?;
-    for entry in batch {
-        writer.insert(&mut transaction, entry).await?;
+
+    async fn insert(&self, batch: &[Vec<Value>]) -> Result<()> {
+        if batch.is_empty() {
+            return Ok(());
+        }
+        self.store.run_now(&[Statement::insert(&self.table, batch.to_vec(), "")]).await.map(drop)
     }
-    transaction.commit().await
+
+    async fn write(&mut self, batch: &[Vec<Value>]) -> Result<()> {
+        if self.retry_at <= Instant::now() {
+            match async {
+                self.replay().await?;
+                self.insert(batch).await
+            }
+            .await
+            {
+                Err(error) if Refusal::is_outage(&error) => {
+                    self.retry_at = Instant::now() + RETRY_AFTER
+                }
+                outcome => return outcome,
+            }
+        }
+        let mut spool = File::options().create(true).append(true).open(&self.spool)?;
+        self.replayed.get_or_insert(0);
+        ensure!(spool.metadata()?.len() < MAX_SPOOL, "{:?} is at its limit of 1 GiB", self.spool);
+        // The first line break ends whatever a crash cut short.
+        spool.write_all(format!("\n{}", serde_json::to_string(batch)?).as_bytes())?;
+        Ok(spool.sync_data()?)
+    }
+
+    async fn replay(&mut self) -> Result<()> {
+        let Some(mut offset) = self.replayed else { return Ok(()) };
+        let mut spool =
+            BufReader::new(File::open(&self.spool).inspect_err(|_| self.replayed = None)?);
+        spool.seek(SeekFrom::Start(offset))?;
+        let mut line = Vec::new();
+        while spool.read_until(b'\n', &mut line)? > 0 {
+            self.insert(&serde_json::from_slice::<Vec<_>>(&line).unwrap_or_default()).await?;
+            offset += std::mem::take(&mut line).len() as u64;
+            self.replayed = Some(offset);
+        }
+        self.replayed = None;
+        Ok(fs::remove_file(&self.spool)?)
+    }
+
+    async fn tidy(&mut self, pruning: Vec<Statement>) -> Result<()> {
+        self.replay().await?;
+        for statement in pruning {
+            self.store.run_now(&[statement]).await?;
+        }
+        Ok(())
+    }
 }
 
 pub fn oldest_kept(retention: Duration) -> i64 {

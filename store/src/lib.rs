@@ -1,196 +1,177 @@
-//! Durable records.
-//!
-//! Callers see documents and never SQL, and the statements here keep to what SQLite and
-//! PostgreSQL share.
+//! Durable records, in SQLite or PostgreSQL. Callers see documents and never SQL.
 
 mod audit;
 mod batches;
+mod changes;
 mod data_dir;
+mod documents;
+mod hosts;
+mod membership;
 mod network_log;
+mod owned;
+mod postgres;
 mod reserve;
+mod sql;
+mod sqlite;
+#[cfg(test)]
+mod tests;
+mod transfer;
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicI64;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde::{Serialize, de::DeserializeOwned};
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{AssertSqlSafe, SqlitePool};
+use sqlx::SqlitePool;
+use sqlx::error::ErrorKind;
 
 pub use crate::audit::{AuditEntry, AuditLog, AuditQuery};
+pub use crate::changes::{Announce, Change};
 pub use crate::data_dir::DataDir;
+pub use crate::documents::Document;
+pub use crate::hosts::{Beat, HostRow, NewHost};
+pub use crate::membership::Membership;
 pub use crate::network_log::{NetworkEntry, NetworkLog, NetworkQuery, SecretUse, Verdict};
+pub use crate::owned::{Key, Listing, Order, Owned, Placed, Search};
+use crate::postgres::Postgres;
+use crate::sql::{Row, Statement};
+pub use crate::transfer::Transfer;
 
-/// A kind of record. Fields that a later version adds need a default.
-pub trait Document: Serialize + DeserializeOwned + Sync {
-    const TABLE: &'static str;
+/// The setting that tells one installation's database and objects from another's.
+const INSTALLATION: &str = "installation";
 
-    fn id(&self) -> &str;
+/// The failures that callers act on. Found with `error.downcast_ref()`.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    #[error("the name is taken")]
+    Taken,
+    #[error("the team is at its quota")]
+    Quota,
+    #[error("another host has taken it over")]
+    Fenced,
+    #[error("the database is out of reach: {0}")]
+    Unreachable(String),
+}
 
-    fn team_id(&self) -> &str;
-
-    /// What no other record of this kind in the team may have.
-    fn unique_name(&self) -> Option<&str> {
-        None
+impl Refusal {
+    pub fn is_outage(error: &anyhow::Error) -> bool {
+        matches!(error.downcast_ref(), Some(Self::Unreachable(_)))
     }
 }
 
-/// Implements [`Document`] for a record with the fields `id`, `team_id` and a unique `name`.
-#[macro_export]
-macro_rules! named_document {
-    ($kind:ty, $table:literal) => {
-        impl $crate::Document for $kind {
-            const TABLE: &'static str = $table;
-
-            fn id(&self) -> &str {
-                &self.id
-            }
-
-            fn team_id(&self) -> &str {
-                &self.team_id
-            }
-
-            fn unique_name(&self) -> Option<&str> {
-                Some(&self.name)
-            }
-        }
-    };
+enum Database {
+    Sqlite(SqlitePool),
+    Postgres(Box<Postgres>),
 }
 
 /// A write is on disk when it returns.
 #[derive(Clone)]
 pub struct Store {
-    pool: SqlitePool,
+    database: Arc<Database>,
     data_dir: PathBuf,
+    /// Empty on SQLite.
+    host_id: String,
+    /// Numbers writes to owned records.
+    written: Arc<AtomicI64>,
+    announce: Arc<OnceLock<Announce>>,
 }
 
 impl Store {
+    fn new(database: Database, data_dir: &Path) -> Self {
+        let (host_id, written, announce) = Default::default();
+        Self { database: database.into(), data_dir: data_dir.into(), host_id, written, announce }
+    }
+
+    /// The folder's own SQLite database.
     pub async fn open(data_dir: &Path) -> Result<Self> {
-        let path = data_dir.join("simmer.db");
-        // An empty store would have every sandbox swept away as a leftover.
-        let has_files =
-            |name| data_dir.join(name).read_dir().is_ok_and(|mut dir| dir.next().is_some());
         ensure!(
-            path.metadata().is_ok_and(|file| file.len() > 0)
-                || !["sandboxes", "snapshots", "workspaces"].into_iter().any(has_files),
-            "{path:?} is missing or empty, but the folder holds users' files: restore it, or move them away"
+            Membership::read(data_dir)?.is_none(),
+            "the records of {data_dir:?} are in PostgreSQL: give --database"
         );
-        reserve::balance(data_dir);
-        let options = SqliteConnectOptions::new()
-            .filename(&path)
-            .create_if_missing(true)
-            .journal_mode(SqliteJournalMode::Wal)
-            .synchronous(SqliteSynchronous::Full);
-        // SQLite has one writer, and queueing here is fairer than its own sleeping and retrying.
-        let pool = SqlitePoolOptions::new()
-            .max_connections(1)
-            .test_before_acquire(false)
-            .idle_timeout(None)
-            .max_lifetime(None)
-            .connect_with(options)
-            .await
-            .with_context(|| format!("cannot open {path:?}"))?;
-        let migrations = sqlx::migrate!("migrations/sqlite");
-        migrations.run(&pool).await.with_context(|| format!("cannot migrate {path:?}"))?;
-        Ok(Self { pool, data_dir: data_dir.into() })
+        Ok(Self::new(Database::Sqlite(sqlite::open(data_dir).await?), data_dir))
+    }
+
+    /// While the database is out of reach, a write waits for as long as `patience`.
+    pub async fn connect(data_dir: &Path, url: &str, patience: Duration) -> Result<Self> {
+        let earlier = Membership::read(data_dir)?;
+        ensure!(
+            earlier.is_some() || !Self::has_own_records(data_dir).await?,
+            "{data_dir:?} has records of its own: move them with `simmer migrate`, or use a new folder"
+        );
+        let postgres = Postgres::open(url, patience).await?;
+        let store = Self::new(Database::Postgres(postgres.into()), data_dir);
+        let installation = store.installation().await?;
+        let member = earlier.unwrap_or_else(|| Membership {
+            host_id: uuid::Uuid::new_v4().to_string(),
+            installation: installation.clone(),
+        });
+        ensure!(
+            member.installation == installation,
+            "{data_dir:?} belongs to another database: give that one, or use a new folder"
+        );
+        member.write(data_dir)?;
+        Ok(Self { host_id: member.host_id, ..store })
+    }
+
+    /// An import before the first start leaves a database with nothing in it.
+    async fn has_own_records(data_dir: &Path) -> Result<bool> {
+        if !data_dir.join(sqlite::FILE).exists() {
+            return Ok(sqlite::holds_users_files(data_dir));
+        }
+        let own = Self::open(data_dir).await?;
+        let keys = own.run(&[sql::sql!("SELECT id FROM api_keys LIMIT 1")]).await;
+        own.close().await;
+        Ok(!keys?.is_empty())
+    }
+
+    pub async fn installation(&self) -> Result<String> {
+        self.setting_or(INSTALLATION, || Ok(uuid::Uuid::new_v4().to_string())).await
+    }
+
+    pub fn host_id(&self) -> &str {
+        &self.host_id
+    }
+
+    /// The host and port of the database, unless it is SQLite.
+    pub fn address(&self) -> Option<(String, u16)> {
+        self.postgres().ok().map(Postgres::address)
     }
 
     pub async fn close(&self) {
-        self.pool.close().await;
-    }
-
-    pub async fn put<D: Document>(&self, document: &D) -> Result<()> {
-        self.put_all(std::slice::from_ref(document)).await
-    }
-
-    /// Inserts or replaces all of them, or none.
-    pub async fn put_all<D: Document>(&self, documents: &[D]) -> Result<()> {
-        let rows: Vec<_> = (0..documents.len() * 4)
-            .step_by(4)
-            .map(|n| format!("(${}, ${}, ${}, ${})", n + 1, n + 2, n + 3, n + 4))
-            .collect();
-        let mut query = sqlx::query(AssertSqlSafe(format!(
-            "INSERT INTO {} (id, team_id, name, record) VALUES {} \
-             ON CONFLICT (id) DO UPDATE SET name = excluded.name, record = excluded.record",
-            D::TABLE,
-            rows.join(", "),
-        )));
-        for document in documents {
-            query = query.bind(document.id()).bind(document.team_id()).bind(document.unique_name());
-            query = query.bind(serde_json::to_string(document)?);
-        }
-        query.execute(&self.pool).await.with_context(|| format!("cannot write to {}", D::TABLE))?;
-        Ok(())
-    }
-
-    pub async fn delete<D: Document>(&self, id: &str) -> Result<()> {
-        reserve::balance(&self.data_dir);
-        let query = sqlx::query(AssertSqlSafe(format!("DELETE FROM {} WHERE id = $1", D::TABLE)));
-        let deleted = query.bind(id).execute(&self.pool).await;
-        deleted.map(drop).with_context(|| format!("cannot delete from {}", D::TABLE))
-    }
-
-    pub async fn all<D: Document>(&self) -> Result<Vec<D>> {
-        let query = sqlx::query_scalar(AssertSqlSafe(format!("SELECT record FROM {}", D::TABLE)));
-        let records: Vec<String> = query.fetch_all(&self.pool).await?;
-        let documents = records.iter().map(|record| serde_json::from_str(record));
-        documents
-            .collect::<Result<_, _>>()
-            .with_context(|| format!("a record in {} is damaged", D::TABLE))
-    }
-
-    pub async fn setting(&self, name: &str) -> Result<Option<String>> {
-        let query = sqlx::query_scalar("SELECT value FROM settings WHERE name = $1");
-        Ok(query.bind(name).fetch_optional(&self.pool).await?)
-    }
-
-    pub async fn set_setting(&self, name: &str, value: &str) -> Result<()> {
-        let query = sqlx::query(
-            "INSERT INTO settings (name, value) VALUES ($1, $2) \
-             ON CONFLICT (name) DO UPDATE SET value = excluded.value",
-        );
-        Ok(query.bind(name).bind(value).execute(&self.pool).await.map(drop)?)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[derive(Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-    struct Named(String, String);
-
-    impl Document for Named {
-        const TABLE: &'static str = "sandboxes";
-
-        fn id(&self) -> &str {
-            &self.0
-        }
-
-        fn team_id(&self) -> &str {
-            "team"
-        }
-
-        fn unique_name(&self) -> Option<&str> {
-            Some(&self.1)
+        if let Database::Sqlite(pool) = &*self.database {
+            pool.close().await;
         }
     }
 
-    #[tokio::test]
-    async fn a_batch_with_a_taken_name_writes_nothing() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path()).await.unwrap();
-        let named = |id: &str, name: &str| Named(id.into(), name.into());
-        store.put(&named("a", "'; --")).await.unwrap();
-        store.put_all(&[named("b", "free"), named("c", "'; --")]).await.unwrap_err();
-        assert_eq!(store.all::<Named>().await.unwrap(), [named("a", "'; --")]);
+    fn postgres(&self) -> Result<&Postgres> {
+        let postgres =
+            if let Database::Postgres(it) = &*self.database { Some(&**it) } else { None };
+        postgres.context("this needs PostgreSQL")
     }
 
-    #[tokio::test]
-    async fn users_files_without_their_database_are_refused() {
-        let folder = tempfile::tempdir().unwrap();
-        std::fs::create_dir_all(folder.path().join("sandboxes/one")).unwrap();
-        std::fs::write(folder.path().join("simmer.db"), "").unwrap();
-        let error = Store::open(folder.path()).await.err().unwrap();
-        assert!(error.to_string().contains("simmer.db"), "{error}");
+    /// As one transaction, which may be run twice. Gives the last statement's rows.
+    async fn run(&self, statements: &[Statement]) -> Result<Vec<Row>> {
+        self.run_within(statements, self.postgres().map_or(Duration::ZERO, |it| it.patience)).await
+    }
+
+    /// Like `run`, for a caller that has something better to do than wait out an outage.
+    async fn run_now(&self, statements: &[Statement]) -> Result<Vec<Row>> {
+        self.run_within(statements, Duration::ZERO).await
+    }
+
+    async fn run_within(&self, statements: &[Statement], patience: Duration) -> Result<Vec<Row>> {
+        let outcome = match &*self.database {
+            Database::Sqlite(pool) => sqlite::run(pool, statements).await.map_err(Into::into),
+            Database::Postgres(postgres) => postgres.run(statements, patience).await,
+        };
+        outcome.map_err(|error| {
+            let cause = error.downcast_ref().and_then(sqlx::Error::as_database_error);
+            match cause.map(|cause| cause.kind()) {
+                Some(ErrorKind::UniqueViolation) => Refusal::Taken.into(),
+                Some(ErrorKind::CheckViolation) => Refusal::Quota.into(),
+                _ => error,
+            }
+        })
     }
 }

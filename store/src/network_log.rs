@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use sqlx::{QueryBuilder, Sqlite, SqliteConnection};
 
 use crate::Store;
 use crate::batches::{Batches, Writer, oldest_kept};
+use crate::sql::{Statement, Value, sql};
 
+pub const COLUMNS: &str = "at_ms, sandbox_id, secret_id, verdict, status, entry";
 const RETENTION: Duration = Duration::from_secs(30 * 86_400);
 /// For each sandbox: connections, and requests.
-const KEPT_OF_A_KIND: i64 = 10_000;
+pub const KEPT_OF_A_KIND: i64 = 10_000;
 const KEPT_IN_ALL: i64 = 5_000_000;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -98,110 +99,62 @@ impl NetworkLog {
     /// Newest first, each with its id.
     pub async fn read(&self, query: NetworkQuery) -> Result<Vec<(i64, NetworkEntry)>> {
         self.flush().await;
-        let mut sql = QueryBuilder::<Sqlite>::new("SELECT id, entry FROM network_log WHERE id < ");
-        sql.push_bind(query.before.unwrap_or(i64::MAX));
-        let verdict = query.verdict.map(|verdict| verdict.name().to_owned());
+        let before = query.before.unwrap_or(i64::MAX);
+        let mut sql = sql!("SELECT id, entry FROM network_log WHERE id < $1", before);
         for (test, value) in [
-            (" AND sandbox_id = ", query.sandbox_id),
-            (" AND secret_id = ", query.secret_id),
-            (" AND verdict = ", verdict),
+            (" AND sandbox_id = ?", query.sandbox_id.as_deref()),
+            (" AND secret_id = ?", query.secret_id.as_deref()),
+            (" AND verdict = ?", query.verdict.map(Verdict::name)),
         ] {
             if let Some(value) = value {
-                sql.push(test).push_bind(value);
+                sql.push(test, value);
             }
         }
         if let Some(range) = query.status {
-            sql.push(" AND status BETWEEN ").push_bind(i32::from(*range.start()));
-            sql.push(" AND ").push_bind(i32::from(*range.end()));
+            sql.push(" AND status BETWEEN ?", i64::from(*range.start()));
+            sql.push(" AND ?", i64::from(*range.end()));
         }
-        sql.push(" AND at_ms >= ").push_bind(query.since_ms.unwrap_or(0) as i64);
-        sql.push(" ORDER BY id DESC LIMIT ").push_bind(query.limit as i64);
-        let rows: Vec<(i64, String)> = sql.build_query_as().fetch_all(&self.store.pool).await?;
-        rows.into_iter().map(|(id, entry)| Ok((id, serde_json::from_str(&entry)?))).collect()
+        sql.push(" AND at_ms >= ?", query.since_ms.unwrap_or(0) as i64);
+        sql.push(" ORDER BY id DESC LIMIT ?", query.limit as i64);
+        let rows = self.store.run(&[sql]).await?;
+        rows.iter()
+            .map(|row| Ok((row.number(0).unwrap_or(0), row.json(1, "network_log")?)))
+            .collect()
     }
 }
 
 /// The sandboxes, and kinds of entry, that have grown since the last pruning.
 #[derive(Default)]
-struct Grown(HashSet<(String, bool)>);
+pub struct Grown(HashSet<(String, bool)>);
 
 impl Writer for Grown {
     type Entry = NetworkEntry;
-    const NAME: &'static str = "network log";
+    const TABLE: &'static str = "network_log";
+    const COLUMNS: &'static str = COLUMNS;
 
-    async fn insert(
-        &mut self,
-        to: &mut SqliteConnection,
-        entry: &NetworkEntry,
-    ) -> sqlx::Result<()> {
-        self.0.insert((entry.sandbox_id.clone(), entry.request.is_none()));
-        sqlx::query(
-            "INSERT INTO network_log (at_ms, sandbox_id, secret_id, verdict, status, entry) \
-             VALUES ($1, $2, $3, $4, $5, $6)",
-        )
-        .bind(entry.at_ms as i64)
-        .bind(&entry.sandbox_id)
-        .bind(entry.request.as_ref().map(|request| &request.secret_id))
-        .bind(entry.verdict.name())
-        .bind(entry.request.as_ref().map(|request| i32::from(request.status)))
-        .bind(serde_json::json!(entry).to_string())
-        .execute(to)
-        .await
-        .map(drop)
+    fn row(&mut self, entry: &NetworkEntry) -> Vec<Value> {
+        let request = entry.request.as_ref();
+        self.0.insert((entry.sandbox_id.clone(), request.is_none()));
+        vec![
+            (entry.at_ms as i64).into(),
+            entry.sandbox_id.as_str().into(),
+            request.map(|request| &*request.secret_id).into(),
+            entry.verdict.name().into(),
+            request.map(|request| i64::from(request.status)).into(),
+            serde_json::json!(entry).to_string().as_str().into(),
+        ]
     }
 
-    async fn prune(&mut self, store: &Store) -> sqlx::Result<()> {
-        for (sandbox_id, is_connection) in std::mem::take(&mut self.0) {
-            let prune = sqlx::query(
-                "DELETE FROM network_log WHERE sandbox_id = $1 AND (secret_id IS NULL) = $2 \
-                 AND id <= (SELECT id FROM network_log WHERE sandbox_id = $1 \
-                 AND (secret_id IS NULL) = $2 ORDER BY id DESC LIMIT 1 OFFSET $3)",
+    fn pruning(&mut self) -> Vec<Statement> {
+        let of_a_kind = self.0.drain().map(|(sandbox_id, is_connection)| {
+            let not = if is_connection { "" } else { "NOT" };
+            let own = format!("network_log WHERE sandbox_id = $1 AND secret_id IS {not} NULL");
+            let text = format!(
+                "DELETE FROM {own} AND id <= (SELECT id FROM {own} ORDER BY id DESC LIMIT 1 OFFSET $2)"
             );
-            let prune = prune.bind(sandbox_id).bind(is_connection).bind(KEPT_OF_A_KIND);
-            prune.execute(&store.pool).await?;
-        }
-        let prune = sqlx::query(
-            "DELETE FROM network_log WHERE at_ms < $1 OR id <= (SELECT max(id) FROM network_log) - $2",
-        );
-        prune.bind(oldest_kept(RETENTION)).bind(KEPT_IN_ALL).execute(&store.pool).await.map(drop)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn a_flood_of_connections_pushes_out_only_its_own_kind_and_sandbox() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path()).await.unwrap();
-        let entry = |sandbox: &str, request| NetworkEntry {
-            at_ms: simmer_protocol::unix_ms(),
-            sandbox_id: sandbox.into(),
-            request,
-            ..NetworkEntry::default()
-        };
-        let (secret_id, method, path) = ("s".into(), "GET".into(), "/".into());
-        let used = SecretUse {
-            secret_id,
-            method,
-            path,
-            status: 200,
-            upstream_status: None,
-            latency_ms: 0,
-        };
-        let flood = (0..KEPT_OF_A_KIND + 5).map(|_| entry("a", None));
-        let (mut writer, mut transaction) = (Grown::default(), store.pool.begin().await.unwrap());
-        for entry in [entry("a", Some(used)), entry("b", None)].into_iter().chain(flood) {
-            writer.insert(&mut transaction, &entry).await.unwrap();
-        }
-        transaction.commit().await.unwrap();
-        writer.prune(&store).await.unwrap();
-
-        let ids: Vec<i64> = sqlx::query_scalar("SELECT id FROM network_log ORDER BY id")
-            .fetch_all(&store.pool)
-            .await
-            .unwrap();
-        assert_eq!((&ids[..3], ids.len() as i64), (&[1, 2, 8][..], KEPT_OF_A_KIND + 2));
+            sql!(text, &*sandbox_id, KEPT_OF_A_KIND)
+        });
+        let text = "DELETE FROM network_log WHERE at_ms < $1 OR id <= (SELECT max(id) FROM network_log) - $2";
+        of_a_kind.chain([sql!(text, oldest_kept(RETENTION), KEPT_IN_ALL)]).collect()
     }
 }

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use crate::check;
 
+const LOOP_SET_DIRECT_IO: libc::Ioctl = 0x4c08;
 const LOOP_CONFIGURE: libc::Ioctl = 0x4c0a;
 const LOOP_CTL_GET_FREE: libc::Ioctl = 0x4c82;
 const LO_FLAGS_AUTOCLEAR: u32 = 4;
@@ -59,6 +60,13 @@ pub fn attach_loop(image: &File) -> io::Result<LoopDevice> {
         }
     }
     Err(io::Error::other("no loop device stays free"))
+}
+
+/// Makes a loop device go past the page cache. Its I/O stands still for some milliseconds.
+pub fn set_direct_io(device: &File) -> io::Result<()> {
+    // SAFETY: the request takes a number, and reads no memory.
+    check(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_SET_DIRECT_IO, 1 as libc::c_ulong) })
+        .map(drop)
 }
 
 /// Mixes `seed` into the kernel's pool and reseeds its generator at once.

@@ -9,6 +9,8 @@ pub mod mount;
 pub mod net;
 pub mod netlink;
 pub mod process;
+pub mod procfs;
+pub mod tproxy;
 
 use std::fs::File;
 use std::io;

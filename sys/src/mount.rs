@@ -1,7 +1,9 @@
-//! Mount attributes and file system freezing.
+//! Mount attributes, and freezing and probing file systems.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+
+use rustix::io::Errno;
 
 use crate::check;
 
@@ -10,12 +12,16 @@ const FITHAW: libc::Ioctl = 0xc004_5878;
 
 /// Makes the detached `mount` show its files' owners through `user_namespace`.
 pub fn map_ids(mount: BorrowedFd, user_namespace: BorrowedFd) -> io::Result<()> {
-    let attributes = libc::mount_attr {
-        attr_set: libc::MOUNT_ATTR_IDMAP | libc::MOUNT_ATTR_NODEV,
-        attr_clr: 0,
-        propagation: 0,
-        userns_fd: user_namespace.as_raw_fd() as u64,
-    };
+    let flags = libc::MOUNT_ATTR_IDMAP | libc::MOUNT_ATTR_NODEV;
+    set_attributes(mount, flags, user_namespace.as_raw_fd() as u64)
+}
+
+pub fn make_read_only(mount: BorrowedFd) -> io::Result<()> {
+    set_attributes(mount, libc::MOUNT_ATTR_RDONLY, 0)
+}
+
+fn set_attributes(mount: BorrowedFd, attr_set: u64, userns_fd: u64) -> io::Result<()> {
+    let attributes = libc::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd };
     // SAFETY: the kernel reads the empty path and the structure, whose size is given.
     check(unsafe {
         libc::syscall(
@@ -35,4 +41,15 @@ pub fn set_frozen(file: BorrowedFd, frozen: bool) -> io::Result<()> {
     let request = if frozen { FIFREEZE } else { FITHAW };
     // SAFETY: both requests ignore their argument.
     check(unsafe { libc::ioctl(file.as_raw_fd(), request, 0) }).map(drop)
+}
+
+/// Fails if the file system that holds `folder` has lost a write. It makes one of its own.
+pub fn probe(folder: BorrowedFd) -> io::Result<()> {
+    // A flush may report a failure only once, perhaps to another program. But a journal that has
+    // given up refuses every transaction, even one that finds nothing to remove.
+    let removed = rustix::fs::fremovexattr(folder, "user.simmer.probe");
+    if let Err(error @ (Errno::IO | Errno::ROFS)) = removed {
+        return Err(error.into());
+    }
+    Ok(rustix::fs::syncfs(folder)?)
 }

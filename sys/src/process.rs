@@ -16,13 +16,14 @@ unsafe extern "C" {
 }
 
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
+const NS_GET_PARENT: libc::Ioctl = 0xb702;
 
 pub struct Fork<'a> {
     pub namespaces: UnshareFlags,
     /// Makes the new process a child of the caller's parent.
     pub sibling: bool,
     /// Being born in a cgroup avoids the RCU grace period that moving there waits for.
-    pub cgroup: BorrowedFd<'a>,
+    pub cgroup: Option<BorrowedFd<'a>>,
     /// The child's descriptors 0, 1, 2 and so on. It gets no others.
     pub descriptors: &'a [BorrowedFd<'a>],
 }
@@ -39,8 +40,11 @@ pub fn fork<T>(options: Fork, main: fn(Vec<OwnedFd>, &T) -> i32, argument: &T) -
     // SAFETY: all-zero is the documented default of every field.
     let mut args: libc::clone_args = unsafe { std::mem::zeroed() };
     let namespaces = options.namespaces - UnshareFlags::FS - UnshareFlags::FILES;
-    args.flags = u64::from(namespaces.bits()) | CLONE_INTO_CGROUP;
-    args.cgroup = options.cgroup.as_raw_fd() as u64;
+    args.flags = u64::from(namespaces.bits());
+    if let Some(cgroup) = options.cgroup {
+        args.flags |= CLONE_INTO_CGROUP;
+        args.cgroup = cgroup.as_raw_fd() as u64;
+    }
     match options.sibling {
         true => args.flags |= libc::CLONE_PARENT as u64,
         false => args.exit_signal = libc::SIGCHLD as u64,
@@ -106,6 +110,14 @@ pub fn reset_signals() {
 pub fn unshare(flags: UnshareFlags) -> io::Result<()> {
     // SAFETY: only splitting the descriptor table can invalidate other threads' values.
     Ok(unsafe { rustix::thread::unshare_unsafe(flags - UnshareFlags::FILES) }?)
+}
+
+/// The user namespace in which `namespace` was made.
+pub fn parent_namespace(namespace: BorrowedFd) -> io::Result<OwnedFd> {
+    // SAFETY: the request takes no argument.
+    let parent = check(unsafe { libc::ioctl(namespace.as_raw_fd(), NS_GET_PARENT) })?;
+    // SAFETY: the kernel just returned this descriptor, and nothing else holds it.
+    Ok(unsafe { OwnedFd::from_raw_fd(parent) })
 }
 
 /// Installs a seccomp filter. Needs `CAP_SYS_ADMIN`, because `no_new_privs` would break `sudo`.

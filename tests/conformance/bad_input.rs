@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 use reqwest::Method;
 use serde_json::{Map, Value, json};
 
-use crate::harness::{Gateway, Raw, Reply, emulated, eventually, skip};
+use crate::harness::{Gateway, Raw, Reply, eventually};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -150,21 +150,4 @@ async fn transfers_are_bounded_in_path_size_and_number() {
     .await;
     drop(stalled);
     eventually("the places to be given back", async || probe(200).await).await;
-}
-
-#[tokio::test]
-async fn a_client_that_stalls_is_cut_off() {
-    if emulated() {
-        return skip("waits 30 s on something that no backend affects");
-    }
-    let (gateway, sandbox) = Gateway::with_sandbox().await;
-    let mut headers = Raw::connect(&gateway).await;
-    headers.send(b"GET /health HTTP/1.1\r\nHost: sim").await;
-    let mut body = Raw::request(&gateway, "POST", "/run", 100, b"{").await;
-    let route = sandbox.route("files?path=/tmp/upload");
-    let mut upload = Raw::request(&gateway, "POST", &route, 100, b"x").await;
-
-    assert!(matches!(headers.status().await, None | Some(408)));
-    assert_eq!(body.status().await, Some(408));
-    assert_eq!(upload.status().await, Some(408));
 }

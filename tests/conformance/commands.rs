@@ -108,7 +108,11 @@ async fn secrets_keys_and_pools_are_managed_from_the_command_line() {
 
 #[tokio::test]
 async fn a_backup_restores_tenants_into_another_folder() {
-    let (mut gateway, home) = (Gateway::builder().no_pool().start().await, Scratch::new());
+    let (mut gateway, home) = (Gateway::builder().no_pool().stopped(), Scratch::new());
+    // Other tests link to the seed's files, and tar takes a new link for a change.
+    let unshare = "cp -a templates own && rm -r templates && mv own templates";
+    run(Command::new("sh").args(["-c", unshare]).current_dir(gateway.data())).success();
+    gateway.restart().await;
     run(gateway.cli().args(["exec", "kept", "echo precious >/root/file"])).success();
     let (file, data) = (home.join("backup.tar.zst"), home.join("data"));
     let backup = |gateway: &Gateway| {

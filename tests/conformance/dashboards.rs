@@ -7,9 +7,12 @@ use std::process::{Child, Command};
 
 use serde_json::{Value, json};
 
+use crate::cluster::site::Cluster;
 use crate::harness::{
-    Backend, Gateway, Reply, Scratch, emulated, eventually, host, only_on, run, skip,
+    Api, Backend, Gateway, Reply, Scratch, emulated, eventually, host, only_on, run, skip,
 };
+
+const OF_CLUSTER: &str = "cluster.json";
 
 /// The folder of dashboards, unless this run has to skip them.
 fn dashboards() -> Option<PathBuf> {
@@ -28,13 +31,14 @@ struct Prometheus {
 }
 
 impl Prometheus {
-    fn start(rules: &Path, target: &str) -> Self {
-        let folder = Scratch::new();
+    fn start(rules: &Path, gateway: &Api) -> Self {
+        let (folder, key) = (Scratch::new(), json!({"credentials": gateway.key()}));
+        let targets = json!([{"targets": [gateway.address()]}]);
         // JSON is YAML.
         let settings = json!({
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
             "rule_files": [rules],
-            "scrape_configs": [{"job_name": "simmer", "static_configs": [{"targets": [target]}]}],
+            "scrape_configs": [{"job_name": "simmer", "static_configs": targets, "authorization": key}],
         });
         fs::write(folder.join("prometheus.yml"), settings.to_string()).unwrap();
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
@@ -44,6 +48,20 @@ impl Prometheus {
         let process = command.current_dir(&*folder).spawn().unwrap();
         let client = reqwest::Client::builder().no_proxy().build().unwrap();
         Self { process, address, client, _folder: folder }
+    }
+
+    /// Keeps up the `load` until each query has data.
+    async fn answers(&self, mut pending: Vec<String>, load: impl AsyncFn()) {
+        eventually("data in every panel", async || {
+            load().await;
+            for query in std::mem::take(&mut pending) {
+                if !self.has_data(&query).await {
+                    pending.push(query);
+                }
+            }
+            if pending.is_empty() { Ok(()) } else { Err(format!("none from {pending:#?}")) }
+        })
+        .await
     }
 
     async fn has_data(&self, query: &str) -> bool {
@@ -79,14 +97,33 @@ fn queries(node: &Value) -> Vec<String> {
     }
 }
 
+fn queries_in(file: &Path) -> Vec<String> {
+    queries(&serde_json::from_slice(&fs::read(file).unwrap()).unwrap())
+}
+
+#[tokio::test]
+async fn every_panel_of_a_cluster_has_data() {
+    let Some(dashboards) = dashboards() else { return };
+    let Some(cluster) = Cluster::start("").await else { return };
+    let [a, b] = cluster.clients();
+    let write = json!({"command": "date >>log"});
+    a.exec_at("/tenants/own/exec", write.clone()).await;
+    b.exec_at("/tenants/other/exec", write.clone()).await;
+    let load = async || {
+        for route in ["/tenants/own/exec", "/tenants/other/exec"] {
+            a.exec_at(route, write.clone()).await.success();
+        }
+    };
+    let prometheus = Prometheus::start(&dashboards.join("rules.yml"), &a);
+    prometheus.answers(queries_in(&dashboards.join(OF_CLUSTER)), load).await;
+}
+
 #[tokio::test]
 async fn every_panel_has_data_under_load() {
     let Some(dashboards) = dashboards() else { return };
-    let mut pending = Vec::new();
-    for name in host::names(&dashboards).iter().filter(|name| name.ends_with(".json")) {
-        let dashboard = serde_json::from_slice(&fs::read(dashboards.join(name)).unwrap()).unwrap();
-        pending.extend(queries(&dashboard));
-    }
+    let names = host::names(&dashboards);
+    let names = names.iter().filter(|name| name.ends_with(".json") && *name != OF_CLUSTER);
+    let pending: Vec<_> = names.flat_map(|name| queries_in(&dashboards.join(name))).collect();
     assert!(pending.len() > 20, "found only {pending:?}");
 
     // Some panels show trouble, so there is a template that fails and a team over its rate.
@@ -99,23 +136,16 @@ async fn every_panel_has_data_under_load() {
     let throttled = gateway.with_key(key["key"].as_str().unwrap());
     let sandbox = gateway.create(json!({})).await;
 
-    let prometheus = Prometheus::start(&dashboards.join("rules.yml"), &gateway.address());
-    eventually("data in every panel", async || {
+    let prometheus = Prometheus::start(&dashboards.join("rules.yml"), &gateway);
+    let load = async || {
         let echo = json!({"command": "echo load"});
         gateway.run(echo.clone()).await.success();
         gateway.exec_at("/tenants/regular/exec", echo.clone()).await.success();
         gateway.post(&sandbox.route("pause"), Value::Null).await.expect(204);
         sandbox.exec(echo).await.success();
         throttled.get("/sandboxes").await;
-
-        for query in std::mem::take(&mut pending) {
-            if !prometheus.has_data(&query).await {
-                pending.push(query);
-            }
-        }
-        if pending.is_empty() { Ok(()) } else { Err(format!("none from {pending:#?}")) }
-    })
-    .await;
+    };
+    prometheus.answers(pending, load).await;
 }
 
 #[test]

@@ -2,11 +2,13 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use serde_json::{Value, json};
 use simmer_runtime::compression::decompress;
 
-use crate::harness::{Backend, Gateway, Scratch, host, only_on};
+use crate::harness::disk::with_private_mounts;
+use crate::harness::{Backend, Gateway, Scratch, Seed, host, only_on, run};
 
 #[tokio::test]
 async fn each_vmm_has_its_own_jail_uid_cgroup_and_network() {
@@ -31,6 +33,19 @@ async fn each_vmm_has_its_own_jail_uid_cgroup_and_network() {
         let jail = host::names(Path::new(&format!("/proc/{pid}/root")));
         assert!(!jail.is_empty() && !jail.contains(&"etc".into()), "its root holds {jail:?}");
     }
+}
+
+#[test]
+fn a_data_folder_that_the_jailer_cannot_use_is_refused() {
+    if !only_on(Backend::Firecracker) {
+        return;
+    }
+    let data = Scratch::new();
+    with_private_mounts(async || {
+        run(Command::new("mount").args(["-o", "bind,nodev"]).args([&*data, &*data])).success();
+        let mut gateway = Gateway::builder().seed(Seed::Nothing).data_dir(&data).stopped();
+        assert!(gateway.refusal().await.contains("mounted nodev"));
+    });
 }
 
 fn manifests(gateway: &Gateway) -> Vec<(PathBuf, Value)> {

@@ -3,10 +3,11 @@
 //! Every program here is bounded, so a missing limit fails the test and not the host.
 
 use std::fs;
+use std::path::Path;
 
 use serde_json::json;
 
-use crate::harness::{Backend, Census, Gateway, backend};
+use crate::harness::{Backend, Census, Gateway, Sandbox, backend, eventually, host, only_on, skip};
 
 #[tokio::test]
 async fn one_vcpu_is_at_most_one_core() {
@@ -28,6 +29,45 @@ async fn one_vcpu_is_at_most_one_core() {
         let is_set = |quota: &String| quota.starts_with(|first: char| first.is_ascii_digit());
         assert!(quotas.iter().any(is_set), "no quota in {cgroups:?}: {quotas:?}");
     }
+}
+
+#[tokio::test]
+async fn a_busy_sandbox_leaves_a_core_to_others_until_it_rests_or_forks() {
+    if !only_on(Backend::Namespace) {
+        return;
+    }
+    let every_core = rustix::thread::sched_getaffinity(None).unwrap().count();
+    if every_core == 1 {
+        return skip("needs two cores");
+    }
+    let (mut gateway, busy) = Gateway::with_sandbox().await;
+    let quiet = gateway.create(json!({})).await;
+    // Beside other tests it would not get all of its share, and so would be left alone.
+    for own in Census::of(&gateway).cgroups.iter().filter(|path| path.ends_with(&busy.id)) {
+        for (name, weight) in [("cpu.weight", "10000"), ("cpu.shares", "102400")] {
+            let file = own.with_file_name(name);
+            assert!(!file.exists() || fs::write(&file, weight).is_ok(), "{file:?}");
+        }
+    }
+    let spin = "for n in 1 2 3; do
+                    timeout 120 sh -c 'until [ -e /tmp/rest ]; do :; done' >/dev/null 2>&1 &
+                done";
+    let has_cores = async |count: u32| busy.until(&format!("[ $(nproc) = {count} ]")).await;
+    for is_restarted in [false, true] {
+        busy.sh(&format!("rm -f /tmp/rest; {spin}")).await;
+        has_cores(every_core - 1).await;
+        assert_eq!(quiet.sh("nproc").await, every_core.to_string());
+        if is_restarted {
+            gateway.kill();
+            gateway.restart().await;
+        }
+        busy.sh("touch /tmp/rest").await;
+        has_cores(every_core).await;
+    }
+    busy.sh(&format!("rm /tmp/rest; {spin}")).await;
+    has_cores(every_core - 1).await;
+    let fork = r#"for n in $(seq 40); do sleep 60 & all="$all $!"; done; sleep 0.2; kill $all"#;
+    busy.until(&format!("{fork}; wait; [ $(nproc) = {every_core} ]")).await;
 }
 
 #[tokio::test]
@@ -93,4 +133,42 @@ async fn a_full_disk_refuses_writes_until_space_is_freed() {
 
     sandbox.sh("rm /srv/fill /srv/rest").await;
     sandbox.upload("/srv/more", vec![1; 256 << 10]).await.expect(200);
+}
+
+#[tokio::test]
+async fn a_disk_that_is_written_in_bulk_leaves_the_hosts_cache_and_loses_nothing() {
+    if !only_on(Backend::Namespace) {
+        return;
+    }
+    let (gateway, busy) = Gateway::with_sandbox().await;
+    let file_system = rustix::fs::statfs(gateway.data()).unwrap().f_type;
+    if ![0xef53, 0x5846_5342].contains(&file_system) {
+        return skip("needs its folder on ext4 or XFS");
+    }
+    let is_direct = |sandbox: &Sandbox| {
+        let read =
+            |device: &str, name| fs::read_to_string(format!("/sys/block/{device}/loop/{name}"));
+        let devices = host::names(Path::new("/sys/block"));
+        let is_its = |device: &&String| {
+            read(device, "backing_file").is_ok_and(|it| it.contains(&sandbox.id))
+        };
+        read(devices.iter().find(is_its).expect("a loop device"), "dio").unwrap() == "1\n"
+    };
+    let quiet = gateway.create(json!({})).await;
+    quiet.sh("echo little >/srv/file; sync -f /srv").await;
+    let rewrite = "head -c 1M /dev/urandom >/srv/seed
+                   for n in $(seq 40); do cat /srv/seed; done | dd of=/srv/file bs=1M conv=notrunc,fsync";
+    eventually("direct I/O", async || {
+        busy.sh(rewrite).await;
+        is_direct(&busy).then_some(()).ok_or("a cached disk".into())
+    })
+    .await;
+    assert!(!is_direct(&quiet));
+
+    // A snapshot reads through the cache, so the second must not find what the first left there.
+    for _ in 0..2 {
+        busy.sh(rewrite).await;
+        let fork = gateway.create(json!({"from_snapshot": busy.snapshot().await})).await;
+        assert_eq!(fork.sh("md5sum /srv/file").await, busy.sh("md5sum /srv/file").await);
+    }
 }

@@ -7,16 +7,20 @@
 //! | `SIMMER_TEST_BIN` | The binary under test. Default: the one that Cargo built |
 //! | `SIMMER_TEST_DIR` | A scratch folder |
 //! | `SIMMER_TEST_SEED` | A folder that keeps the imported template between runs. Default: import afresh |
+//! | `SIMMER_TEST_SOAK` | `SANDBOXES,KILLS` for the soak. Default: its short form |
+//! | `SIMMER_TEST_OLDER_BIN` | An earlier release, for the upgrade test. Default: this binary with another agent |
 //! | `SIMMER_TEST_EMULATED` | `1` under emulation, which stretches every deadline |
 
 mod bad_input;
 mod cli;
+mod cluster;
 mod commands;
 mod dashboards;
 mod exec;
 mod files;
 mod firecracker_only;
 mod gateway;
+mod guards;
 mod guest;
 mod harness;
 mod images;
@@ -28,6 +32,10 @@ mod limits;
 mod namespace_only;
 mod network;
 mod pool;
+mod rootless;
+mod soak;
 mod streams;
 mod templates;
+mod traces;
+mod upgrades;
 mod websocket;

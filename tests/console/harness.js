@@ -36,9 +36,9 @@ async function until(condition) {
 }
 
 /** `line` is a method and a path. */
-async function api(line, body, key = KEY) {
+async function api(line, body, key = KEY, origin = ORIGIN) {
   const [method, path] = line.split(" ");
-  const reply = await fetch(ORIGIN + path, {
+  const reply = await fetch(origin + path, {
     method,
     headers: { "X-API-Key": key },
     body: JSON.stringify(body),
@@ -70,25 +70,41 @@ async function openPage() {
   page.on("request", (request) => new URL(request.url()).port !== "8787" && problems.push(request.url()));
 }
 
-async function start() {
-  fs.writeFileSync(`${SCRATCH}/simmer.toml`, SETTINGS);
+async function startGateway() {
   gateway = spawn(SIMMER, ["serve", ...DATA, "--config", `${SCRATCH}/simmer.toml`], {
     env: { ...process.env, SIMMER_API_KEY: KEY },
     stdio: ["ignore", "ignore", fs.openSync(`${SCRATCH}/gateway.log`, "a")],
   });
-  const executablePath = execFileSync("sh", ["-c", "command -v chromium"], { encoding: "utf8" }).trim();
-  browser = await chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] });
-  await openPage();
   await until(async () => {
     assert.equal(gateway.exitCode, null, "the gateway has ended");
     return (await fetch(`${ORIGIN}/ready`).catch(() => ({}))).ok;
   });
+}
+
+async function stopGateway() {
+  if (gateway?.kill()) await once(gateway, "exit");
+}
+
+/** Changes the gateway's records between a stop and a start, with no page open to miss it. */
+async function whileStopped(sql) {
+  await page.goto("about:blank");
+  signedInWith = null;
+  await stopGateway();
+  execFileSync("sqlite3", [`${SCRATCH}/data/simmer.db`, sql]);
+  await startGateway();
+}
+
+async function start() {
+  fs.writeFileSync(`${SCRATCH}/simmer.toml`, SETTINGS);
+  const executablePath = execFileSync("sh", ["-c", "command -v chromium"], { encoding: "utf8" }).trim();
+  browser = await chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] });
+  await Promise.all([openPage(), startGateway()]);
   await importBusybox();
 }
 
 async function stop() {
   await browser?.close();
-  if (gateway.kill()) await once(gateway, "exit");
+  await stopGateway();
   execFileSync(SIMMER, ["purge", "--yes", ...DATA], { stdio: "ignore" });
 }
 
@@ -151,4 +167,4 @@ function inBrowser(name, body, { refusals = [] } = {}) {
   });
 }
 
-module.exports = { KEY, ORIGIN, api, inBrowser, sh, start, stop, until };
+module.exports = { KEY, ORIGIN, api, inBrowser, sh, start, stop, until, whileStopped };

@@ -9,4 +9,6 @@ require("./sign-in");
 require("./playground");
 require("./sandboxes");
 require("./administration");
+require("./hosts");
 require("./pages");
+require("./many-tenants");

@@ -44,6 +44,7 @@ inBrowser(
       [`${tenant}/details`]: () => shown("dd"),
       "#/templates": () => see("busybox"),
       "#/templates/busybox": () => see("No builds"),
+      "#/hosts": () => see("One host"),
       "#/secrets": () => page.locator("main table, main .empty").waitFor(),
       "#/keys": () => shown("td"),
       "#/audit": () => shown("td"),

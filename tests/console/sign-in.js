@@ -131,7 +131,7 @@ inBrowser(
 
     await signIn(key);
     await see("No sandboxes yet");
-    assert.equal(await page.getByRole("link", { name: "Keys" }).count(), 0);
+    assert.equal(await page.getByRole("link", { name: /Keys|Hosts/ }).count(), 0);
     await click("Open a terminal", page.locator("main"));
     await page.locator(".xterm").waitFor();
     await follow("Templates");

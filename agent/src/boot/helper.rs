@@ -12,12 +12,13 @@ use rustix::thread::UnshareFlags;
 use simmer_protocol::launch::{Job, Placement, Report};
 use simmer_sys::process::{Fork, execve, fork, reset_signals};
 
-use super::namespace;
+use super::{namespace, rootless};
 
 pub fn run() -> ExitCode {
     let job = serde_json::from_reader(io::stdin().lock()).context("cannot read the job");
     let done = job.and_then(|job| match job {
         Job::Sandbox(sandbox) => namespace::launch(&sandbox),
+        Job::Rootless(sandbox) => rootless::launch(&sandbox),
         Job::Confine { cgroup, argv, log } => confine(&cgroup, argv, &log),
         Job::Attach { pid, image } => namespace::attach(pid, &image),
     });
@@ -54,7 +55,7 @@ fn confine(cgroup: &Placement, argv: Vec<String>, log: &Path) -> Result<()> {
     let options = Fork {
         namespaces: UnshareFlags::NEWNET | UnshareFlags::NEWIPC,
         sibling: true,
-        cgroup: cgroup.as_fd(),
+        cgroup: Some(cgroup.as_fd()),
         descriptors: &[null.as_fd(), log.as_fd(), log.as_fd()],
     };
     let start = |_: Vec<OwnedFd>, argv: &Vec<CString>| {

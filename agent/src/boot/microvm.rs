@@ -14,8 +14,8 @@ use rustix::process::{Resource, Rlimit};
 use simmer_protocol::{OWN_ADDRESS, RESOLVER, VSOCK_PORT};
 use simmer_sys::netlink::{LOOPBACK, Netlink};
 
-use super::World;
 use super::mounts::{self, PLAIN, mount};
+use super::{OwnCgroup, World};
 
 /// Guest memory that programs cannot take from the kernel and the agent.
 const RESERVE_KIB: u64 = 12 * 1024;
@@ -27,13 +27,13 @@ pub fn boot() -> Result<World> {
     let flags = ["noinit_itable", "no_prefetch_block_bitmaps"];
     mounts::place(mounts::detached("ext4", Path::new("/dev/vdb"), &flags)?, "disk")?;
     fs::create_dir_all("root")?;
-    mounts::overlay("root", "base")?;
+    mounts::overlay("root", "base", mounts::Marks::Trusted)?;
     rustix::mount::mount_move("/dev", "root/dev")?;
     mount("proc", "root/proc", PLAIN, "")?;
     mount("sysfs", "root/sys", PLAIN, "")?;
     mount("cgroup2", "root/sys/fs/cgroup", PLAIN, "")?;
     let available_kib = available_kib()?;
-    mounts::finish_dev(0, available_kib / 1024)?;
+    mounts::finish_dev(mounts::TTY_GROUP, available_kib / 1024)?;
     mounts::cover_boot_id()?;
     std::env::set_current_dir("root")?;
     rustix::mount::mount_move(".", "/")?;
@@ -52,8 +52,10 @@ pub fn boot() -> Result<World> {
     fs::write(work.join("pids.max"), std::env::var("SIMMER_PIDS")?)?;
     Ok(World {
         listener: simmer_sys::net::vsock_listen(VSOCK_PORT).context("cannot listen on vsock")?,
-        cgroup: File::open(work)?.into(),
-        oom_counter: File::open(work.join("memory.events"))?,
+        cgroup: Some(OwnCgroup {
+            folder: File::open(work)?.into(),
+            oom_counter: File::open(work.join("memory.events"))?,
+        }),
         own_kernel: true,
     })
 }

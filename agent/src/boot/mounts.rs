@@ -9,14 +9,34 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use rustix::mount::{
-    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags, fsconfig_create,
-    fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen,
+    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags, OpenTreeFlags,
+    fsconfig_create, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen,
 };
 use simmer_protocol::WORKSPACE;
+use simmer_protocol::launch::Layer;
 
 use crate::identity::BOOT_ID;
 
+pub const TTY_GROUP: u32 = 5;
 pub const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+
+/// The nodes in a namespace sandbox's `/dev`, with their major and minor numbers.
+pub const DEVICES: [(&str, u32, u32); 6] = [
+    ("null", 1, 3),
+    ("zero", 1, 5),
+    ("full", 1, 7),
+    ("random", 1, 8),
+    ("urandom", 1, 9),
+    ("tty", 5, 0),
+];
+
+/// The class of extended attributes in which an overlay keeps its marks.
+#[derive(Clone, Copy)]
+pub enum Marks {
+    Trusted,
+    /// The only one open to a user namespace. The kernel allows no redirects with it.
+    User,
+}
 
 pub fn mount(kind: &str, target: &str, flags: MountFlags, options: &str) -> Result<()> {
     mount::mount(kind, target, kind, flags, CString::new(options)?.as_c_str())
@@ -37,6 +57,12 @@ pub fn detached(kind: &str, source: &Path, flags: &[&str]) -> Result<OwnedFd> {
     attempt().with_context(|| format!("cannot mount {source:?} as {kind}"))
 }
 
+/// A detached mount of a folder, without the mounts below it.
+pub fn clone_folder(folder: &Path) -> Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    mount::open_tree(CWD, folder, flags).with_context(|| format!("cannot open {folder:?}"))
+}
+
 /// Attaches a detached mount on a new folder.
 pub fn place(mount: impl AsFd, target: &str) -> Result<()> {
     fs::create_dir(target)?;
@@ -45,23 +71,45 @@ pub fn place(mount: impl AsFd, target: &str) -> Result<()> {
 }
 
 /// Lays the folder `name` of the disk that is mounted at `disk` over `lowers`.
-pub fn overlay(name: &str, lowers: &str) -> Result<()> {
+pub fn overlay(name: &str, lowers: &str, marks: Marks) -> Result<()> {
     let target = if name == "root" { name.to_owned() } else { format!("root/{name}") };
     // Without redirects, renaming a folder of the template fails. The other two are stated
     // because a kernel's defaults would change what a disk holds.
+    let marks = match marks {
+        Marks::Trusted => "redirect_dir=on",
+        Marks::User => "userxattr",
+    };
     let options = format!(
         "lowerdir={lowers},upperdir=disk/{name},workdir=disk/{name}.work,\
-         redirect_dir=on,index=off,metacopy=off"
+         {marks},index=off,metacopy=off"
     );
     mount("overlay", &target, MountFlags::NODEV, &options)
 }
 
-/// Completes `root/dev`. `id_base` is the sandbox's root as the caller sees it.
-pub fn finish_dev(id_base: u32, memory_mib: u64) -> Result<()> {
+/// Makes `root` of `layers`. `attach` mounts each lower folder under the name that it is given.
+pub fn stack(
+    layers: &[Layer],
+    marks: Marks,
+    attach: impl Fn(&Path, &str) -> Result<()>,
+) -> Result<()> {
+    fs::create_dir("root")?;
+    layers.iter().try_for_each(|Layer { name, lowers }| {
+        let names: Vec<_> = (0..lowers.len()).map(|index| format!("{name}.{index}")).collect();
+        lowers.iter().zip(&names).try_for_each(|(lower, name)| attach(lower, name))?;
+        overlay(name, &names.join(":"), marks)
+    })
+}
+
+pub fn empty_dev() -> Result<()> {
+    mount("tmpfs", "root/dev", MountFlags::NOSUID, "mode=755,size=64k,nr_inodes=256")
+}
+
+/// Completes `root/dev`. `tty_group` is the owner of terminals as the caller sees it.
+pub fn finish_dev(tty_group: u32, memory_mib: u64) -> Result<()> {
     for folder in ["root/dev/pts", "root/dev/shm"] {
         fs::create_dir(folder)?;
     }
-    let terminals = format!("newinstance,ptmxmode=0666,mode=0620,max=256,gid={}", id_base + 5);
+    let terminals = format!("newinstance,ptmxmode=0666,mode=0620,max=256,gid={tty_group}");
     mount("devpts", "root/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, &terminals)?;
     // Shared memory outlives the processes that the OOM killer ends, so it must not fill the limit.
     let shared = format!("mode=1777,size={}m,nr_inodes=16384", memory_mib / 2);

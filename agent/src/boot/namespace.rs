@@ -14,7 +14,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use rustix::fs::{CWD, FileType, Mode};
-use rustix::mount::{self, MountFlags, MountPropagationFlags, OpenTreeFlags, UnmountFlags};
+use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 use simmer_protocol::launch::{ID_RANGE, Report, Sandbox};
 use simmer_sys::device::{LoopDevice, attach_loop};
@@ -22,8 +22,14 @@ use simmer_sys::mount::map_ids;
 use simmer_sys::process::{Fork, fork, unshare};
 
 use super::helper::{enter, report};
-use super::mounts::{self, PLAIN, mount};
-use super::{World, confine};
+use super::mounts::{self, DEVICES, Marks, PLAIN, TTY_GROUP, mount};
+use super::{OwnCgroup, World, confine};
+
+/// The sandbox's first process makes its other namespaces itself.
+pub const AT_BIRTH: UnshareFlags = UnshareFlags::NEWUSER
+    .union(UnshareFlags::NEWPID)
+    .union(UnshareFlags::NEWIPC)
+    .union(UnshareFlags::NEWUTS);
 
 pub fn launch(sandbox: &Sandbox) -> Result<()> {
     rustix::process::umask(Mode::from(0o022));
@@ -36,21 +42,15 @@ pub fn launch(sandbox: &Sandbox) -> Result<()> {
     let listener = UnixListener::bind(&sandbox.socket).context("cannot bind the agent's socket")?;
     let disk = open_image(Path::new(&sandbox.disk))?;
 
-    unshare(UnshareFlags::NEWNS).context("cannot create a mount namespace")?;
-    mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    let stage = sandbox.dir.to_str().context("the data folder's path is not UTF-8")?;
-    mount("tmpfs", stage, PLAIN, "mode=1777,size=4k")?;
-    std::env::set_current_dir(stage)?;
+    own_mounts()?;
+    enter_stage(&sandbox.dir)?;
 
     let (mut go, wait) = UnixStream::pair()?;
     let (null, stdout) = (File::open("/dev/null")?, std::io::stdout());
     let options = Fork {
-        namespaces: UnshareFlags::NEWUSER
-            | UnshareFlags::NEWPID
-            | UnshareFlags::NEWIPC
-            | UnshareFlags::NEWUTS,
+        namespaces: AT_BIRTH,
         sibling: true,
-        cgroup: cgroup.as_fd(),
+        cgroup: Some(cgroup.as_fd()),
         descriptors: &[
             null.as_fd(),
             stdout.as_fd(),
@@ -63,6 +63,7 @@ pub fn launch(sandbox: &Sandbox) -> Result<()> {
     // Per-user kernel quotas, such as inotify's, are charged to the user namespace's creator.
     // And an overlay writes as whoever mounted it, who needs an id on the mounts beneath.
     confine::become_user(sandbox.id_base)?;
+    let init = |descriptors, sandbox: &Sandbox| serve(enter_root(descriptors, sandbox));
     let pid = fork(options, init, sandbox).context("cannot create namespaces")?;
     report(&Report::Pid(pid.as_raw_pid()));
     // After the fork, so that the sandbox does not inherit it.
@@ -77,6 +78,18 @@ pub fn launch(sandbox: &Sandbox) -> Result<()> {
     build_root(sandbox, &disk, &File::open(format!("/proc/{pid}/ns/user"))?)?;
     confine::limit_ipc(&File::open(format!("/proc/{pid}/ns/ipc"))?, sandbox.memory_mib)?;
     Ok(go.write_all(b"!")?)
+}
+
+pub fn own_mounts() -> Result<()> {
+    unshare(UnshareFlags::NEWNS).context("cannot create a mount namespace")?;
+    Ok(mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
+}
+
+/// Covers `dir` with an empty working directory, in which to put the root together.
+pub fn enter_stage(dir: &Path) -> Result<()> {
+    let stage = dir.to_str().context("the data folder's path is not UTF-8")?;
+    mount("tmpfs", stage, PLAIN, "mode=1777,size=4k")?;
+    Ok(std::env::set_current_dir(stage)?)
 }
 
 /// Attaches an image to a loop device, which keeps it locked until the last mount is gone.
@@ -100,42 +113,21 @@ fn build_root(sandbox: &Sandbox, disk: &LoopDevice, users: &File) -> Result<()> 
     // Most disks are thrown away. The gateway turns barriers on for those that are not.
     let flags = ["noinit_itable", "no_prefetch_block_bitmaps", "nobarrier"];
     place_mapped(mounts::detached("ext4", &disk.path, &flags)?, "disk")?;
-    let mut overlays = Vec::new();
-    for layer in &sandbox.layers {
-        let mut names = Vec::new();
-        for (index, lower) in layer.lowers.iter().enumerate() {
-            let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-            let tree = mount::open_tree(CWD, lower, flags)
-                .with_context(|| format!("cannot open {lower:?}"))?;
-            let name = format!("{}.{index}", layer.name);
-            place_mapped(tree, &name)?;
-            names.push(name);
-        }
-        overlays.push((&layer.name, names.join(":")));
-    }
-
-    fs::create_dir("root")?;
-    for (name, lowers) in overlays {
-        mounts::overlay(name, &lowers)?;
-    }
-    mount("tmpfs", "root/dev", MountFlags::NOSUID, "mode=755,size=64k,nr_inodes=256")?;
+    mounts::stack(&sandbox.layers, Marks::Trusted, |lower, name| {
+        place_mapped(mounts::clone_folder(lower)?, name)
+    })?;
+    mounts::empty_dev()?;
     rustix::process::umask(Mode::empty());
-    for (name, major, minor) in [
-        ("null", 1, 3),
-        ("zero", 1, 5),
-        ("full", 1, 7),
-        ("random", 1, 8),
-        ("urandom", 1, 9),
-        ("tty", 5, 0),
-    ] {
+    for (name, major, minor) in DEVICES {
         let (path, number) = (format!("root/dev/{name}"), rustix::fs::makedev(major, minor));
         rustix::fs::mknodat(CWD, path, FileType::CharacterDevice, Mode::from(0o666), number)?;
     }
-    mounts::finish_dev(sandbox.id_base, sandbox.memory_mib.into())
+    mounts::finish_dev(sandbox.id_base + TTY_GROUP, sandbox.memory_mib.into())
 }
 
-fn init(descriptors: Vec<OwnedFd>, sandbox: &Sandbox) -> i32 {
-    match enter_root(descriptors, sandbox) {
+/// The life of the sandbox's first process, once it has tried to enter its root.
+pub fn serve(entered: Result<Option<World>>) -> i32 {
+    match entered {
         Ok(Some(world)) => drop(crate::server::serve(world)),
         Ok(None) => {}
         Err(error) => report(&Report::Failed(format!("{error:#}"))),
@@ -147,23 +139,42 @@ fn init(descriptors: Vec<OwnedFd>, sandbox: &Sandbox) -> i32 {
 fn enter_root(descriptors: Vec<OwnedFd>, sandbox: &Sandbox) -> Result<Option<World>> {
     let [wait, listener, oom_counter] =
         descriptors.try_into().map_err(|_| anyhow!("descriptors are missing"))?;
+    if !wait_for_root(wait, &sandbox.hostname)? {
+        return Ok(None);
+    }
+    confine::become_user(0)?;
+    mount_proc()?;
+    // A fresh mount has no ".." that leads to the host.
+    let folder = mounts::detached("cgroup2", Path::new("cgroup2"), &[])?;
+    shut_in()?;
+    let cgroup = Some(OwnCgroup { folder, oom_counter: oom_counter.into() });
+    Ok(Some(World { listener, cgroup, own_kernel: false }))
+}
+
+/// Makes the remaining namespaces. Returns whether the helper has built the root.
+pub fn wait_for_root(wait: OwnedFd, hostname: &str) -> Result<bool> {
     rustix::process::setsid()?;
-    rustix::system::sethostname(sandbox.hostname.as_bytes())?;
+    rustix::system::sethostname(hostname.as_bytes())?;
     // The slowest namespace is made here, while the helper mounts.
     unshare(UnshareFlags::NEWNET).context("cannot create a network namespace")?;
     simmer_sys::net::loopback_up()?;
     if UnixStream::from(wait).read(&mut [0])? == 0 {
-        return Ok(None);
+        return Ok(false);
     }
     unshare(UnshareFlags::NEWNS | UnshareFlags::NEWCGROUP)?;
-    confine::become_user(0)?;
+    Ok(true)
+}
+
+pub fn mount_proc() -> Result<()> {
     // Inherited mounts are locked in place, and only a fresh one can become the root.
     mount::mount_bind_recursive("root", "root")?;
     mount("proc", "root/proc", PLAIN | MountFlags::NOEXEC, "")?;
     confine::restrict_proc()?;
-    mounts::cover_boot_id()?;
-    // A fresh mount has no ".." that leads to the host.
-    let cgroup = mounts::detached("cgroup2", Path::new("cgroup2"), &[])?;
+    mounts::cover_boot_id()
+}
+
+/// Leaves the host's files and all privileges behind.
+pub fn shut_in() -> Result<()> {
     std::env::set_current_dir("root")?;
     rustix::process::pivot_root(".", ".").context("cannot enter the new root")?;
     mount::unmount(".", UnmountFlags::DETACH)?;
@@ -174,8 +185,7 @@ fn enter_root(descriptors: Vec<OwnedFd>, sandbox: &Sandbox) -> Result<Option<Wor
     let null = File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stderr(&null)?;
-    rustix::stdio::dup2_stdout(&null)?;
-    Ok(Some(World { listener, cgroup, oom_counter: oom_counter.into(), own_kernel: false }))
+    Ok(rustix::stdio::dup2_stdout(&null)?)
 }
 
 pub fn attach(pid: i32, image: &Path) -> Result<()> {

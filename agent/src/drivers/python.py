@@ -64,11 +64,11 @@ def main() -> None:
     for variable in variables:
         key, _, value = variable.partition(b"=")
         os.environb[key] = value
-    if preloaded and preloaded.intersection(name.partition(".")[0] for name in os.listdir()):
-        # A file here would have been imported in place of a module that we hold.
-        os.execv(sys.executable, ["python3", "-c", code])
-    if "_ssl" in modules and any(v.startswith(b"SSL_CERT_FILE=") for v in variables):
-        # A module that we hold may have read the old authorities.
+    # A file here would have been imported in place of a module that we hold.
+    is_shadowed = bool(preloaded) and any(n.partition(".")[0] in preloaded for n in os.listdir())
+    # A module that we hold may have read the old authorities.
+    is_stale = "_ssl" in modules and any(v.startswith(b"SSL_CERT_FILE=") for v in variables)
+    if is_shadowed or is_stale:
         os.execv(sys.executable, ["python3", "-c", code])
     sys.orig_argv = ["python3", "-c", code]
     sys.path_importer_cache.pop(os.getcwd(), None)

@@ -20,7 +20,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::oneshot;
 
-use super::cgroups::Cgroups;
+use super::groups::Groups;
 use super::launch::{self, Launch};
 use super::reaper::Reaper;
 use crate::failure::{Explain, Result};
@@ -30,7 +30,7 @@ pub type Port = AsyncFd<File>;
 
 pub struct Child {
     pub pid: Pid,
-    pub cgroup: u64,
+    pub group: u64,
     pub exit: oneshot::Receiver<i32>,
     pub channel: UnixStream,
     pub terminal: bool,
@@ -40,22 +40,20 @@ pub struct Child {
 }
 
 impl Child {
-    pub fn fork(cgroups: &Cgroups, reaper: &Reaper, size: Option<WindowSize>) -> io::Result<Self> {
+    pub fn fork(groups: &Groups, reaper: &Reaper, size: Option<WindowSize>) -> io::Result<Self> {
         let (theirs, [stdin, stdout, stderr]) = size.map_or_else(pipes, terminal)?;
         let (channel, their_channel) = std::os::unix::net::UnixStream::pair()?;
         channel.set_nonblocking(true)?;
         let channel = UnixStream::from_std(channel)?;
-        let (cgroup, folder) = cgroups.create()?;
         let [input, output, errors] = theirs.each_ref().map(AsFd::as_fd);
-        let options = Fork {
-            namespaces: UnshareFlags::empty(),
-            sibling: false,
-            cgroup: folder.as_fd(),
-            descriptors: &[input, output, errors, their_channel.as_fd()],
-        };
-        let terminal = size.is_some();
-        let pid = fork(options, launch::wait_and_run, &terminal)?;
-        Ok(Self { pid, cgroup, exit: reaper.watch(pid), channel, terminal, stdin, stdout, stderr })
+        let (descriptors, terminal) =
+            (&[input, output, errors, their_channel.as_fd()], size.is_some());
+        let (group, pid) = groups.start(|cgroup| {
+            let options =
+                Fork { namespaces: UnshareFlags::empty(), sibling: false, cgroup, descriptors };
+            fork(options, launch::wait_and_run, &terminal)
+        })?;
+        Ok(Self { pid, group, exit: reaper.watch(pid), channel, terminal, stdin, stdout, stderr })
     }
 
     pub fn is_alive(&self) -> bool {

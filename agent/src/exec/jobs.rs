@@ -164,7 +164,7 @@ impl Processes {
         let program = Program::Argv(label.argv.clone());
         let (id, rehearsal, unix_ms) = (0, false, 0);
         let exec = Exec { id, program, context, stdin, terminal, timeout_ms, rehearsal, unix_ms };
-        let kills_before = self.cgroups.oom_kills();
+        let kills_before = self.groups.oom_kills();
         let (mut child, _) = self.start(&exec).await?;
         let job = Rc::new(Job {
             pid: child.pid,
@@ -182,13 +182,13 @@ impl Processes {
     }
 
     async fn tend(self: Rc<Self>, job: Rc<Job>, mut child: Child, limit: Option<u64>, kills: u64) {
-        let cgroup = child.cgroup;
+        let group = child.group;
         let output = relay::output(&mut child, async |stream, data: &[u8]| {
             if !data.is_empty() {
                 job.publish(Note::Output(stream, data.into())).await;
             }
         });
-        let exit = self.supervise(cgroup, limit, kills, output).await;
+        let exit = self.supervise(group, limit, kills, output).await;
         self.tidy_later(child);
         job.stdin.take();
         let signal = job.signalled.get().filter(|signal| exit.code == 128 + signal);

@@ -16,7 +16,7 @@ use simmer_protocol::{
 use simmer_sys::process::{execve, reset_signals};
 
 use super::archive::{complain, pack, unpack};
-use crate::account::Account;
+use crate::account::{Account, has_only_root};
 use crate::failure::{Explain, Result};
 
 #[derive(Serialize, Deserialize)]
@@ -170,7 +170,9 @@ fn settle(launch: &Launch) -> Result<()> {
         thread::set_thread_res_gid(gid, gid, gid)?;
         thread::set_thread_res_uid(uid, uid, uid)
     };
-    switch().or_cannot(format_args!("become user {name:?}"))?;
+    if !has_only_root() {
+        switch().or_cannot(format_args!("become user {name:?}"))?;
+    }
     let folder = &launch.working_dir;
     std::env::set_current_dir(folder).or_cannot(format_args!("enter working_dir {folder:?}"))
 }

@@ -5,8 +5,8 @@
 
 mod archive;
 mod build;
-mod cgroups;
 mod child;
+mod groups;
 mod jobs;
 mod kernels;
 mod launch;
@@ -16,21 +16,20 @@ mod spares;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal};
 use simmer_protocol::{Exec, Exit, Failure, FailureKind, Language, Prestart, Reply};
 
-use self::cgroups::Cgroups;
 use self::child::Child;
+use self::groups::Groups;
 use self::launch::Launch;
 use self::reaper::Reaper;
 pub use self::relay::Stream;
 use self::spares::Spares;
+use crate::boot::OwnCgroup;
 use crate::failure::{Explain, Result};
 use crate::server::{Reader, Writer};
 
@@ -38,12 +37,12 @@ const TIMED_OUT: i32 = 124;
 const KILLED: i32 = 128 + libc::SIGKILL;
 
 pub struct Processes {
-    cgroups: Cgroups,
+    groups: Groups,
     reaper: Rc<Reaper>,
     spares: Spares,
     /// Execs that have no process yet. Killing one takes it out.
     starting: RefCell<BTreeSet<u64>>,
-    /// The process and cgroup of each running exec.
+    /// The process and group of each running exec.
     running: RefCell<BTreeMap<u64, (Pid, u64)>>,
     jobs: RefCell<Vec<Rc<jobs::Job>>>,
     kernels: kernels::Kernels,
@@ -51,9 +50,9 @@ pub struct Processes {
 }
 
 impl Processes {
-    pub fn new(cgroup: OwnedFd, oom_counter: File) -> io::Result<Rc<Self>> {
+    pub fn new(cgroup: Option<OwnCgroup>) -> io::Result<Rc<Self>> {
         Ok(Rc::new(Self {
-            cgroups: Cgroups::new(cgroup, oom_counter),
+            groups: Groups::new(cgroup),
             reaper: Reaper::start()?,
             spares: Spares::default(),
             starting: RefCell::default(),
@@ -70,20 +69,20 @@ impl Processes {
         reader: &mut Reader,
         writer: &mut Writer,
     ) -> Result<Exit> {
-        let kills_before = self.cgroups.oom_kills();
+        let kills_before = self.groups.oom_kills();
         self.starting.borrow_mut().insert(exec.id);
         let started = self.start(&exec).await;
         let was_killed = !self.starting.borrow_mut().remove(&exec.id);
         let (mut child, prestarted) = started?;
-        self.running.borrow_mut().insert(exec.id, (child.pid, child.cgroup));
+        self.running.borrow_mut().insert(exec.id, (child.pid, child.group));
         if was_killed {
             self.kill(exec.id);
         }
         // A lost host is no reason to end the program: a pause looks the same from here.
         let _ = writer.message(&Reply::Started { prestarted }).await;
 
-        let (cgroup, relaying) = (child.cgroup, relay::run(&mut child, reader, writer));
-        let exit = self.supervise(cgroup, exec.timeout_ms, kills_before, relaying).await;
+        let (group, relaying) = (child.group, relay::run(&mut child, reader, writer));
+        let exit = self.supervise(group, exec.timeout_ms, kills_before, relaying).await;
         self.running.borrow_mut().remove(&exec.id);
         self.tidy_later(child);
         Ok(exit)
@@ -92,7 +91,7 @@ impl Processes {
     /// Waits for an exit code, enforcing the timeout, and says what lay behind it.
     async fn supervise(
         &self,
-        cgroup: u64,
+        group: u64,
         timeout_ms: Option<u64>,
         kills_before: u64,
         exit_code: impl Future<Output = i32>,
@@ -102,7 +101,7 @@ impl Processes {
             if let Some(limit) = timeout_ms {
                 tokio::time::sleep(Duration::from_millis(limit)).await;
                 timed_out = true;
-                self.cgroups.kill(cgroup);
+                self.groups.kill(group);
             }
             std::future::pending().await
         };
@@ -115,7 +114,7 @@ impl Processes {
         Exit {
             code: if timed_out { TIMED_OUT } else { code },
             timed_out,
-            out_of_memory: code == KILLED && !timed_out && self.cgroups.oom_kills() > kills_before,
+            out_of_memory: code == KILLED && !timed_out && self.groups.oom_kills() > kills_before,
         }
     }
 
@@ -131,7 +130,7 @@ impl Processes {
             .flatten();
         let mut child = match blank {
             Some(child) => child,
-            None => Child::fork(&self.cgroups, &self.reaper, exec.terminal)
+            None => Child::fork(&self.groups, &self.reaper, exec.terminal)
                 .or_cannot("start a process")?,
         };
         if !exec.stdin && exec.terminal.is_none() {
@@ -153,8 +152,8 @@ impl Processes {
             tokio::time::sleep(Duration::from_millis(20)).await;
             // An interpreter that reported its own exit waits for this to tear itself down.
             drop(channel);
-            this.spares.drop_stale(&this.cgroups).await;
-            this.cgroups.collect();
+            this.spares.drop_stale(&this.groups).await;
+            this.groups.collect();
         });
     }
 
@@ -162,13 +161,13 @@ impl Processes {
         if prestart.languages.contains(&Language::Ipython) {
             self.prestart_kernel(&prestart).await?;
         }
-        self.spares.fill(&prestart, &self.cgroups, &self.reaper).await
+        self.spares.fill(&prestart, &self.groups, &self.reaper).await
     }
 
     pub async fn drop_spares(&self) {
         self.kernels.drop_spare(self);
-        self.spares.drop_all(&self.cgroups).await;
-        self.cgroups.collect();
+        self.spares.drop_all(&self.groups).await;
+        self.groups.collect();
     }
 
     pub fn file_changed(&self, path: &str) {
@@ -187,12 +186,12 @@ impl Processes {
 
     pub fn kill(&self, exec: u64) {
         self.starting.borrow_mut().remove(&exec);
-        if let Some((_, cgroup)) = self.running.borrow().get(&exec) {
-            self.cgroups.kill(*cgroup);
+        if let Some((_, group)) = self.running.borrow().get(&exec) {
+            self.groups.kill(*group);
         }
     }
 
     pub fn cpu_us(&self) -> Result<u64> {
-        self.cgroups.cpu_us().or_cannot("read the CPU time")
+        self.groups.cpu_us().or_cannot("read the CPU time")
     }
 }

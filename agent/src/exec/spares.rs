@@ -10,8 +10,8 @@ use std::path::Path;
 use simmer_protocol::{Exec, Failure, Language, Prestart, Program};
 use tokio::io::AsyncReadExt;
 
-use super::cgroups::Cgroups;
 use super::child::Child;
+use super::groups::Groups;
 use super::launch::Launch;
 use super::reaper::Reaper;
 use crate::failure::{Explain, Result};
@@ -69,10 +69,10 @@ pub struct Spares {
 
 impl Spares {
     /// Starts what is missing. A language that the template lacks is no error.
-    pub async fn fill(&self, wanted: &Prestart, cgroups: &Cgroups, reaper: &Reaper) -> Result<()> {
-        let fork = || Child::fork(cgroups, reaper, None).or_cannot("start a process");
+    pub async fn fill(&self, wanted: &Prestart, groups: &Groups, reaper: &Reaper) -> Result<()> {
+        let fork = || Child::fork(groups, reaper, None).or_cannot("start a process");
         if self.stale.get() {
-            self.drop_stale(cgroups).await;
+            self.drop_stale(groups).await;
             self.stale.set(false);
         }
         for &language in wanted.languages.iter().filter(|wanted| **wanted != Language::Ipython) {
@@ -138,19 +138,19 @@ impl Spares {
         }
     }
 
-    pub async fn drop_stale(&self, cgroups: &Cgroups) {
+    pub async fn drop_stale(&self, groups: &Groups) {
         if self.stale.get() {
             let interpreters = self.interpreters.take().into_iter().map(|spare| spare.child);
             for child in interpreters.chain(self.blank.take()) {
-                cgroups.kill(child.cgroup);
+                groups.kill(child.group);
                 let _ = child.exit.await;
             }
         }
     }
 
-    pub async fn drop_all(&self, cgroups: &Cgroups) {
+    pub async fn drop_all(&self, groups: &Groups) {
         self.stale.set(true);
-        self.drop_stale(cgroups).await;
+        self.drop_stale(groups).await;
     }
 }
 

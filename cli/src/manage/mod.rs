@@ -1,6 +1,7 @@
 //! Commands that are one call each, shown as a table or as JSON.
 
 pub mod access;
+pub mod hosts;
 pub mod sandboxes;
 pub mod top;
 

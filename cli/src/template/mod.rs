@@ -123,13 +123,11 @@ async fn import(args: Import) -> Result<()> {
     let config = gateway.location.load()?;
     let names_a_gateway = gateway.url.is_some() && gateway.location.data_dir.is_none();
     if !names_a_gateway
-        && host::require_root().is_ok()
+        && !crate::rootless::is_wanted()
         && let Some(dir) = DataDir::try_open(&config.data_dir)?
     {
-        let opened = host::open(&dir, &config, host::choose_backend(&config)?).await?;
-        let imported = opened.catalog.import(&name, &path, settings).await;
-        opened.close().await;
-        imported?;
+        let opened = host::open(&dir, &config, host::choose_backend(&config)?)?;
+        opened.catalog.import(&name, &path, settings).await?;
     } else {
         let mut request = json!(settings);
         request

@@ -44,6 +44,9 @@ export interface Sandbox {
   timeout_seconds: number | null;
   auto_delete_at: string | null;
   paused_in: string | null;
+  host: string | null;
+  uploaded_at: string | null;
+  recovered_from: string | null;
   warning: string | null;
   activation?: Activation;
 }
@@ -72,6 +75,22 @@ export interface Pool {
   min: number;
   max: number;
   error: string | null;
+}
+
+export interface Host {
+  id: string | number;
+  name: string;
+  address: string | null;
+  status: "up" | "draining" | "drained" | "stopped" | "down";
+  is_lead: boolean;
+  is_self: boolean;
+  version: string;
+  backend: string;
+  sandboxes: number;
+  warm: number;
+  memory_used: number;
+  memory_budget: number;
+  seen_ms_ago: number;
 }
 
 export interface Spread {

@@ -1,6 +1,7 @@
 import type { FunctionComponent } from "preact";
 import type { Identity } from "../api/types";
 import { Audit } from "../pages/audit";
+import { Hosts } from "../pages/hosts";
 import { Keys } from "../pages/keys";
 import { Overview } from "../pages/overview/overview";
 import { Playground } from "../pages/playground/playground";
@@ -30,6 +31,7 @@ const SECTIONS: Section[] = [
   { name: "sandboxes", title: "Sandboxes", icon: "box", View: Sandboxes, Item: SandboxPage },
   { name: "tenants", title: "Tenants", icon: "people", View: Tenants, Item: SandboxPage },
   { name: "templates", title: "Templates", icon: "layers", View: Templates, Item: TemplatePage },
+  { name: "hosts", title: "Hosts", icon: "rack", View: Hosts },
   { name: "secrets", title: "Secrets", icon: "lock", View: Secrets },
   { name: "keys", title: "Keys", icon: "key", View: Keys },
   { name: "audit", title: "Audit log", icon: "list", View: Audit },
@@ -37,4 +39,4 @@ const SECTIONS: Section[] = [
 ];
 
 export const sectionsFor = (me: Identity): Section[] =>
-  SECTIONS.filter(({ name }) => me.admin || name !== "keys");
+  SECTIONS.filter(({ name }) => me.admin || !["hosts", "keys"].includes(name));

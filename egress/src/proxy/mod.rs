@@ -1,9 +1,9 @@
 //! One connection from a sandbox, from its first bytes to its entry in the log.
 
 mod http;
-mod mask;
+pub mod mask;
 mod relay;
-mod sniff;
+pub mod sniff;
 mod swap;
 
 use std::io::Cursor;

@@ -74,5 +74,6 @@ async fn in_kernel(from: &TcpStream, to: &TcpStream, count: &AtomicU64) -> io::R
             let drain = || Ok(splice(&outlet, None, to, None, left, flags)?);
             left -= to.async_io(Interest::WRITABLE, drain).await?;
         }
+        simmer_runtime::right_of_way::give_way().await;
     }
 }

@@ -11,8 +11,14 @@ use chacha20poly1305::aead::{Aead, Payload};
 use chacha20poly1305::{KeyInit, XChaCha20Poly1305};
 use simmer_runtime::disk;
 
+/// Unless there is one.
+pub fn create_key_file(file: &std::path::Path) -> Result<()> {
+    let mut keyring = Keyring::read(file.into())?;
+    if keyring.is_empty() { keyring.add_key() } else { Ok(()) }
+}
+
 pub struct Keyring {
-    file: PathBuf,
+    pub file: PathBuf,
     keys: Vec<[u8; 32]>,
 }
 
@@ -42,6 +48,10 @@ impl Keyring {
 
     pub fn add_key(&mut self) -> Result<()> {
         self.save([&[rand::random()], &self.keys[..]].concat())
+    }
+
+    pub fn drop_new_key(&mut self) -> Result<()> {
+        self.save(self.keys[1..].into())
     }
 
     pub fn drop_old_keys(&mut self) -> Result<()> {

@@ -3,6 +3,7 @@
 mod auth;
 mod keyring;
 mod providers;
+mod rotation;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
@@ -15,6 +16,7 @@ use simmer_store::Store;
 
 pub use self::auth::{Auth, Kind};
 use self::keyring::Keyring;
+pub use self::keyring::create_key_file;
 use self::providers::provider;
 pub use self::providers::{Provider, providers};
 use crate::Domain;
@@ -145,10 +147,12 @@ impl Vault {
     /// The stored authority, or else a new one. If its key is lost, so were all the secrets.
     pub(crate) async fn authority(
         &self,
-        create: impl FnOnce() -> anyhow::Result<String>,
+        create: impl Fn() -> anyhow::Result<String>,
     ) -> anyhow::Result<String> {
-        let (keyring, stored) = (self.keyring.lock().await, self.store.setting(AUTHORITY).await?);
-        if let Some(authority) = stored.and_then(|sealed| keyring.unseal(AUTHORITY, &sealed).ok()) {
+        let keyring = self.keyring.lock().await;
+        let stored =
+            self.store.setting_or(AUTHORITY, || keyring.seal(AUTHORITY, &create()?)).await?;
+        if let Ok(authority) = keyring.unseal(AUTHORITY, &stored) {
             return Ok(authority);
         }
         let authority = create()?;
@@ -260,30 +264,29 @@ impl Vault {
         self.remove(&self.get(team_id, name)?.record).await
     }
 
-    async fn remove(&self, Record { id, team_id, name, .. }: &Record) -> Result<()> {
+    async fn remove(&self, Record { id, .. }: &Record) -> Result<()> {
         let _changing = self.keyring.lock().await;
-        self.store.delete::<Record>(id).await?;
-        let mut index = self.index.write();
-        if index.by_id.remove(id).is_some() {
-            index.by_team.get_mut(team_id).map(|team| team.remove(name));
-        }
-        Ok(())
+        Ok(self.store.delete::<Record>(id).await.map(|()| self.unindex(id))?)
     }
 
-    /// Returns how many secrets it sealed again. The old key is kept until all of them are.
-    pub async fn rotate_key(&self) -> Result<usize> {
-        let mut keyring = self.keyring.lock().await;
-        keyring.add_key()?;
-        let secrets: Vec<_> = self.index.read().by_id.values().cloned().collect();
-        for secret in &secrets {
-            self.save(&keyring, secret.record.clone(), secret.value.clone()).await?;
+    fn unindex(&self, id: &str) {
+        let index = &mut *self.index.write();
+        let team =
+            index.by_id.remove(id).and_then(|gone| index.by_team.get_mut(&gone.record.team_id));
+        // By id, since another host may have given its name to a new one.
+        team.into_iter().for_each(|team| team.retain(|_, secret| secret.record.id != id));
+    }
+
+    /// Reads again a secret that some host has changed.
+    pub async fn refresh(&self, id: &str) -> anyhow::Result<()> {
+        let keyring = self.keyring.lock().await;
+        match self.store.get::<Record>(id).await? {
+            Some(record) => {
+                drop(self.index(Secret { value: keyring.unseal(id, &record.sealed)?, record }))
+            }
+            None => self.unindex(id),
         }
-        if let Some(sealed) = self.store.setting(AUTHORITY).await? {
-            let sealed = keyring.seal(AUTHORITY, &keyring.unseal(AUTHORITY, &sealed)?)?;
-            self.store.set_setting(AUTHORITY, &sealed).await?;
-        }
-        keyring.drop_old_keys()?;
-        Ok(secrets.len())
+        Ok(())
     }
 
     /// With a new stand-in.

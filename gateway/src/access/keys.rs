@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use simmer_pool::Error;
-use simmer_runtime::agent::unix_ms;
+use simmer_protocol::unix_ms;
 use simmer_store::Document;
 use subtle::ConstantTimeEq;
 
@@ -75,17 +75,28 @@ impl Access {
     }
 
     async fn save_key(&self, key: &Key) -> anyhow::Result<()> {
-        self.store.put(key).await?;
+        self.store.put(key).await.map(|()| self.index_key(key))
+    }
+
+    pub(super) fn index_key(&self, key: &Key) {
         let mut keys = self.keys.write();
         keys.retain(|_, other| other.id != key.id);
         keys.insert(key.lookup(), key.clone());
-        Ok(())
     }
 
     /// A key that is known already stays as it is, revoked or not.
-    pub(super) async fn set_first_key(&self, secret: &str) -> anyhow::Result<()> {
-        let key =
-            Key::new(FIRST_KEY.into(), DEFAULT_TEAM.into(), "first admin key".into(), true, secret);
+    pub(super) async fn set_first_key(
+        &self,
+        secret: &str,
+        host: Option<&str>,
+    ) -> anyhow::Result<()> {
+        let (id, name) = match host {
+            Some(name) => {
+                (format!("host-{}", self.store.host_id()), format!("admin key of {name}"))
+            }
+            None => (FIRST_KEY.into(), "first admin key".into()),
+        };
+        let key = Key::new(id, DEFAULT_TEAM.into(), name, true, secret);
         if self.keys.read().contains_key(&key.lookup()) {
             return Ok(());
         }

@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 pub use simmer_pool::DEFAULT_TEAM;
-use simmer_pool::{Error, Owner};
+use simmer_pool::Error;
 use simmer_store::Document;
 use utoipa::ToSchema;
 
@@ -95,8 +95,8 @@ impl Access {
         Ok(self.save_team(team).await?)
     }
 
-    /// Counts a request against the team's rate.
-    pub(crate) fn count_request(&self, team_id: &str) -> Result<Owner, ApiError> {
+    /// Counts a request against the team's rate. Gives its quota of sandboxes.
+    pub(crate) fn count_request(&self, team_id: &str) -> Result<Option<u32>, ApiError> {
         let teams = self.teams.read();
         let Live { team, allowance } =
             teams.get(team_id).ok_or_else(|| Error::no_such("team", team_id))?;
@@ -111,6 +111,6 @@ impl Access {
             }
             *left -= 1.0;
         }
-        Ok(Owner { team_id: team_id.into(), max_sandboxes: team.max_sandboxes })
+        Ok(team.max_sandboxes)
     }
 }

@@ -3,13 +3,12 @@
 //! It reads what Prometheus would, and so adds nothing to a request's path.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Weak};
+use std::sync::Weak;
 use std::time::Duration;
 
 use simmer_protocol::unix_ms;
 use tokio::time::MissedTickBehavior;
 
-use super::Console;
 use crate::App;
 use crate::telemetry::BUCKETS;
 
@@ -125,7 +124,7 @@ impl History {
     }
 }
 
-pub async fn record(app: Weak<App>, console: Arc<Console>) {
+pub async fn record(app: Weak<App>) {
     let mut steps = tokio::time::interval(Duration::from_secs(STEP_SECONDS as u64));
     steps.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -138,7 +137,7 @@ pub async fn record(app: Weak<App>, console: Arc<Console>) {
             target: pools.iter().map(|pool| pool.target).sum(),
             ..Sample::default()
         };
-        console.history.lock().add(&metrics, sample);
+        app.console.history.lock().add(&metrics, sample);
     }
 }
 

@@ -6,12 +6,11 @@ mod history;
 mod overview;
 mod search;
 mod sessions;
+mod shared;
 mod sign_in;
 
 use std::sync::Arc;
 
-use axum::Extension;
-use axum::http::request::Parts;
 use parking_lot::Mutex;
 
 pub use self::sign_in::signed_in;
@@ -24,17 +23,9 @@ pub struct Console {
     history: Mutex<history::History>,
 }
 
-impl Console {
-    fn of(head: &Parts) -> &Arc<Self> {
-        head.extensions.get().expect("`start` gives every request one")
-    }
-}
-
-/// Starts recording for the overview. Gives a layer to put around the routes.
-pub fn start(app: &Arc<App>) -> Extension<Arc<Console>> {
-    let console = Arc::new(Console::default());
-    tokio::spawn(history::record(Arc::downgrade(app), console.clone()));
-    Extension(console)
+/// Starts recording for the overview.
+pub fn start(app: &Arc<App>) {
+    tokio::spawn(history::record(Arc::downgrade(app)));
 }
 
 pub fn routes(table: &mut Table) {

@@ -7,7 +7,6 @@ use serde::Serialize;
 use simmer_pool::{PoolStatus, Source};
 use utoipa::ToSchema;
 
-use super::Console;
 use super::history::{Histogram, KEPT_SECONDS, STEP_SECONDS, Sample, series, sum};
 use crate::call::Call;
 use crate::error::{Result, require};
@@ -126,7 +125,7 @@ async fn overview(call: Call) -> Result<Json<Overview>> {
         (gauge("simmer_memory_bytes", "kind"), simmer_pool::host_memory());
     memory.extend([("host_total".into(), total), ("host_available".into(), available)]);
 
-    let mut history = Console::of(&call.head).history.lock();
+    let mut history = call.app.console.history.lock();
     let samples = history.last(seconds);
     let of_source = |source: Source| {
         let found = sum(samples, |_, name| name == source.name());

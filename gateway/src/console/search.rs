@@ -54,21 +54,21 @@ fn has(record: &Record, word: &str) -> bool {
     record.id.starts_with(&word) || texts.any(|text| text.to_lowercase().contains(&word))
 }
 
-fn find(call: &Call) -> Result<Found> {
-    let text: String = call.query("q")?.unwrap_or_default();
-    let (words, only_tenants) = (words(&text), call.query("tenants")?.unwrap_or(false));
+fn find(call: &Call, text: &str, all: Vec<simmer_pool::Found>) -> Result<Found> {
+    let (words, only_tenants) = (words(text), call.query("tenants")?.unwrap_or(false));
     require(words.len() <= MAX_WORDS, "a search takes at most 16 words")?;
     let wanted =
         call.query_with("status", |it| Status::ALL.into_iter().find(|s| s.name() == it))?;
     let mut states = BTreeMap::from(Status::ALL.map(|status| (status.name().to_owned(), 0)));
-    let mut found = call.app.engine.pick(&call.owner.team_id, |record, status| {
+    let mut judge = |record: &Record, status: Status| {
         if (only_tenants && record.tenant.is_none()) || !words.iter().all(|it| has(record, it)) {
             return None;
         }
         *states.get_mut(status.name())? += 1;
         let is_exact = !text.is_empty() && *record.tenant.as_ref().unwrap_or(&record.name) == text;
         wanted.is_none_or(|wanted| wanted == status).then_some(is_exact)
-    });
+    };
+    let mut found: Vec<_> = all.iter().filter_map(|it| Some((it.judge(&mut judge)?, it))).collect();
     found.sort_by_key(|(is_exact, _)| !is_exact);
     let page = found.iter().skip(call.offset()?).take(call.limit(100)?);
     let sandboxes = page.map(|(_, sandbox)| SandboxReply::new(&call.app, sandbox.view())).collect();
@@ -77,7 +77,9 @@ fn find(call: &Call) -> Result<Found> {
 
 /// On a thread of its own, since it reads every record of the team.
 async fn search(call: Call) -> Result<Json<Found>> {
-    let found = tokio::task::spawn_blocking(move || find(&call)).await;
+    let text: String = call.query("q")?.unwrap_or_default();
+    let all = call.app.engine.survey(&call.owner.team_id, &text).await?;
+    let found = tokio::task::spawn_blocking(move || find(&call, &text, all)).await;
     found.map_err(|panic| ApiError::internal(panic.to_string()))?.map(Json)
 }
 

@@ -1,4 +1,4 @@
-//! Who is signed in. Sessions are held in memory, so a restart ends them all.
+//! Who is signed in. A single host holds sessions only in memory, so its restart ends them all.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -20,28 +20,33 @@ pub struct Halves<T> {
 }
 
 impl<T: AsRef<str>> Halves<T> {
-    fn id(&self) -> [u8; 32] {
-        Sha256::digest(format!("{};{}", self.cookie.as_ref(), self.proof.as_ref())).into()
+    pub fn id(&self) -> String {
+        hex::encode(Sha256::digest(format!("{};{}", self.cookie.as_ref(), self.proof.as_ref())))
     }
 }
 
 /// Each with its key, and when it ends.
 #[derive(Default)]
-pub struct Sessions(HashMap<[u8; 32], (Key, Instant)>);
+pub struct Sessions(HashMap<String, (Key, Instant)>);
 
 impl Sessions {
     pub fn open(&mut self, key: Key, now: Instant) -> Halves<String> {
+        let [cookie, proof] = rand::random::<[[u8; 24]; 2]>().map(hex::encode);
+        let halves = Halves { cookie, proof };
+        self.insert(halves.id(), key, now, now + LIFETIME);
+        halves
+    }
+
+    pub fn insert(&mut self, id: String, key: Key, now: Instant, ends: Instant) {
         self.0.retain(|_, (_, ends)| *ends > now);
-        let own = || self.0.iter().filter(|(_, (other, _))| other.id == key.id);
-        if own().count() >= MAX_PER_KEY
-            && let Some((&oldest, _)) = own().min_by_key(|(_, (_, ends))| *ends)
+        let key_id = key.id.clone();
+        self.0.insert(id, (key, ends));
+        let own = || self.0.iter().filter(|(_, (other, _))| other.id == key_id);
+        if own().count() > MAX_PER_KEY
+            && let Some(oldest) = own().min_by_key(|(_, (_, ends))| *ends).map(|(id, _)| id.clone())
         {
             self.0.remove(&oldest);
         }
-        let [cookie, proof] = rand::random::<[[u8; 24]; 2]>().map(hex::encode);
-        let halves = Halves { cookie, proof };
-        self.0.insert(halves.id(), (key, now + LIFETIME));
-        halves
     }
 
     /// The key as it was at sign-in.
@@ -49,8 +54,8 @@ impl Sessions {
         self.0.get(&halves.id()).filter(|(_, ends)| *ends > now).map(|(key, _)| key)
     }
 
-    pub fn close(&mut self, halves: &Halves<impl AsRef<str>>) {
-        self.0.remove(&halves.id());
+    pub fn close(&mut self, id: &str) {
+        self.0.remove(id);
     }
 }
 

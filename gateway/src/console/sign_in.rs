@@ -12,8 +12,8 @@ use axum::response::IntoResponse;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::Console;
 use super::sessions::{Halves, LIFETIME};
+use super::shared::Session;
 use crate::App;
 use crate::access::Key;
 use crate::call::Call;
@@ -107,7 +107,7 @@ pub fn signed_in(app: &App, head: &Parts) -> Result<Option<Key>> {
         return Ok(None);
     }
     check_origin(app, head)?;
-    let (candidates, sessions) = (candidates(head), Console::of(head).sessions.lock());
+    let (candidates, sessions) = (candidates(head), app.console.sessions.lock());
     let key = candidates.iter().find_map(|halves| sessions.key(halves, Instant::now()));
     let ended = || ApiError::new(StatusCode::UNAUTHORIZED, "auth_failed", "sign in again");
     key.filter(|key| app.access.is_live(key)).cloned().map(Some).ok_or_else(ended)
@@ -118,8 +118,11 @@ async fn sign_in(call: Call) -> Result<impl IntoResponse> {
     // A session that could open another would never expire.
     let key = header_text(&call.head, "x-api-key").and_then(|key| call.app.access.find_key(key));
     let key = key.ok_or_else(|| ApiError::bad_request("sign in with a key, as X-API-Key"))?;
-    let Halves { cookie, proof } =
-        Console::of(&call.head).sessions.lock().open(key, Instant::now());
+    let halves = call.app.console.sessions.lock().open(key.clone(), Instant::now());
+    if call.app.engine.cluster().is_some() {
+        call.app.console.share(&call.app.access.store, halves.id(), key).await?;
+    }
+    let Halves { cookie, proof } = halves;
     Ok((set_cookie(&call, &cookie, LIFETIME), Json(Proof { proof })))
 }
 
@@ -140,8 +143,15 @@ async fn describe(call: Call) -> Result<Json<SignedIn>> {
 }
 
 async fn sign_out(call: Call) -> Result<impl IntoResponse> {
-    for halves in candidates(&call.head) {
-        Console::of(&call.head).sessions.lock().close(&halves);
+    let is_open = |halves: &&Halves<_>| {
+        call.app.console.sessions.lock().key(halves, Instant::now()).is_some()
+    };
+    let open: Vec<_> = candidates(&call.head).iter().filter(is_open).map(Halves::id).collect();
+    for id in open {
+        if call.app.engine.cluster().is_some() {
+            call.app.access.store.delete::<Session>(&id).await?;
+        }
+        call.app.console.sessions.lock().close(&id);
     }
     Ok((StatusCode::NO_CONTENT, set_cookie(&call, "", Duration::ZERO)))
 }

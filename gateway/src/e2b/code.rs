@@ -10,8 +10,8 @@ use futures_util::StreamExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use simmer_protocol::services::CellEvent;
+use simmer_protocol::unix_ms;
 use simmer_protocol::{Env, Language};
-use simmer_runtime::agent::unix_ms;
 
 use super::envd::check_path;
 use super::{add_data_route, enter};

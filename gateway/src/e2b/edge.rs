@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Request, State};
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
@@ -61,7 +62,7 @@ fn plane(app: &App, request: &Request) -> Option<Plane> {
         return is_ours.then_some(Plane::Data(Some(id)));
     }
     let named = text(request, "e2b-sandbox-id").map(str::to_owned);
-    if named.is_some() || is_signed(request) {
+    if named.is_some() || is_signed(request.uri()) {
         return Some(Plane::Data(named));
     }
     let domain = host.split(':').next().and_then(|name| name.strip_prefix("api."));
@@ -79,14 +80,27 @@ fn prepend(request: &mut Request, prefix: &str) -> Result<()> {
     Ok(())
 }
 
-pub async fn translate(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
-    let Some(plane) = plane(&app, &request) else { return next.run(request).await };
+fn shape(request: &Request) -> Shape {
     let path = request.uri().path();
-    let shape = match text(&request, "content-type") {
+    match text(request, "content-type") {
         Some(media) if media.starts_with("application/connect+") => Shape::Stream,
         _ if path.starts_with("/process.") || path.starts_with("/filesystem.") => Shape::Unary,
         _ => Shape::Rest,
-    };
+    }
+}
+
+/// For an error that arises before `translate`.
+pub fn in_dialect(app: &App, head: &Parts, error: ApiError) -> Response {
+    let request = Request::from_parts(head.clone(), Default::default());
+    match plane(app, &request) {
+        Some(_) => reshape(error.into_response(), shape(&request)),
+        None => error.into_response(),
+    }
+}
+
+pub async fn translate(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
+    let Some(plane) = plane(&app, &request) else { return next.run(request).await };
+    let shape = shape(&request);
     let prepared = match plane {
         Plane::Control => point_at_control(&app, &mut request),
         Plane::Data(id) => point_at_sandbox(&app, &mut request, id).await,
@@ -125,7 +139,7 @@ async fn point_at_sandbox(app: &Arc<App>, request: &mut Request, id: Option<Stri
     refuse(other_port, "naming a sandbox's own port in a header")?;
     let named = id.map(|id| app.engine.any_sandbox(&id).ok_or_else(gone)).transpose()?;
     let (sandbox, is_proven) = match named {
-        Some(sandbox) if !is_signed(request) => {
+        Some(sandbox) if !is_signed(request.uri()) => {
             // The SDKs send no access token with these.
             let is_proven = request.uri().path().split('/').nth(1) == Some("contexts")
                 && take_traffic_token(app, &sandbox, request.headers_mut());
@@ -158,5 +172,6 @@ fn reshape(response: Response, shape: Shape) -> Response {
             reshaped.headers_mut().insert(name, value.clone());
         }
     }
+    reshaped.extensions_mut().insert(error.clone());
     reshaped
 }

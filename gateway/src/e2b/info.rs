@@ -126,7 +126,7 @@ async fn list(call: Call) -> Result<Page> {
     let metadata = metadata_filter(&call.query::<String>("metadata")?.unwrap_or_default())?;
 
     let filter = Filter { metadata, statuses: None, offset: 0, limit: usize::MAX };
-    let views = call.app.engine.list(&call.owner.team_id, &filter);
+    let views = call.app.engine.list(&call.owner.team_id, &filter).await?;
     let mut records: Vec<_> = views.into_iter().map(|view| view.record).collect();
     records.retain(|record| {
         let origins = [Some(template_of(record)), record.source_snapshot_id.as_deref()];

@@ -19,7 +19,10 @@ use axum::http::StatusCode;
 use simmer_pool::{Error, Overrides, Sandbox, Session};
 use simmer_protocol::{Context, Env};
 
-pub use self::edge::{take_traffic_token, translate};
+pub use self::edge::{in_dialect, take_traffic_token, translate};
+pub use self::envd::connect::Requests;
+pub use self::envd::form::Form;
+pub use self::signature::is_signed;
 pub use self::templates::Tickets;
 use crate::call::Call;
 use crate::error::{ApiError, Result};

@@ -3,31 +3,27 @@
 use std::sync::Arc;
 
 use axum::extract::{Query, Request};
-use axum::http::{Method, StatusCode};
+use axum::http::{Method, Uri};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use sha2::{Digest, Sha256};
 use simmer_pool::Sandbox;
-use simmer_runtime::agent::unix_ms;
+use simmer_protocol::unix_ms;
 use subtle::ConstantTimeEq;
 use tokio::sync::Semaphore;
 
 use crate::App;
 use crate::error::{ApiError, Result};
 
-pub fn is_signed(request: &Request) -> bool {
-    let mut pairs = request.uri().query().unwrap_or_default().split('&');
-    request.uri().path() == "/files" && pairs.any(|pair| pair.starts_with("signature="))
+pub fn is_signed(uri: &Uri) -> bool {
+    let mut pairs = uri.query().unwrap_or_default().split('&');
+    uri.path() == "/files" && pairs.any(|pair| pair.starts_with("signature="))
 }
 
 pub struct Signed {
     /// What the SDK hashed, before and after the token.
     around: (String, String),
     signature: String,
-}
-
-fn denied(message: &str) -> ApiError {
-    ApiError::new(StatusCode::UNAUTHORIZED, "auth_failed", message)
 }
 
 impl Signed {
@@ -40,11 +36,11 @@ impl Signed {
             ["path", "username", "signature"].map(|n| get(n).unwrap_or(""));
         let expiry = get("signature_expiration");
         if expiry.is_some_and(|at| !at.parse().is_ok_and(|at: u64| at >= unix_ms() / 1000)) {
-            return Err(denied("the signature has expired"));
+            return Err(ApiError::auth_failed("the signature has expired"));
         }
         // A colon would let a signature for one path and user be read as that of another.
         if user.contains(':') {
-            return Err(denied("a signed username cannot have a colon"));
+            return Err(ApiError::auth_failed("a signed username cannot have a colon"));
         }
         let operation = if request.method() == Method::POST { "write" } else { "read" };
         let after = expiry.map(|at| format!(":{at}")).unwrap_or_default();
@@ -69,6 +65,6 @@ impl Signed {
             })
         };
         let found = tokio::task::spawn_blocking(search).await.ok().flatten();
-        found.ok_or_else(|| denied("the signature opens no file"))
+        found.ok_or_else(|| ApiError::auth_failed("the signature opens no file"))
     }
 }

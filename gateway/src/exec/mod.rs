@@ -19,7 +19,7 @@ use utoipa::ToSchema;
 pub use self::output::{Capture, Encoding, Piecewise};
 pub use self::request::{ExecRequest, LanguageName, check_source, check_timeout};
 pub use self::socket::connect;
-use crate::call::{Call, check_key};
+use crate::call::{Call, check_key, timestamp};
 use crate::error::{ApiError, Result, require};
 
 /// Which sandbox a data-plane route is about.
@@ -78,20 +78,33 @@ pub struct ActivationReply {
     source: &'static str,
     /// From the request's arrival to a ready sandbox.
     ms: f64,
-    /// `memory` or `disk`.
+    /// `memory`, `disk` or `storage`.
     #[serde(skip_serializing_if = "Option::is_none")]
     woken_from: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     memory_preserved: Option<bool>,
+    /// Its host was lost. It has what was written before this time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    recovered_from: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prestarted: Option<bool>,
 }
 
 impl From<Activation> for ActivationReply {
-    fn from(Activation { source, took, woken_from, memory_preserved }: Activation) -> Self {
+    fn from(activation: Activation) -> Self {
+        let Activation { source, took, woken_from, memory_preserved, recovered_from_ms } =
+            activation;
+        let recovered_from = recovered_from_ms.map(timestamp);
         let (ms, woken_from) =
             (took.as_micros() as f64 / 1000.0, woken_from.map(|place| place.name()));
-        Self { source: source.name(), ms, woken_from, memory_preserved, prestarted: None }
+        Self {
+            source: source.name(),
+            ms,
+            woken_from,
+            memory_preserved,
+            recovered_from,
+            prestarted: None,
+        }
     }
 }
 

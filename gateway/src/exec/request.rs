@@ -15,9 +15,8 @@ use utoipa::ToSchema;
 
 use super::{Encoding, Target, open_session};
 use crate::call::Call;
+use crate::egress::{Network, bind};
 use crate::error::{ApiError, Result, require};
-use crate::routes::network::Network;
-use crate::routes::secrets::bind;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 

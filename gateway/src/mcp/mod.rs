@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::Request;
+use axum::http::header;
 use axum::response::IntoResponse;
 use futures_util::future::BoxFuture;
 use rmcp::model::{
@@ -20,9 +21,10 @@ use rmcp::transport::streamable_http_server::session::never::NeverSessionManager
 use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::{Value, json};
+use utoipa::ToSchema;
 
 use crate::call::{Call, MAX_JSON, check_key};
-use crate::error::Result;
+use crate::error::{ApiError, Result};
 use crate::table::{Table, Who};
 
 pub fn routes(table: &mut Table) {
@@ -30,8 +32,17 @@ pub fn routes(table: &mut Table) {
         .add("POST /tenants/{key}/mcp", Who::Key, "MCP, over streamable HTTP", over_http)
         .audited_soon()
         .query(&["template"])
-        .gives_media("application/json");
+        .takes::<Message>()
+        .gives_media("application/json")
+        .gives_other_errors("400")
+        .gives_nothing("202");
 }
+
+/// A JSON-RPC request or notification.
+#[derive(ToSchema)]
+#[schema(as = McpMessage, value_type = Object)]
+#[expect(dead_code, reason = "the library reads the message")]
+struct Message(Value);
 
 /// Runs a tool, given its name and arguments. Its errors are for the model to read.
 type Run = dyn Fn(String, Value) -> BoxFuture<'static, std::result::Result<CallToolResult, String>>
@@ -89,7 +100,14 @@ async fn over_http(mut call: Call) -> Result<impl IntoResponse> {
         .with_max_request_body_bytes(MAX_JSON);
     let sessions = Arc::new(NeverSessionManager::default());
     let service = StreamableHttpService::new(move || Ok(server.clone()), sessions, config);
-    Ok(service.handle(request).await)
+    let response = service.handle(request).await.map(Body::new);
+    // Its refusals in plain text get our shape. Those in JSON are the protocol's own.
+    if response.status().is_success() || response.headers().contains_key(header::CONTENT_TYPE) {
+        return Ok(response);
+    }
+    let (head, body) = response.into_parts();
+    let text = axum::body::to_bytes(body, MAX_JSON).await.unwrap_or_default();
+    Err(ApiError::new(head.status, "bad_request", String::from_utf8_lossy(&text)))
 }
 
 /// Serves standard input and output until they close. `post` sends a JSON-RPC request to a

@@ -127,5 +127,5 @@ pub fn admit(
         return Ok(Admission::Pass);
     }
     let message = format!("this port is private: send a valid token in {TOKEN_HEADER}");
-    Err(ApiError::new(StatusCode::UNAUTHORIZED, "auth_failed", message))
+    Err(ApiError::auth_failed(message))
 }

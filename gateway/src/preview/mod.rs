@@ -67,11 +67,17 @@ pub fn tenant_label(record: &Record) -> Option<String> {
     (label.len() <= MAX_LABEL && label.bytes().all(fits) && !label.ends_with('-')).then_some(label)
 }
 
+/// The team and the key that a label would stand for.
+pub fn tenant_of<'a>(app: &App, label: &'a str) -> Option<(String, &'a str)> {
+    let (key, team) = label.rsplit_once("--").unwrap_or((label, DEFAULT_TEAM));
+    let team = app.access.teams().into_iter().find(|known| short(&known.id) == team)?;
+    (label.len() <= MAX_LABEL).then_some((team.id, key))
+}
+
 fn find(app: &App, label: &str) -> Option<Arc<Sandbox>> {
     app.engine.any_sandbox(label).or_else(|| {
-        let (key, team) = label.rsplit_once("--").unwrap_or((label, DEFAULT_TEAM));
-        let team = app.access.teams().into_iter().find(|known| short(&known.id) == team)?;
-        let sandbox = app.engine.tenant(&team.id, key).ok()?;
+        let (team_id, key) = tenant_of(app, label)?;
+        let sandbox = app.engine.tenant(&team_id, key).ok()?;
         (tenant_label(&sandbox.view().record)? == label).then_some(sandbox)
     })
 }

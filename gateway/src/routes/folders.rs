@@ -16,9 +16,6 @@ use crate::error::{Result, require};
 use crate::exec::open_existing;
 use crate::table::{Table, Who};
 
-/// The end of 9999. A guest can claim any time, and RFC 3339 has none later.
-const LATEST_MS: u64 = 253_402_300_799_999;
-
 pub fn routes(table: &mut Table) {
     for (prefix, who) in LASTING.into_iter().zip([Who::KeyOrToken, Who::Key]) {
         table
@@ -67,7 +64,7 @@ impl From<Entry> for FolderEntry {
             Some(EntryKind::Folder) => "folder",
             None => "other",
         };
-        let modified_at = timestamp(modified_ms.min(LATEST_MS));
+        let modified_at = timestamp(modified_ms);
         Self { name, kind, link, size, mode, owner, modified_at }
     }
 }

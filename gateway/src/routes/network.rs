@@ -1,16 +1,15 @@
-//! Network rules as requests give them, and the network log.
+//! The network log.
 
 use std::time::UNIX_EPOCH;
 
 use axum::Json;
-use serde::{Deserialize, Serialize};
-use simmer_egress::{Policy, Rule};
+use serde::Serialize;
 use simmer_store::{NetworkEntry, NetworkQuery, Verdict};
 use utoipa::ToSchema;
 
 use super::LASTING;
 use crate::call::{Call, timestamp};
-use crate::error::{ApiError, Result};
+use crate::error::Result;
 use crate::table::{Table, Who};
 
 pub fn routes(table: &mut Table) {
@@ -19,30 +18,6 @@ pub fn routes(table: &mut Table) {
             .add(&format!("GET {prefix}/network"), Who::Key, "Read the network log", log)
             .query(&["limit", "before", "since", "verdict"])
             .gives::<NetworkPage>("200");
-    }
-}
-
-/// Addresses, CIDRs, domains and `*.` wildcards.
-#[derive(Deserialize, Serialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Network {
-    allow_out: Option<Vec<String>>,
-    deny_out: Option<Vec<String>>,
-}
-
-impl Network {
-    pub fn policy(&self) -> Result<Policy> {
-        let [allow, deny] =
-            [&self.allow_out, &self.deny_out].map(|list| list.as_deref().unwrap_or_default());
-        Policy::parse(allow, deny)
-            .map_err(|error| ApiError::bad_request(format!("network.{error}")))
-    }
-}
-
-impl From<Policy> for Network {
-    fn from(Policy { allow_out, deny_out }: Policy) -> Self {
-        let texts = |rules: Vec<Rule>| Some(rules.into_iter().map(String::from).collect());
-        Self { allow_out: texts(allow_out), deny_out: texts(deny_out) }
     }
 }
 

@@ -47,8 +47,8 @@ async fn pools(call: Call) -> Result<Json<Vec<Pool>>> {
 }
 
 async fn resize(mut call: Call) -> Result<Json<Pool>> {
-    let (pool, Bounds { min, max }) =
-        (call.app.engine.any_pool(&call.owner.team_id, call.subject())?, call.json().await?);
+    let pool = call.app.engine.any_pool(&call.owner.team_id, call.subject()).await?;
+    let Bounds { min, max } = call.json().await?;
     pool.set_bounds(min, max)?;
     Ok(Json(pool.status().into()))
 }

@@ -7,16 +7,18 @@ use axum::Json;
 use axum::http::StatusCode;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
-use simmer_pool::{Activation, Changes, Filter, NewSandbox, Origin, Sandbox, Status, View};
+use simmer_pool::{
+    Activation, Changes, Filter, Holder, NewSandbox, Origin, Sandbox, Status, Stored, View,
+};
 use utoipa::ToSchema;
 
-use super::network::Network;
 use super::previews::Access;
 use super::secrets::BindingReply;
 use super::settings::{CreateSandbox, PatchSandbox};
 use super::{Created, created};
 use crate::App;
 use crate::call::{Call, check_key, timestamp};
+use crate::egress::Network;
 use crate::error::{ApiError, Result};
 use crate::exec::ActivationReply;
 use crate::table::{Table, Who};
@@ -72,8 +74,13 @@ pub struct SandboxReply {
     timeout_seconds: Option<u64>,
     auto_delete_seconds: Option<u64>,
     auto_delete_at: Option<String>,
-    /// `memory` or `disk`.
+    /// `memory`, `disk` or `storage`.
     paused_in: Option<&'static str>,
+    /// The host that owns it, in a cluster.
+    host: Option<String>,
+    uploaded_at: Option<String>,
+    /// The time of the upload that it went back to when it last lost its host.
+    recovered_from: Option<String>,
     warning: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     access_token: Option<String>,
@@ -82,8 +89,15 @@ pub struct SandboxReply {
 }
 
 impl SandboxReply {
-    pub fn new(app: &App, View { record, status, paused_in }: View) -> Self {
+    pub fn new(app: &App, View { record, status, paused_in, holder }: View) -> Self {
+        let host = app.engine.cluster().and_then(|cluster| {
+            let id = if let Holder::Other(id) = &holder { id.as_deref()? } else { cluster.id() };
+            Some(cluster.roster().get(id)?.name.clone())
+        });
         Self {
+            host,
+            uploaded_at: record.stored.as_ref().and_then(Stored::uploaded_ms).map(timestamp),
+            recovered_from: record.recovered_from_ms.map(timestamp),
             auto_delete_at: record.auto_delete_at_ms().map(timestamp),
             id: record.id,
             name: record.name,
@@ -171,7 +185,7 @@ async fn list(call: Call) -> Result<Json<Vec<SandboxReply>>> {
     let metadata = call.query.iter().filter_map(pair).collect();
     let filter =
         Filter { metadata, statuses, offset: call.offset()?, limit: call.limit(usize::MAX)? };
-    let views = call.app.engine.list(&call.owner.team_id, &filter);
+    let views = call.app.engine.list(&call.owner.team_id, &filter).await?;
     Ok(Json(views.into_iter().map(|view| SandboxReply::new(&call.app, view)).collect()))
 }
 

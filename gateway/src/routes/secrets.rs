@@ -1,6 +1,5 @@
 //! Secrets, and binding them to sandboxes' variables.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::Json;
@@ -9,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use simmer_egress::secrets::{Auth, Binding, Kind, NewSecret, Secret, Vault, providers};
 use simmer_egress::{Domain, Rules};
 use simmer_pool::{Changes, Error};
-use simmer_snapshotter::check_env;
 use simmer_store::NetworkQuery;
 use utoipa::ToSchema;
 
@@ -17,6 +15,7 @@ use super::network::{self, NetworkEvent};
 use super::{Created, LASTING, created, to_the_end};
 use crate::App;
 use crate::call::{Call, timestamp};
+use crate::egress::bind;
 use crate::error::{ApiError, Result};
 use crate::table::{Table, Who};
 
@@ -72,17 +71,6 @@ fn vault(call: &Call) -> &Vault {
 
 fn secret(call: &Call) -> Result<Arc<Secret>> {
     Ok(vault(call).get(&call.owner.team_id, call.subject())?)
-}
-
-/// Takes variables, each with a secret's name.
-pub fn bind(call: &Call, names: &BTreeMap<String, String>) -> Result<BTreeMap<String, Binding>> {
-    check_env("secrets", names)?;
-    let bind = |(variable, name): (&String, &String)| {
-        let binding = vault(call).bind(&call.owner.team_id, name);
-        // A 404 would say that the sandbox is missing.
-        Ok((variable.clone(), binding.map_err(|error| ApiError::bad_request(error.to_string()))?))
-    };
-    names.iter().map(bind).collect()
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -239,7 +227,7 @@ async fn delete(call: Call) -> Result<StatusCode> {
 
 async fn rotate_key(call: Call) -> Result<Json<Rotated>> {
     to_the_end::<_, ApiError>(async move {
-        Ok(Json(Rotated { secrets: vault(&call).rotate_key().await? }))
+        Ok(Json(Rotated { secrets: call.app.engine.rotate_secrets_key().await? }))
     })
     .await
 }
@@ -260,7 +248,7 @@ async fn audit(call: Call) -> Result<Json<Vec<NetworkEvent>>> {
 }
 
 async fn holders(call: Call) -> Result<Json<Vec<Holder>>> {
-    let bound = call.app.engine.bound_to(&call.owner.team_id, &secret(&call)?.record.id);
+    let bound = call.app.engine.bound_to(&call.owner.team_id, &secret(&call)?.record.id).await?;
     let holders = bound.into_iter().map(|(env_key, view)| Holder {
         sandbox_id: view.record.id,
         sandbox_name: view.record.name,

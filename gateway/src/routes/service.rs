@@ -43,14 +43,12 @@ async fn health(call: Call) -> Result<Json<Health>> {
 }
 
 async fn ready(call: Call) -> Result<Json<Health>> {
-    if !call.app.engine.is_ready() {
-        return Err(ApiError::new(
-            StatusCode::SERVICE_UNAVAILABLE,
-            "not_ready",
-            "the pools have not filled yet",
-        ));
-    }
-    health(call).await
+    let why_not = match &call.app.engine {
+        engine if engine.is_draining() => "this host is being drained",
+        engine if !engine.is_ready() => "the pools have not filled yet",
+        _ => return health(call).await,
+    };
+    Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "not_ready", why_not))
 }
 
 async fn metrics(call: Call) -> Result<impl IntoResponse> {

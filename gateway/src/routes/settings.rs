@@ -7,10 +7,9 @@ use simmer_pool::Changes;
 use simmer_snapshotter::check_env;
 use utoipa::ToSchema;
 
-use super::network::Network;
 use super::previews::Access;
-use super::secrets::bind;
 use crate::call::{Call, check_label, nullable};
+use crate::egress::{Network, bind};
 use crate::error::{Result, require};
 
 const YEAR: u64 = 366 * 86_400;

@@ -52,7 +52,8 @@ struct TenantPage {
 
 async fn list(call: Call) -> Result<Json<TenantPage>> {
     let (limit, after) = (call.limit(100)?, call.query::<String>("after")?);
-    let views = call.app.engine.list_tenants(&call.owner.team_id, after.as_deref(), limit + 1);
+    let views =
+        call.app.engine.list_tenants(&call.owner.team_id, after.as_deref(), limit + 1).await?;
     let next = views.get(limit).and_then(|_| views[limit - 1].record.tenant.clone());
     let tenants =
         views.into_iter().take(limit).map(|view| SandboxReply::new(&call.app, view).into());

@@ -140,7 +140,8 @@ async fn create(mut call: Call) -> Result<Created<Workspace>> {
 }
 
 async fn list(call: Call) -> Result<Json<Vec<Workspace>>> {
-    let views = call.app.engine.workspaces(&call.owner.team_id, call.offset()?, call.limit(100)?);
+    let views =
+        call.app.engine.workspaces(&call.owner.team_id, call.offset()?, call.limit(100)?).await?;
     Ok(Json(views.into_iter().map(Into::into).collect()))
 }
 

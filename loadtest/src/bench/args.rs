@@ -29,6 +29,11 @@ pub struct BenchArgs {
     #[arg(long, value_enum, value_delimiter = ',')]
     pub workloads: Vec<Workload>,
 
+    /// The most tenant records in `cluster`, which it compares with a hundredth as many
+    /// [default: 1000000, or 20000 with --quick]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1000..=100_000_000))]
+    pub records: Option<u64>,
+
     /// Send far fewer requests, for a first look
     #[arg(long)]
     pub quick: bool,

@@ -7,7 +7,21 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, ensure};
 
 use super::args::{Backend, name};
+use super::bucket;
 use super::settings::{Settings, TEMPLATE};
+
+/// How variables start that would aim a command at a gateway, a database or a bucket that is not
+/// the benchmark's.
+const FOREIGN: [&str; 8] = [
+    "SIMMER_URL",
+    "SIMMER_API_KEY",
+    "SIMMER_CONFIG",
+    "SIMMER_BACKEND",
+    "SIMMER_DATABASE",
+    "SIMMER_STORAGE",
+    "SIMMER_CLUSTER_",
+    "AWS_",
+];
 
 /// Dropping it destroys its sandboxes and removes it.
 pub struct DataFolder {
@@ -48,8 +62,15 @@ impl DataFolder {
 
     /// This executable, with this folder, its settings and its backend.
     pub fn command(&self, args: &[&str]) -> anyhow::Result<Command> {
-        let mut command = self.simmer(args)?;
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(args).arg("--data-dir").arg(&self.path).stdin(Stdio::null());
         command.arg("--config").arg(self.settings_file()).arg("--backend").arg(name(&self.backend));
+        for (variable, _) in std::env::vars_os() {
+            if FOREIGN.iter().any(|start| variable.to_string_lossy().starts_with(start)) {
+                command.env_remove(variable);
+            }
+        }
+        command.envs(bucket::VARIABLES).env("NO_PROXY", "127.0.0.1");
         Ok(command)
     }
 
@@ -61,23 +82,13 @@ impl DataFolder {
         text.split_whitespace().next().and_then(|n| n.parse().ok()).context("du gave no size")
     }
 
-    fn simmer(&self, args: &[&str]) -> anyhow::Result<Command> {
-        let mut command = Command::new(std::env::current_exe()?);
-        command.args(args).arg("--data-dir").arg(&self.path).stdin(Stdio::null());
-        // These would aim the command at a gateway that is not the benchmark's.
-        for variable in ["SIMMER_URL", "SIMMER_API_KEY", "SIMMER_CONFIG", "SIMMER_BACKEND"] {
-            command.env_remove(variable);
-        }
-        Ok(command)
-    }
-
     fn settings_file(&self) -> PathBuf {
         self.path.with_extension("toml")
     }
 
     fn destroy(&self) -> anyhow::Result<()> {
         if fs::read_dir(&self.path)?.next().is_some() {
-            succeed(&mut self.simmer(&["purge", "--yes"])?)?;
+            succeed(&mut self.command(&["purge", "--yes"])?)?;
         }
         remove_tree(&self.path)?;
         Ok(fs::remove_file(self.settings_file())?)

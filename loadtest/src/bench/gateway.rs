@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
@@ -36,11 +37,14 @@ struct Process {
 impl Gateway {
     /// Returns once the pool is full. The log is moved to `kept_log` at the end.
     pub async fn start(folder: DataFolder, kept_log: PathBuf, pace: &Pace) -> anyhow::Result<Self> {
-        let key = format!("bench-{:032x}", rand::random::<u128>());
+        // One for all, since a host that joins a cluster with another replaces it.
+        static KEY: LazyLock<String> =
+            LazyLock::new(|| format!("bench-{:032x}", rand::random::<u128>()));
+        let key = KEY.as_str();
         let log = folder.path().with_extension("log");
         let child = folder
             .command(&["serve", "--listen", "127.0.0.1:0"])?
-            .env("SIMMER_API_KEY", &key)
+            .env("SIMMER_API_KEY", key)
             .stdout(Stdio::null())
             .stderr(File::create(&log)?)
             // Ctrl-C must reach only the benchmark, which then stops things in order.
@@ -57,7 +61,7 @@ impl Gateway {
             }
             wait.again().await?;
         };
-        let client = Client::new(&url, Some(&key), PATIENCE)?;
+        let client = Client::new(&url, Some(key), PATIENCE)?;
         let mut wait = pace.wait_for("the gateway to be ready");
         while client::call(client.get(&["ready"])).await.is_err() {
             process.ensure_alive()?;
@@ -84,6 +88,13 @@ impl Gateway {
         let machine: Machine =
             serde_json::from_slice(&text).with_context(|| format!("{path:?} has no pid"))?;
         Ok(machine.pid)
+    }
+
+    /// The value of one series, such as `name{label="value"}`. One that has had no event is 0.
+    pub async fn metric(&self, series: &str) -> anyhow::Result<f64> {
+        let text = client::send(self.client.get(&["metrics"])).await?.text().await?;
+        let value = text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
+        value.unwrap_or("0").parse().with_context(|| format!("cannot read {series}"))
     }
 
     /// Waits until the pool is full and nothing is starting.

@@ -22,24 +22,31 @@ pub struct Site {
     pub body_bytes: usize,
 }
 
-/// Runs `work`, and all that it starts, where only these sites can be reached.
-pub fn beside<T: Send>(
-    sites: &[Site],
-    work: impl AsyncFnOnce() -> anyhow::Result<T> + Send,
-) -> anyhow::Result<T> {
+pub const SMALL: Site =
+    Site { name: "small.test", address: Ipv4Addr::new(93, 184, 216, 1), body_bytes: 0 };
+pub const LARGE: Site =
+    Site { name: "large.test", address: Ipv4Addr::new(93, 184, 216, 2), body_bytes: 512 << 20 };
+
+/// Runs `work`, and all that it starts, where only those two sites can be reached.
+pub fn beside<T: Send>(work: impl AsyncFnOnce() -> anyhow::Result<T> + Send) -> anyhow::Result<T> {
     in_new_namespace(|| {
         let host = gettid().as_raw_nonzero();
         in_new_namespace(|| {
             ip(&format!("link add far type veth peer name near netns {host}"))?;
             ip(&format!("addr add {RESOLVER}/24 dev far"))?;
             ip("link set far up")?;
-            serve(sites)
+            serve(&[SMALL, LARGE])
         })?;
         ip(&format!("addr add {HOST}/24 dev near"))?;
         ip("link set near up")?;
         // The outer runtime's threads would open their sockets outside.
         tokio::runtime::Runtime::new()?.block_on(work())
     })
+}
+
+/// Runs `work`, and all that it starts, where there is only loopback.
+pub fn without<T: Send>(work: impl AsyncFnOnce() -> anyhow::Result<T> + Send) -> anyhow::Result<T> {
+    in_new_namespace(|| tokio::runtime::Runtime::new()?.block_on(work()))
 }
 
 fn in_new_namespace<T: Send>(work: impl FnOnce() -> anyhow::Result<T> + Send) -> anyhow::Result<T> {

@@ -1,6 +1,7 @@
 //! `simmer loadtest bench`: gateways of its own, measured beside peers and against targets.
 
 mod args;
+mod bucket;
 mod findings;
 mod folder;
 mod gateway;
@@ -8,11 +9,13 @@ mod host;
 mod internet;
 mod pace;
 mod peers;
+mod postgres;
 mod processes;
 mod registry;
 mod report;
 mod sections;
 mod series;
+mod service;
 mod settings;
 mod site;
 mod tenant;

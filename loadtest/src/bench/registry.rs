@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
@@ -48,6 +49,15 @@ impl Drop for Registry {
         let _ = self.process.kill();
         let _ = self.process.wait();
     }
+}
+
+/// Makes a root that has only these commands, and returns its size.
+pub fn busybox_root(root: &Path, commands: &[&str]) -> anyhow::Result<u64> {
+    fs::create_dir_all(root.join("bin"))?;
+    for name in commands {
+        symlink("busybox", root.join("bin").join(name))?;
+    }
+    fs::copy("/bin/busybox", root.join("bin/busybox")).context("cannot copy busybox")
 }
 
 /// Turns `root` into an OCI layout of one plain layer, and returns its name.

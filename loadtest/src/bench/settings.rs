@@ -2,6 +2,7 @@
 
 use super::args::Backend;
 use super::workload::{Setup, Workload};
+use super::{bucket, postgres};
 
 pub const TEMPLATE: &str = "bench";
 pub const POOL: u32 = 8;
@@ -14,6 +15,27 @@ pub struct Settings {
     pub idle_pause: &'static str,
     pub idle_to_disk: &'static str,
     pub resolver: Option<&'static str>,
+    pub membership: Option<Membership>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Membership {
+    /// Names the database, and the prefix in the bucket.
+    pub cluster: &'static str,
+    pub host: &'static str,
+    /// The lines of `[uploads]`.
+    pub uploads: &'static str,
+}
+
+impl Membership {
+    fn to_toml(self) -> String {
+        let Self { cluster, host, uploads } = self;
+        let (database, storage) = (postgres::url(cluster), bucket::url(cluster));
+        format!(
+            "database = {database:?}\nstorage = {storage:?}\n\
+             [cluster]\nname = {host:?}\n[uploads]\n{uploads}\n"
+        )
+    }
 }
 
 impl Settings {
@@ -26,6 +48,7 @@ impl Settings {
             idle_pause: "off",
             idle_to_disk: "1h",
             resolver: None,
+            membership: None,
         }
     }
 
@@ -39,7 +62,8 @@ impl Settings {
     }
 
     pub fn to_toml(self, backend: Backend) -> String {
-        let Self { pool, interpreters, preload, idle_pause, idle_to_disk, resolver } = self;
+        let Self { pool, interpreters, preload, idle_pause, idle_to_disk, resolver, .. } = self;
+        let cluster = self.membership.map(Membership::to_toml).unwrap_or_default();
         let egress =
             resolver.map(|at| format!("[egress]\nresolvers = [{at:?}]\n")).unwrap_or_default();
         let (memory_mib, interpreters) = match backend {
@@ -51,6 +75,7 @@ impl Settings {
             "default_template = {TEMPLATE:?}\n\
              idle_pause = {idle_pause:?}\n\
              idle_to_disk = {idle_to_disk:?}\n\
+             {cluster}\
              [templates.{TEMPLATE}]\n\
              min = {pool}\n\
              max = {pool}\n\

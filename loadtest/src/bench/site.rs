@@ -50,9 +50,18 @@ impl Bench {
     }
 
     pub async fn gateway(&self, settings: Settings) -> anyhow::Result<Gateway> {
+        self.gateway_like(&self.imported, settings).await
+    }
+
+    /// A gateway with the template of `imported`.
+    pub async fn gateway_like(
+        &self,
+        imported: &DataFolder,
+        settings: Settings,
+    ) -> anyhow::Result<Gateway> {
         self.pace.check()?;
         let number = self.gateways.fetch_add(1, Relaxed);
-        let folder = self.imported.sibling(self.scratch.0.join(number.to_string()), settings)?;
+        let folder = imported.sibling(self.scratch.0.join(number.to_string()), settings)?;
         let log = self.args.out.join(format!("logs/{}-{number}.log", name(&self.args.backend)));
         Gateway::start(folder, log, &self.pace).await
     }

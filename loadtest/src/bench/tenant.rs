@@ -47,7 +47,9 @@ pub async fn exec_from(
     if activation.label() != source {
         return Err(Failure::new(WRONG_SOURCE, format!("{}, not {source}", activation.label())));
     }
-    if activation.woken_from.is_some() && activation.memory_preserved == Some(false) {
+    // On `namespace`, only files go to storage.
+    let should_keep = activation.woken_from.as_ref().is_some_and(|place| place != "storage");
+    if should_keep && activation.memory_preserved == Some(false) {
         return Err(Failure::new(WRONG_SOURCE, "the wake lost the sandbox's memory"));
     }
     Ok(activation.into())

@@ -2,15 +2,16 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Instant, UNIX_EPOCH};
+use std::time::Instant;
 
 use futures_util::future::join_all;
-use simmer_protocol::{Env, Language};
+use simmer_protocol::{Env, Language, unix_ms};
 use simmer_runtime::{Start, blocking, saved};
 
 use super::{Changes, Phase, Pin, Record, Sandbox};
+use crate::stored::Stored;
 use crate::warm::Wants;
-use crate::{Activation, Engine, Error, Owner, Result, Source, new_id};
+use crate::{Activation, Engine, Error, Owner, Result, Source, Spill, new_id, unix_us};
 
 #[derive(Debug, Clone)]
 pub enum Origin {
@@ -47,7 +48,7 @@ impl NewSandbox {
         let mut record = Record {
             id,
             team_id: owner.team_id.clone(),
-            created_us: UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64,
+            created_us: unix_us(),
             pin,
             name: String::new(),
             tenant: self.tenant.clone(),
@@ -62,6 +63,10 @@ impl NewSandbox {
             token_version: 0,
             paused: None,
             warning: None,
+            stored: None,
+            is_away: false,
+            recovered_from_ms: None,
+            fence: 0,
         };
         self.settings.apply(&mut record);
         record
@@ -90,6 +95,7 @@ impl Engine {
             if let Some(sandbox) = engine.existing(&owner, &new).await? {
                 return Ok(Created { sandbox, activation: None });
             }
+            engine.check_lease().await?;
             match &new.origin {
                 Origin::Template(template) => {
                     engine.create_fresh(&owner, &new, template.as_deref(), arrived).await
@@ -139,31 +145,43 @@ impl Engine {
             Some(name) => Some(self.hold_free_workspace(&owner.team_id, name).await?),
             None => None,
         };
-        let secrets = new.settings.secrets.is_some();
-        let (member, source) = self
-            .claim(owner, template, Wants { language: new.language, network: true, secrets })
-            .await?;
-        let record = new.record(member.id.clone(), owner, Pin::from(&*member.template));
+        if let Some(workspace) = &workspace {
+            self.fetch_image(workspace).await?;
+        }
+        // It must be where its workspace is.
+        let spill = if workspace.is_some() { Spill::Never } else { owner.spill };
+        let (language, secrets) = (new.language, new.settings.secrets.is_some());
+        let wants = Wants { language, network: true, secrets, lasting: true };
+        let (member, source) =
+            self.claim(&Owner { spill, ..owner.clone() }, template, wants).await?;
+        let mut record = new.record(member.id.clone(), owner, Pin::from(&*member.template));
+        record.stored = self.storage.as_ref().map(|_| Stored::from_template(unix_ms()));
         record.check()?;
+        let _motion = self.moving.try_begin(&record.id);
         let machine = member.machine.clone();
         let make_lasting = async {
             if let Some(workspace) = &workspace {
                 machine.attach_workspace(&workspace.image()).await?;
             }
-            machine.make_durable().await?;
-            self.store.put(&record).await
+            if workspace.is_some() || !member.extras.durable {
+                machine.make_durable().await?;
+            }
+            self.guard(&record.id)?;
+            self.store.insert(std::slice::from_ref(&record), owner.max_sandboxes).await
         };
         if let Err(error) = make_lasting.await {
             // The workspace must be unmounted before anyone else may have it.
             machine.process().stop().await?;
-            return Err(error.into());
+            self.dismiss(&record.id);
+            return Err(self.explain_refusal(error, &record, owner.max_sandboxes).await);
         }
         let template = record.pin.template.clone();
         let ticket =
             member.keep().unwrap_or_else(|| self.admission.admit_anyway(&record.pin.resources));
-        let sandbox = self.enrol(record, Phase::active(machine, ticket), slot, true).await;
+        let phase = Phase::active(machine, ticket);
+        let sandbox = self.enrol(record, phase, slot, workspace.as_deref(), true).await;
         let activation = Some(Activation::new(source).finish(&template, arrived));
-        workspace.inspect(|workspace| workspace.attach(&sandbox));
+
         Ok(Created { sandbox, activation })
     }
 
@@ -179,9 +197,12 @@ impl Engine {
                 "a sandbox made from a snapshot cannot take a workspace".into(),
             ));
         }
+        if self.is_draining() {
+            self.spill_if_room(owner)?;
+        }
         let _reading = self.snapshot_files.read().await;
         let snapshot = self.snapshot(&owner.team_id, id)?;
-        let dir = self.verified_snapshot(id).await?;
+        let dir = self.verified_snapshot(&snapshot).await?;
         let mut record = new.record(String::new(), owner, snapshot.pin);
         record.env_vars = snapshot.env_vars.into_iter().chain(record.env_vars).collect();
         record.network = snapshot.network;
@@ -232,14 +253,17 @@ impl Engine {
             (0..count).map(|_| team.take_slot(owner.max_sandboxes)).collect::<Result<Vec<_>>>()?;
         let mut records: Vec<_> =
             (0..count).map(|_| Record { id: new_id(), ..model.clone() }).collect();
+        let _motions: Vec<_> = records.iter().map(|it| self.moving.try_begin(&it.id)).collect();
         let outcomes =
             join_all(records.iter_mut().map(|record| self.start_clone(dir, record))).await;
         let (mut started, mut failure) = (Vec::new(), None);
         for outcome in outcomes {
             outcome.map(|clone| started.push(clone)).unwrap_or_else(|error| failure = Some(error));
         }
-        if failure.is_none() {
-            failure = self.store.put_all(&records).await.err().map(Error::from);
+        if failure.is_none()
+            && let Err(error) = self.store.insert(&records, owner.max_sandboxes).await
+        {
+            failure = Some(self.explain_refusal(error, &model, owner.max_sandboxes).await);
         }
         if let Some(failure) = failure {
             for machine in started.iter().filter_map(|(phase, _)| phase.machine()) {
@@ -247,6 +271,7 @@ impl Engine {
             }
             for record in &records {
                 self.backend.host().destroy(&record.id).await?;
+                self.dismiss(&record.id);
             }
             return Err(failure);
         }
@@ -255,7 +280,7 @@ impl Engine {
             let activation =
                 Activation { memory_preserved: Some(preserved), ..Activation::new(Source::Cold) };
             let activation = Some(activation.finish(&record.pin.template, arrived));
-            Created { sandbox: self.enrol(record, phase, slot, true).await, activation }
+            Created { sandbox: self.enrol(record, phase, slot, None, true).await, activation }
         });
         Ok(join_all(created).await)
     }
@@ -269,7 +294,8 @@ impl Engine {
         let ticket = self.admit(&record.pin.resources).await?;
         let (from, to) = (snapshot.to_owned(), self.backend.host().dir(&record.id));
         blocking(move || saved::instantiate(&from, &to)).await?;
-        let image = self.image(&record.pin)?;
+        let image = self.image(&record.pin).await?;
+        self.guard(&record.id)?;
         let started =
             self.backend.start(&record.id, &image, Start::Again).await.map_err(Error::starting)?;
         record.warning = started.warning;

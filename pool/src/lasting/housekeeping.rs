@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use simmer_protocol::unix_ms;
 use simmer_protocol::{Reply, Request};
-use simmer_runtime::agent::unix_ms;
 use simmer_store::AuditEntry;
 use tokio::sync::Semaphore;
 
 use super::{Phase, Place, Reason, Sandbox, State};
 use crate::admission::cores;
-use crate::{Engine, Error, Result, Settings};
+use crate::{Engine, Error, Result};
 
 const TICK: Duration = Duration::from_millis(100);
 const AFTER_FAILURE: Duration = Duration::from_secs(30);
@@ -37,6 +37,7 @@ enum Chore {
     PauseIdle,
     StepDown,
     Delete,
+    Wake,
 }
 
 impl State {
@@ -46,7 +47,8 @@ impl State {
                 || self.record.ended_lease().is_some_and(|lease| !lease.pauses))
     }
 
-    fn chore(&self, settings: &Settings, now: Instant) -> Option<Chore> {
+    fn chore(&self, engine: &Engine, now: Instant) -> Option<Chore> {
+        let settings = &engine.settings;
         if self.deleted || self.closed_as.is_some() {
             return None;
         }
@@ -73,6 +75,7 @@ impl State {
                     .then_some(Chore::WatchCpu)
             }
             _ if self.is_due_for_deletion() => Some(Chore::Delete),
+            _ if self.record.was_moved() && !engine.is_draining() => Some(Chore::Wake),
             Phase::Frozen { since, place: Place::Memory, .. } => {
                 has_passed(*since, settings.idle_to_disk?).then_some(Chore::StepDown)
             }
@@ -105,14 +108,16 @@ impl Sandbox {
 pub async fn keep_house(engine: Arc<Engine>) {
     // A thousand tenants that go idle together must not all write at once.
     let lanes = Arc::new(Semaphore::new(2 * cores()));
-    let mut last_sample = Instant::now();
+    let (mut last_sample, mut was_full) = (Instant::now(), false);
     engine.tasks.spawn(super::usage::keep_history(engine.clone()));
     while engine.closing.run_until_cancelled(tokio::time::sleep(TICK)).await.is_some() {
         let now = Instant::now();
-        for sandbox in &engine.sandboxes {
+        was_full = engine.watch_disk(was_full);
+        let is_frozen = engine.cluster().is_some_and(|cluster| !cluster.holds_lease());
+        for sandbox in engine.sandboxes.iter().take_while(|_| !is_frozen) {
             let mut state = sandbox.state.lock();
             if state.leave_until.is_none_or(|until| until <= now)
-                && state.chore(&engine.settings, now).is_some()
+                && state.chore(&engine, now).is_some()
             {
                 state.leave_until = Some(now + Duration::from_secs(3600));
                 engine.tasks.spawn(attend(engine.clone(), sandbox.clone(), lanes.clone()));
@@ -137,7 +142,7 @@ async fn relieve(engine: Arc<Engine>) {
 }
 
 async fn attend(engine: Arc<Engine>, sandbox: Arc<Sandbox>, lanes: Arc<Semaphore>) {
-    let chore = sandbox.state.lock().chore(&engine.settings, Instant::now());
+    let chore = sandbox.state.lock().chore(&engine, Instant::now());
     let done = match chore {
         None => Ok(()),
         Some(Chore::WatchCpu) => {
@@ -151,9 +156,9 @@ async fn attend(engine: Arc<Engine>, sandbox: Arc<Sandbox>, lanes: Arc<Semaphore
         }
     };
     sandbox.state.lock().leave_until = match done {
-        Ok(()) | Err(Error::NotFound(_) | Error::ShuttingDown) => None,
+        Ok(()) | Err(Error::NotFound(_) | Error::Elsewhere(_) | Error::ShuttingDown) => None,
         Err(error) => {
-            tracing::error!(sandbox = sandbox.id, %error, "cannot pause or delete a sandbox");
+            tracing::error!(sandbox = sandbox.id, %error, "cannot pause, wake or delete a sandbox");
             Some(Instant::now() + AFTER_FAILURE)
         }
     };
@@ -163,10 +168,11 @@ async fn attend(engine: Arc<Engine>, sandbox: Arc<Sandbox>, lanes: Arc<Semaphore
 async fn in_turn(engine: Arc<Engine>, sandbox: Arc<Sandbox>) -> Result<()> {
     let (chore, idle_since) = {
         let state = sandbox.state.lock();
-        (state.chore(&engine.settings, Instant::now()), state.last_active)
+        (state.chore(&engine, Instant::now()), state.last_active)
     };
     match chore {
         Some(Chore::TimeOut) => engine.pause_now(&sandbox, Reason::Asked).await,
+        Some(Chore::Wake) => engine.wake(&sandbox).await.map(drop),
         Some(Chore::StepDown) => engine.step_down(&sandbox).await.map(drop),
         Some(Chore::PauseIdle) => {
             sandbox.watch_cpu().await;
@@ -199,7 +205,7 @@ impl Engine {
                         && state.record.idle_limit(self.settings.idle_pause).is_some()
                 }
                 Phase::Frozen { place, .. } => short_of_ram && place == Place::Memory,
-                Phase::Stopped => false,
+                Phase::Stopped | Phase::Away => false,
             };
             (eligible && !state.deleted).then(|| (state.last_active, sandbox.clone()))
         };
@@ -210,7 +216,7 @@ impl Engine {
             // Never waiting for a turn keeps two waking sandboxes from waiting for each other.
             for (idle_since, sandbox) in candidates.iter().take(16) {
                 let Ok(_turn) = sandbox.turn.try_lock() else { continue };
-                match self.evict(sandbox, *idle_since).await {
+                match self.free_memory(sandbox, *idle_since).await {
                     Ok(true) => return true,
                     Ok(false) => {}
                     Err(error) => {
@@ -222,7 +228,11 @@ impl Engine {
         })
     }
 
-    async fn evict(&self, sandbox: &Sandbox, idle_since: Instant) -> Result<bool> {
+    async fn free_memory(
+        self: &Arc<Self>,
+        sandbox: &Arc<Sandbox>,
+        idle_since: Instant,
+    ) -> Result<bool> {
         if sandbox.state.lock().phase.place().is_some() {
             return self.step_down(sandbox).await;
         }

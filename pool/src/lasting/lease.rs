@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use simmer_runtime::agent::unix_ms;
+use simmer_protocol::unix_ms;
 
 use super::{Changes, Reason, Record, Sandbox};
 use crate::{Engine, Error, Result, Session};

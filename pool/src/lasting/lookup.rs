@@ -3,8 +3,15 @@
 use std::ops::Bound;
 use std::sync::Arc;
 
-use super::{Record, Sandbox, Status, View};
-use crate::{Engine, Error, Result};
+use simmer_store::{Key, Order, Search};
+
+use super::record::metadata_tag;
+use super::{Sandbox, Status, View};
+use crate::hosts::tag;
+use crate::{Engine, Error, Found, Result};
+
+/// The most that a cluster reads for a caller that wants to look at them all.
+const MAX_SURVEYED: usize = 20_000;
 
 pub struct Filter {
     /// All must match.
@@ -28,7 +35,8 @@ impl Engine {
         index.by_idempotency_key.extend(record.idempotency.map(|(key, _)| (key, sandbox.clone())));
     }
 
-    pub(super) fn unindex(&self, sandbox: &Sandbox) {
+    pub(crate) fn unindex(&self, sandbox: &Sandbox) {
+        self.dismiss(&sandbox.id);
         let (record, team) = (sandbox.view().record, self.team(&sandbox.team_id));
         self.sandboxes.remove(&record.id);
         let mut index = team.index.lock();
@@ -53,7 +61,25 @@ impl Engine {
     }
 
     /// Newest first.
-    pub fn list(&self, team_id: &str, filter: &Filter) -> Vec<View> {
+    pub async fn list(&self, team_id: &str, filter: &Filter) -> Result<Vec<View>> {
+        if self.cluster.is_none() {
+            return Ok(self.list_own(team_id, filter));
+        }
+        // The store does not see a transition until it is over.
+        let wants = |status| filter.statuses.as_ref().is_none_or(|all| all.contains(&status));
+        let is_paused = match (wants(Status::Active), wants(Status::Paused)) {
+            (false, false) => return Ok(self.list_own(team_id, filter)),
+            (active, paused) => (active != paused).then_some(paused),
+        };
+        let tags = filter.metadata.iter().map(|(key, value)| metadata_tag(key, value)).collect();
+        let (team_id, offset, limit) = (Some(team_id), filter.offset, Some(filter.limit));
+        let found = self
+            .search(Search { team_id, tags, is_paused, offset, limit, ..Search::default() })
+            .await?;
+        Ok(found.iter().map(Found::view).collect())
+    }
+
+    fn list_own(&self, team_id: &str, filter: &Filter) -> Vec<View> {
         let matches = |sandbox: &&Arc<Sandbox>| {
             let state = sandbox.state.lock();
             !state.deleted
@@ -73,47 +99,70 @@ impl Engine {
         page.map(|sandbox| sandbox.view()).collect()
     }
 
-    /// Those that `judge` has something to say about, newest first. The team is not locked meanwhile.
-    pub fn pick<T>(
-        &self,
-        team_id: &str,
-        mut judge: impl FnMut(&Record, Status) -> Option<T>,
-    ) -> Vec<(T, Arc<Sandbox>)> {
-        let all: Vec<_> = self.team(team_id).index.lock().sandboxes.values().cloned().collect();
-        let picked = all.iter().rev().filter(exists).filter_map(|sandbox| {
-            let state = sandbox.state.lock();
-            Some((judge(&state.record, state.status())?, sandbox.clone()))
-        });
-        picked.collect()
+    /// Newest first. A cluster gives only the newest 20,000, and the tenant `also`.
+    pub async fn survey(&self, team_id: &str, also: &str) -> Result<Vec<Found>> {
+        if self.cluster.is_none() {
+            let all: Vec<_> = self.team(team_id).index.lock().sandboxes.values().cloned().collect();
+            return Ok(all.iter().rev().filter(exists).cloned().map(Found::Here).collect());
+        }
+        let search =
+            Search { team_id: Some(team_id), limit: Some(MAX_SURVEYED), ..Search::default() };
+        let mut all = self.search(search).await?;
+        if !all.iter().any(|found| found.judge(|record, _| record.tenant.as_deref() == Some(also)))
+        {
+            all.extend(self.store.locate(Key::Name(team_id, also)).await?.map(|it| self.found(it)));
+        }
+        Ok(all)
     }
 
     /// Each variable that holds a stand-in for the secret, with its sandbox.
-    pub fn bound_to(&self, team_id: &str, secret_id: &str) -> Vec<(String, View)> {
-        let sandboxes: Vec<_> =
-            self.team(team_id).index.lock().sandboxes.values().cloned().collect();
+    pub async fn bound_to(&self, team_id: &str, secret_id: &str) -> Result<Vec<(String, View)>> {
+        let search = Search {
+            team_id: Some(team_id),
+            tags: vec![tag("secret", secret_id)],
+            ..Search::default()
+        };
+        let candidates = match self.cluster {
+            Some(_) => self.search(search).await?,
+            None => self.survey(team_id, "").await?,
+        };
         let mut found = Vec::new();
-        for sandbox in sandboxes.iter().filter(exists) {
-            let secrets = sandbox.state.lock().record.network.secrets.clone();
+        for sandbox in candidates.iter().rev() {
+            let secrets = sandbox.judge(|record, _| record.network.secrets.clone());
             let bound = secrets.into_iter().filter(|(_, bound)| bound.secret_id == secret_id);
             found.extend(bound.map(|(variable, _)| (variable, sandbox.view())));
         }
-        found
+        Ok(found)
     }
 
     /// By key.
-    pub fn list_tenants(&self, team_id: &str, after: Option<&str>, limit: usize) -> Vec<View> {
+    pub async fn list_tenants(
+        &self,
+        team_id: &str,
+        after: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<View>> {
+        if self.cluster.is_some() {
+            let (order, limit) = (Order::NameAfter(after.unwrap_or_default()), Some(limit));
+            let found = self
+                .search(Search { team_id: Some(team_id), order, limit, ..Search::default() })
+                .await?;
+            return Ok(found.iter().map(Found::view).collect());
+        }
         let team = self.team(team_id);
         let index = team.index.lock();
         let from = (after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
         let tenants = index.tenants.range::<str, _>(from).map(|(_, sandbox)| sandbox);
-        tenants.filter(exists).take(limit).map(|sandbox| sandbox.view()).collect()
+        Ok(tenants.filter(exists).take(limit).map(|sandbox| sandbox.view()).collect())
     }
 
     /// Brings every gauge up to date.
     pub fn report_gauges(&self) {
         let mut counts = [[0u32; 2]; Status::ALL.len()];
+        let mut lag = None;
         for sandbox in &self.sandboxes {
             let state = sandbox.state.lock();
+            lag = lag.max(state.unsent.age());
             let [sandboxes, tenants] = &mut counts[state.status() as usize];
             *sandboxes += 1;
             *tenants += u32::from(state.record.tenant.is_some());
@@ -134,5 +183,9 @@ impl Engine {
         metrics::gauge!("simmer_sandboxes", "state" => "warm").set(warm as f64);
         metrics::gauge!("simmer_sandboxes", "state" => "ephemeral").set(ephemeral as f64);
         self.admission.report();
+        if self.storage.is_some() {
+            metrics::gauge!("simmer_upload_lag_seconds").set(lag.unwrap_or_default());
+        }
+        self.cluster().inspect(|cluster| cluster.report_gauges());
     }
 }

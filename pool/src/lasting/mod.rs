@@ -10,11 +10,14 @@
 //!            Deleted, from any of them
 //! ```
 //!
+//! With object storage, one that stays paused goes on to Away, and in a cluster then has no owner.
+//!
 //! Transitions take turns on the sandbox's `turn`, first come first served. A call on an active
 //! sandbox takes no turn. Delete marks the sandbox at once, and transitions that were queued
 //! before it then fail.
 
 mod create;
+mod full_disk;
 mod housekeeping;
 mod lease;
 mod lookup;
@@ -22,6 +25,7 @@ mod pause;
 mod ports;
 mod record;
 mod remove;
+mod state;
 mod usage;
 mod wake;
 
@@ -29,10 +33,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use simmer_cluster::Subject;
 use simmer_egress::{Egress, Gate};
 use simmer_runtime::Machine;
-use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
+use tokio::sync::{RwLock, watch};
 
 pub use self::create::{Created, NewSandbox, Origin};
 pub use self::housekeeping::keep_house;
@@ -41,139 +45,24 @@ pub use self::lookup::Filter;
 pub(crate) use self::pause::drop_spares;
 pub use self::ports::{Port, PortChange, Ports};
 pub use self::record::{Changes, Paused, Pin, Reason, Record, Timers, check_secrets};
+pub use self::state::{Holder, Place, Status, View};
+pub(crate) use self::state::{Phase, State};
 pub use self::usage::Sample;
-use crate::admission::Ticket;
 use crate::team::Slot;
-use crate::{Activation, Engine, Error, Result, Source};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Status {
-    Active,
-    Pausing,
-    Paused,
-    Resuming,
-}
-
-impl Status {
-    pub const ALL: [Self; 4] = [Self::Active, Self::Pausing, Self::Paused, Self::Resuming];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Active => "active",
-            Self::Pausing => "pausing",
-            Self::Paused => "paused",
-            Self::Resuming => "resuming",
-        }
-    }
-}
-
-/// Where a paused sandbox is kept.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Place {
-    Memory,
-    Disk,
-}
-
-impl Place {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Memory => "memory",
-            Self::Disk => "disk",
-        }
-    }
-}
+use crate::{Destination, Engine, Error, Result};
 
 pub struct Sandbox {
     pub id: String,
     pub team_id: String,
     pub(crate) turn: tokio::sync::Mutex<()>,
     /// Orders writes of the record, which do not all wait for a turn.
-    saving: tokio::sync::Mutex<()>,
+    pub(crate) saving: tokio::sync::Mutex<()>,
+    pub(crate) uploading: Arc<tokio::sync::Mutex<()>>,
+    /// Read for each call that is routed here, and written to move the sandbox.
+    pub(crate) presence: Arc<RwLock<()>>,
     pub(crate) state: Mutex<State>,
     gate: Arc<Gate>,
     saved: watch::Sender<()>,
-}
-
-pub(crate) struct State {
-    pub record: Record,
-    pub phase: Phase,
-    /// The status to show during a transition that keeps calls out.
-    pub closed_as: Option<Status>,
-    pub deleted: bool,
-    calls: usize,
-    last_active: Instant,
-    cpu: housekeeping::CpuWatch,
-    usage: usage::History,
-    /// Set while housekeeping has a job here, and for a while after one that failed.
-    leave_until: Option<Instant>,
-    /// What callers who waited for the last wake are told.
-    last_wake: Activation,
-    slot: Option<Slot>,
-}
-
-pub(crate) enum Phase {
-    Active {
-        machine: Arc<dyn Machine>,
-        since: Instant,
-        interrupt: CancellationToken,
-        _ticket: Ticket,
-    },
-    Frozen {
-        machine: Arc<dyn Machine>,
-        since: Instant,
-        place: Place,
-    },
-    Stopped,
-}
-
-impl Phase {
-    pub fn active(machine: Arc<dyn Machine>, ticket: Ticket) -> Self {
-        Self::Active {
-            machine,
-            since: Instant::now(),
-            interrupt: CancellationToken::new(),
-            _ticket: ticket,
-        }
-    }
-
-    pub fn frozen(machine: Arc<dyn Machine>, place: Place) -> Self {
-        Self::Frozen { machine, since: Instant::now(), place }
-    }
-
-    pub fn machine(&self) -> Option<Arc<dyn Machine>> {
-        match self {
-            Self::Active { machine, .. } | Self::Frozen { machine, .. } => Some(machine.clone()),
-            Self::Stopped => None,
-        }
-    }
-
-    fn place(&self) -> Option<Place> {
-        match self {
-            Self::Active { .. } => None,
-            Self::Frozen { place, .. } => Some(*place),
-            Self::Stopped => Some(Place::Disk),
-        }
-    }
-}
-
-impl State {
-    pub fn status(&self) -> Status {
-        self.closed_as.unwrap_or(self.phase.place().map_or(Status::Active, |_| Status::Paused))
-    }
-
-    /// Cuts off the calls in progress. Their processes go on.
-    pub fn interrupt(&mut self) {
-        if let Phase::Active { interrupt, .. } = &mut self.phase {
-            std::mem::take(interrupt).cancel();
-        }
-    }
-}
-
-/// A sandbox at one instant.
-pub struct View {
-    pub record: Record,
-    pub status: Status,
-    pub paused_in: Option<Place>,
 }
 
 /// Keeps a sandbox from going idle.
@@ -201,24 +90,14 @@ impl Sandbox {
     fn new(egress: &Arc<Egress>, record: Record, phase: Phase, slot: Slot) -> Arc<Self> {
         let gate = Gate::new(egress, &record.id, record.network.clone(), true);
         let (id, team_id) = (record.id.clone(), record.team_id.clone());
-        let state = State {
-            record,
-            phase,
-            closed_as: None,
-            deleted: false,
-            calls: 0,
-            last_active: Instant::now(),
-            cpu: Default::default(),
-            usage: Default::default(),
-            leave_until: None,
-            last_wake: Activation::new(Source::Active),
-            slot: Some(slot),
-        };
+        let state = State::new(record, phase, slot);
         Arc::new(Self {
             id,
             team_id,
             turn: Default::default(),
             saving: Default::default(),
+            uploading: Default::default(),
+            presence: Default::default(),
             state: state.into(),
             saved: Default::default(),
             gate,
@@ -248,17 +127,25 @@ impl Sandbox {
         let state = self.state.lock();
         let status = state.status();
         let paused_in = state.phase.place().filter(|_| status == Status::Paused);
-        View { record: state.record.clone(), status, paused_in }
+        View { record: state.record.clone(), status, paused_in, holder: Holder::This }
+    }
+
+    /// Where its uploads go.
+    pub(crate) fn scope(&self) -> String {
+        format!("sandboxes/{}", self.id)
     }
 
     pub fn token_version(&self) -> u32 {
         self.state.lock().record.token_version
     }
 
-    fn check_exists(&self) -> Result<()> {
-        match self.state.lock().deleted {
-            true => Err(Error::no_such("sandbox", &self.id)),
-            false => Ok(()),
+    pub(crate) fn check_exists(&self) -> Result<()> {
+        match *self.state.lock() {
+            State { has_left: true, .. } => {
+                Err(Error::Elsewhere(Destination::Owner(Subject::Sandbox(self.id.clone()))))
+            }
+            State { deleted: true, .. } => Err(Error::no_such("sandbox", &self.id)),
+            _ => Ok(()),
         }
     }
 
@@ -286,6 +173,7 @@ impl Engine {
         record: Record,
         phase: Phase,
         slot: Slot,
+        workspace: Option<&crate::workspaces::Workspace>,
         is_new: bool,
     ) -> Arc<Sandbox> {
         let machine = phase.machine();
@@ -296,8 +184,34 @@ impl Engine {
                 self.run_claim_cmd(&sandbox, &*machine).await;
             }
         }
+        workspace.inspect(|workspace| workspace.attach(&sandbox));
         self.index(&sandbox);
+        if self.was_disk_full_lately() {
+            sandbox.state.lock().doubt_disk();
+        }
         sandbox
+    }
+
+    /// Before any of its owner's code runs on this host.
+    pub(crate) fn guard(&self, id: &str) -> anyhow::Result<()> {
+        self.cluster().map_or(Ok(()), |cluster| cluster.watchdog.guard(id))
+    }
+
+    pub(crate) fn dismiss(&self, id: &str) {
+        self.cluster().inspect(|cluster| cluster.watchdog.dismiss(id));
+    }
+
+    /// Only during a turn. Ends its processes, and keeps its files.
+    pub(crate) async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
+        let phase = {
+            let mut state = sandbox.state.lock();
+            state.interrupt();
+            std::mem::replace(&mut state.phase, Phase::Stopped)
+        };
+        match phase.machine() {
+            Some(machine) => Ok(machine.process().stop().await?),
+            None => Ok(()),
+        }
     }
 
     /// Runs `work` to its end in the sandbox's turn, unless the sandbox is deleted first.
@@ -311,6 +225,7 @@ impl Engine {
         F: Future<Output = Result<T>> + Send + 'static,
     {
         let sandbox = sandbox.clone();
+        self.check_lease().await?;
         self.finish(|engine| async move {
             let _turn = sandbox.turn.lock().await;
             sandbox.check_exists()?;
@@ -320,16 +235,27 @@ impl Engine {
         .await
     }
 
-    /// A sandbox whose agent or VMM has died keeps its files, and starts from them when called.
-    async fn notice_death(&self, sandbox: &Sandbox) -> Result<()> {
-        let machine = sandbox.state.lock().phase.machine();
-        let Some(machine) = machine.filter(|machine| machine.process().has_ended()) else {
+    /// A sandbox whose agent, VMM or disk has died keeps its files, and starts from them when called.
+    pub(crate) async fn notice_death(&self, sandbox: &Sandbox) -> Result<()> {
+        let Some(machine) = sandbox.state.lock().phase.machine() else { return Ok(()) };
+        // While there is no room, the probe's own write would be the one that is lost.
+        let doubts_disk = sandbox.state.lock().is_disk_in_doubt()
+            && !simmer_runtime::disk::is_nearly_full(&self.settings.data_dir);
+        sandbox.state.lock().doubts_disk &= !doubts_disk;
+        if machine.process().has_ended() {
+            tracing::warn!(sandbox = sandbox.id, "a sandbox has died");
+        } else if doubts_disk && machine.has_failed_disk().await {
+            let warning =
+                "its processes were ended, because the host's disk lost a write of theirs";
+            tracing::warn!(sandbox = sandbox.id, warning, "a sandbox's disk has failed");
+            sandbox.state.lock().record.warning = Some(warning.into());
+        } else {
             return Ok(());
-        };
-        tracing::warn!(sandbox = sandbox.id, "a sandbox has died");
+        }
         machine.process().stop().await?;
         let mut state = sandbox.state.lock();
         state.phase = Phase::Stopped;
+        state.unsent.mark();
         state.record.paused.get_or_insert(Paused::now(Reason::Host));
         Ok(())
     }
@@ -341,7 +267,7 @@ impl Engine {
         let mut record = sandbox.state.lock().record.clone();
         change(&mut record);
         record.check()?;
-        self.store.put(&record).await?;
+        self.store.save(&record).await?;
         change(&mut sandbox.state.lock().record);
         sandbox.gate.set_rules(&record.network);
         sandbox.saved.send_replace(());

@@ -9,6 +9,8 @@ use simmer_runtime::Machine;
 use super::{Paused, Phase, Place, Reason, Sandbox, State, Status};
 use crate::{Engine, Error, Result};
 
+const IDLE_WRITE: Duration = Duration::from_millis(250);
+
 fn record_pause(to: Place, began: Instant) {
     metrics::histogram!("simmer_pause_seconds", "to" => to.name()).record(began.elapsed());
 }
@@ -31,7 +33,11 @@ impl Engine {
     }
 
     /// Cuts off calls, and puts on disk all that the backend can. On failure it stays as it was.
-    pub(crate) async fn pause_now(&self, sandbox: &Sandbox, reason: Reason) -> Result<()> {
+    pub(crate) async fn pause_now(
+        self: &Arc<Self>,
+        sandbox: &Arc<Sandbox>,
+        reason: Reason,
+    ) -> Result<()> {
         let began = Instant::now();
         let (status, machine) = {
             let state = sandbox.state.lock();
@@ -65,7 +71,11 @@ impl Engine {
     }
 
     /// Freezes an idle sandbox, unless a call comes first. Returns whether it did.
-    pub(super) async fn pause_idle(&self, sandbox: &Sandbox, idle_since: Instant) -> Result<bool> {
+    pub(super) async fn pause_idle(
+        self: &Arc<Self>,
+        sandbox: &Arc<Sandbox>,
+        idle_since: Instant,
+    ) -> Result<bool> {
         let began = Instant::now();
         let still_idle = |state: &State| state.calls == 0 && state.last_active == idle_since;
         let machine = match &*sandbox.state.lock() {
@@ -77,9 +87,6 @@ impl Engine {
         // Calls are still let in during the slow part.
         drop_spares(&*machine).await;
         machine.flush().await?;
-        if !still_idle(&sandbox.state.lock()) {
-            return Ok(false);
-        }
         // It shows as paused only once the next gateway would find it so.
         let _closed = sandbox.close_as(Status::Pausing);
         {
@@ -113,20 +120,34 @@ impl Engine {
         began: Instant,
     ) -> Result<()> {
         machine.hibernate().await?;
-        sandbox.state.lock().phase = match self.backend.saves_memory() {
-            true => Phase::Stopped,
-            false => Phase::frozen(machine, Place::Disk),
-        };
+        let mut state = sandbox.state.lock();
+        if self.backend.saves_memory() {
+            // Its memory keeps a failure of its disk, so the wake must look for one.
+            state.doubts_disk |= machine.agent().take_disk_doubt();
+            state.phase = Phase::Stopped;
+            state.unsent.mark();
+        } else {
+            state.phase = Phase::frozen(machine, Place::Disk);
+        }
         record_pause(Place::Disk, began);
         Ok(())
     }
 
     /// The pause holds even if this write fails: the next gateway believes the sandbox itself.
-    async fn note_pause(&self, sandbox: &Sandbox, reason: Reason) {
+    async fn note_pause(self: &Arc<Self>, sandbox: &Arc<Sandbox>, reason: Reason) {
         sandbox.state.lock().record.paused = Some(Paused::now(reason));
-        match self.save(sandbox, |_| {}).await {
-            Ok(()) | Err(Error::NotFound(_)) => {}
-            Err(error) => tracing::error!(sandbox = sandbox.id, %error, "cannot record a pause"),
-        }
+        let (engine, sandbox) = (self.clone(), sandbox.clone());
+        let write = self.tasks.spawn(async move {
+            match engine.save(&sandbox, |_| {}).await {
+                Ok(()) | Err(Error::NotFound(_)) => {}
+                Err(error) => {
+                    tracing::error!(sandbox = sandbox.id, %error, "cannot record a pause")
+                }
+            }
+        });
+        // The next call must not wait out an outage of the database.
+        let is_remote = reason == Reason::Idle && self.store.address().is_some();
+        let _ =
+            tokio::time::timeout(if is_remote { IDLE_WRITE } else { Duration::MAX }, write).await;
     }
 }

@@ -6,13 +6,15 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use simmer_egress::secrets::Binding;
 use simmer_egress::{Egress, Policy, Rules};
+use simmer_protocol::unix_ms;
 use simmer_protocol::{Context, Env};
 use simmer_runtime::Resources;
-use simmer_runtime::agent::unix_ms;
-use simmer_snapshotter::{InUse, Template};
-use simmer_store::Document;
+use simmer_snapshotter::{HOST, InUse, Template};
+use simmer_store::{Document, Listing, Owned};
 
 use super::ports::{MAX_PORTS, PortChange, Ports};
+use crate::hosts::tag;
+use crate::stored::Stored;
 use crate::{Error, Result};
 
 const MAX_SECRETS: usize = 32;
@@ -40,6 +42,17 @@ pub struct Record {
     /// After a crash this can lag the sandbox, which is then the one to believe.
     pub paused: Option<Paused>,
     pub warning: Option<String>,
+    /// `None` until object storage has something that it could start from.
+    #[serde(default)]
+    pub stored: Option<Stored>,
+    /// Whether that is all of it, and it has not run since.
+    #[serde(default)]
+    pub is_away: bool,
+    /// The time of the upload that it last had to go back to.
+    #[serde(default)]
+    pub recovered_from_ms: Option<u64>,
+    #[serde(skip)]
+    pub(crate) fence: i64,
 }
 
 /// The template as it was when the sandbox was made.
@@ -90,6 +103,8 @@ pub enum Reason {
     Asked,
     /// A shutdown, a reboot or a crash.
     Host,
+    /// A drain found it active, so its next host wakes it.
+    Moved,
 }
 
 impl Paused {
@@ -118,8 +133,21 @@ impl Record {
 
     /// The host's own troubles never start the clock.
     pub fn auto_delete_at_ms(&self) -> Option<u64> {
-        let paused = self.paused.filter(|paused| paused.reason != Reason::Host)?;
+        let paused = self.paused.filter(|it| matches!(it.reason, Reason::Idle | Reason::Asked))?;
         Some(paused.since_ms + self.timers.auto_delete_seconds? * 1000)
+    }
+
+    /// Whether its template is a view of this host's files.
+    pub(crate) fn is_bound(&self) -> bool {
+        self.pin.template == HOST
+    }
+
+    pub(crate) fn can_move(&self) -> bool {
+        !self.is_bound() && self.stored.is_some()
+    }
+
+    pub(crate) fn was_moved(&self) -> bool {
+        self.paused.is_some_and(|paused| paused.reason == Reason::Moved)
     }
 
     pub(crate) fn idle_limit(&self, default: Option<Duration>) -> Option<Duration> {
@@ -157,6 +185,38 @@ impl Document for Record {
 
     fn unique_name(&self) -> Option<&str> {
         self.tenant.as_deref()
+    }
+}
+
+pub(crate) fn metadata_tag(key: &str, value: &str) -> String {
+    tag("metadata", &serde_json::json!([key, value]).to_string())
+}
+
+impl Owned for Record {
+    fn fence(&self) -> i64 {
+        self.fence
+    }
+
+    fn set_fence(&mut self, fence: i64) {
+        self.fence = fence;
+    }
+
+    fn listing(&self) -> Listing {
+        let Pin { template, version, .. } = &self.pin;
+        let mut tags =
+            vec![tag("template", template), tag("version", &format!("{template} {version}"))];
+        tags.extend(self.workspace.iter().map(|name| tag("workspace", name)));
+        tags.extend(self.network.secrets.values().map(|bound| tag("secret", &bound.secret_id)));
+        tags.extend(self.metadata.iter().map(|(key, value)| metadata_tag(key, value)));
+        let lease = self.timers.lease.filter(|_| !self.is_held()).map(|lease| lease.until_ms);
+        let due = [lease, self.auto_delete_at_ms(), self.was_moved().then_some(0)];
+        Listing {
+            created_us: self.created_us,
+            once: self.idempotency.as_ref().map(|(key, _)| key.clone()),
+            is_paused: self.paused.is_some(),
+            due_ms: due.into_iter().flatten().min().filter(|_| self.can_move()),
+            tags,
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Phase, Record, Sandbox, State};
+use super::{Sandbox, State};
 use crate::{Engine, Error, Result};
 
 impl Engine {
@@ -26,13 +26,23 @@ impl Engine {
                 state.deleted = true;
                 state.interrupt();
             }
-            let _turn = sandbox.turn.lock().await;
+            let turn = sandbox.turn.lock().await;
             if let Err(error) = engine.forget(&sandbox).await {
-                sandbox.state.lock().deleted = false;
+                let mut state = sandbox.state.lock();
+                state.deleted = state.slot.is_none();
                 return Err(error);
             }
             engine.unindex(&sandbox);
-            engine.destroy(&sandbox).await
+            engine.discard(sandbox.scope(), sandbox.uploading.clone().lock_owned());
+            engine.destroy(&sandbox).await?;
+            drop(turn);
+            // No later call would tell its owner if the last writes were lost with this host.
+            let name = sandbox.view().record.workspace.filter(|_| engine.cluster.is_some());
+            if let Some(Ok(workspace)) = name.map(|name| engine.workspace(&sandbox.team_id, &name))
+            {
+                engine.upload_workspace_if_changed(workspace).await;
+            }
+            Ok(())
         })
         .await
     }
@@ -53,20 +63,13 @@ impl Engine {
             );
         }
         let _saving = sandbox.saving.lock().await;
-        Ok(self.store.delete::<Record>(&sandbox.id).await?)
+        Ok(self.store.remove(&sandbox.view().record).await?)
     }
 
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
-        let (phase, workspace) = {
-            let mut state = sandbox.state.lock();
-            state.slot = None;
-            state.interrupt();
-            (std::mem::replace(&mut state.phase, Phase::Stopped), state.record.workspace.clone())
-        };
-        if let Some(machine) = phase.machine() {
-            machine.process().stop().await?;
-        }
-        if let Some(name) = workspace {
+        sandbox.state.lock().slot = None;
+        self.stop(sandbox).await?;
+        if let Some(name) = sandbox.view().record.workspace {
             self.workspace(&sandbox.team_id, &name)?.detach();
         }
         Ok(self.backend.host().remove(&sandbox.id).await?)

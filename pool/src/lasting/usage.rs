@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use simmer_protocol::services::{Measure, Service};
-use simmer_runtime::agent::unix_ms;
+use simmer_protocol::unix_ms;
 
 use super::{Phase, Sandbox};
 use crate::Engine;

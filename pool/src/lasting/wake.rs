@@ -55,12 +55,20 @@ impl Engine {
         sandbox: &Arc<Sandbox>,
         arrived: Instant,
     ) -> Result<Session> {
-        if let Some(session) = sandbox.try_enter(&self.egress, arrived)? {
+        self.check_lease().await?;
+        self.check_loss(sandbox).await?;
+        let doubts_disk = sandbox.state.lock().is_disk_in_doubt();
+        if !doubts_disk && let Some(session) = sandbox.try_enter(&self.egress, arrived)? {
             return Ok(session);
         }
         let was_awake = sandbox.state.lock().status() == Status::Active;
         self.transition(sandbox, move |engine, sandbox| async move {
             let woke = engine.wake(&sandbox).await?;
+            // The host's disk may have filled for a moment while it was saved or restored.
+            if woke && sandbox.state.lock().is_disk_in_doubt() {
+                engine.notice_death(&sandbox).await?;
+                engine.wake(&sandbox).await?;
+            }
             let Some(mut session) = sandbox.try_enter(&engine.egress, arrived)? else {
                 sandbox.check_exists()?;
                 return Err(Error::SandboxFailed("the sandbox died as it woke".into()));
@@ -119,7 +127,8 @@ impl Engine {
         .await
     }
 
-    pub(crate) fn image(&self, pin: &Pin) -> Result<Image> {
+    pub(crate) async fn image(&self, pin: &Pin) -> Result<Image> {
+        self.fetch_pinned(pin).await?;
         Ok(self.catalog.pinned(&pin.template, &pin.version, pin.resources)?)
     }
 
@@ -142,12 +151,14 @@ impl Engine {
             Some(ticket) => ticket,
             None => self.admit(&resources).await?,
         };
+        self.bring_back(sandbox).await?;
         self.renew_held_lease(sandbox).await?;
         let paused = sandbox.state.lock().record.paused;
         // A stale time of pausing on disk could get a sandbox in use deleted after a crash.
         if may_be_deleted {
             self.save(sandbox, |record| record.paused = None).await?;
         }
+        sandbox.state.lock().unsent.mark();
         let woken = match frozen {
             Some(machine) => {
                 machine.process().set_frozen(false).map(|()| (machine, true)).map_err(Error::from)
@@ -164,8 +175,13 @@ impl Engine {
         (state.last_active, state.cpu, state.record.paused) =
             (Instant::now(), Default::default(), None);
         let (woken_from, memory_preserved) = (Some(place), Some(memory_preserved));
-        state.last_wake =
-            Activation { woken_from, memory_preserved, ..Activation::new(Source::Resume) };
+        let recovered_from_ms = state.untold_recovery.take();
+        state.last_wake = Activation {
+            woken_from,
+            memory_preserved,
+            recovered_from_ms,
+            ..Activation::new(Source::Resume)
+        };
 
         let (engine, sandbox) = (self.clone(), sandbox.clone());
         self.tasks.spawn(async move {
@@ -180,8 +196,9 @@ impl Engine {
         &self,
         sandbox: &Sandbox,
     ) -> Result<(Arc<dyn simmer_runtime::Machine>, bool)> {
+        let image = self.image(&sandbox.view().record.pin).await?;
         let _turn = self.admission.turn_to_start().await?;
-        let image = self.image(&sandbox.view().record.pin)?;
+        self.check_lease().await?;
         let started = match self.backend.start(&sandbox.id, &image, Start::Again).await {
             Ok(started) => started,
             Err(error) => {

@@ -123,7 +123,7 @@ impl Job {
                 error,
             )
         })?;
-        let workdir = pulled.workdir.map(|path| super::steps::absolute("/", &path));
+        let workdir = pulled.workdir.map(|path| simmer_protocol::absolute("/", &path));
         Ok((
             pulled.stack,
             Settings { env: pulled.env, user: pulled.user, workdir, ..Settings::default() },

@@ -11,9 +11,8 @@ use simmer_runtime::agent::service::CommandFailed;
 use simmer_runtime::{Start, blocking};
 use simmer_snapshotter::{Built, Template};
 
-use super::stands_for;
 use super::steps::Draft;
-use super::{Build, BuildStatus, Entry, SYSTEM, TemplateRecord};
+use super::{Build, BuildRecord, BuildStatus, Entry, SYSTEM, TemplateRecord};
 use crate::Engine;
 
 pub const CUT_OFF: &str = "build_failed: the gateway stopped during the build";
@@ -85,7 +84,7 @@ pub(super) fn run(
         let ending =
             if status == BuildStatus::Ready { "the template is ready" } else { "cancelled" };
         build.log.say(error.as_deref().unwrap_or(ending));
-        let mut record = build.view();
+        let mut record = BuildRecord { log: engine.upload_log(build).await, ..build.view() };
         (record.status, record.error, record.finished_ms) = (status, error, Some(unix_ms()));
         if let Err(error) = engine.store.put(&record).await {
             tracing::error!(
@@ -150,9 +149,7 @@ impl Job {
         if cancel.is_cancelled() {
             return Err(cancelled());
         }
-        engine.catalog.make_current(&self.key, &template.version).or_fail("build_failed")?;
-        let is_default = engine.default_template().is_some_and(|name| stands_for(&self.key, &name));
-        engine.serve_template(template, is_default).map(drop).or_fail("build_failed")
+        engine.publish(template, self.template.context_layers()).await.or_fail("build_failed")
     }
 
     /// Only a version from which a sandbox has started may replace one that works.

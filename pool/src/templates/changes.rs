@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::UNIX_EPOCH;
 
 use simmer_protocol::unix_ms;
 use simmer_snapshotter::oci::Credentials;
@@ -13,7 +12,8 @@ use super::{
     Build, BuildRecord, BuildStatus, Entry, Log, Recipe, SYSTEM, TemplateRecord, TemplateView,
     build, names,
 };
-use crate::{Engine, Error, Result, new_id};
+use crate::hosts::tag;
+use crate::{Engine, Error, Result, new_id, unix_us};
 
 const MAX_TEMPLATES: usize = 200;
 const MAX_UNFINISHED: usize = 8;
@@ -114,6 +114,7 @@ impl Engine {
         mut record: TemplateRecord,
         request: &BuildRequest,
     ) -> Result<TemplateRecord> {
+        self.backend.check_takes_images()?;
         let cache_salt = if request.no_cache { new_id() } else { record.recipe.cache_salt.clone() };
         record.recipe = Recipe { cache_salt, ..request.recipe.clone().unwrap_or(record.recipe) };
         let recipe = &record.recipe;
@@ -161,7 +162,9 @@ impl Engine {
             status: BuildStatus::Pending,
             recipe_hash: template.recipe.hash(),
             error: None,
-            created_us: UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64,
+            created_us: unix_us(),
+            host: self.store.host_id().into(),
+            log: None,
             started_ms: None,
             finished_ms: None,
             stack: entry
@@ -209,10 +212,7 @@ impl Engine {
             }
             let template =
                 engine.catalog.import(&name, &source, settings).await.map_err(Error::starting)?;
-            let is_first = || engine.pools.iter().all(|pool| pool.template().built.is_some());
-            let is_default =
-                engine.default_template().map_or_else(is_first, |default| default == name);
-            engine.serve_template(template, is_default)?;
+            engine.publish(template.into(), Vec::new()).await?;
             engine.template(SYSTEM, &name)
         })
         .await
@@ -237,18 +237,17 @@ impl Engine {
                 return conflict("is built in, or an alias");
             } else if entry.as_ref().is_some_and(|entry| entry.running().is_some()) {
                 return conflict("is being built");
-            } else if engine.is_pinned(key) {
+            } else if engine.is_pinned(key).await? {
                 return conflict("is used by a sandbox or a snapshot");
             }
+            engine.unpublish(key).await?;
             engine.catalog.withdraw(key)?;
             engine.close_pool(key);
             if let Some(entry) = entry {
-                let TemplateRecord { id, team_id, name, .. } = entry.record.lock().clone();
+                let TemplateRecord { id, team_id, .. } = entry.record.lock().clone();
                 engine.egress.vault.discard(&team_id, &login_label(&id)).await?;
                 engine.store.delete::<TemplateRecord>(&id).await?;
-                if team_id != SYSTEM {
-                    engine.templates.entries.lock().get_mut(&team_id).map(|own| own.remove(&name));
-                }
+                engine.unindex_template(&entry);
                 let builds = std::mem::take(&mut *entry.builds.lock());
                 for build in builds {
                     engine.forget_build(&build).await?;
@@ -260,10 +259,10 @@ impl Engine {
         .await
     }
 
-    fn is_pinned(&self, key: &str) -> bool {
-        self.sandboxes.iter().any(|sandbox| sandbox.state.lock().record.pin.template == key)
-            || self.teams.iter().any(|team| {
-                team.index.lock().snapshots.values().any(|snapshot| snapshot.pin.template == key)
-            })
+    async fn is_pinned(&self, key: &str) -> Result<bool> {
+        let is_used_here =
+            self.sandboxes.iter().any(|sandbox| sandbox.state.lock().record.pin.template == key)
+                || self.has_snapshots_with(|pin| pin.template == key);
+        Ok(is_used_here || self.has_sandboxes_with(tag("template", key)).await?)
     }
 }

@@ -44,16 +44,11 @@ impl Engine {
             uploads.keys().cloned().collect()
         };
         for entry in self.templates.entries.lock().values().flat_map(|own| own.values()) {
-            let record = entry.record.lock();
-            wanted.extend(record.recipe.contexts().map(|id| context::key(&record.team_id, id)));
+            wanted.extend(entry.record.lock().context_layers());
             wanted.extend(entry.latest().into_iter().flat_map(|build| build.view().stack));
         }
         let catalog = self.catalog.clone();
         blocking(move || catalog.collect_layers(wanted)).await
-    }
-
-    pub fn has_context(&self, team_id: &str, id: &str) -> bool {
-        self.catalog.layers.has(&context::key(team_id, id))
     }
 
     /// Returns its id, which is `id` if that is given, and else the archive's SHA-256.

@@ -4,9 +4,11 @@ mod base;
 mod build;
 mod changes;
 mod collect;
+mod lead;
 mod log;
 mod names;
 mod record;
+mod share;
 mod steps;
 mod system;
 mod workshop;
@@ -17,7 +19,7 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use simmer_protocol::unix_ms;
+
 use simmer_runtime::Resources;
 use simmer_snapshotter::Template;
 use tokio::sync::{Notify, RwLock, Semaphore};
@@ -29,6 +31,7 @@ pub use self::collect::keep_tidy;
 pub use self::log::{Log, LogLine, LogStream};
 pub use self::names::{shown_name, stands_for};
 pub use self::record::{BuildRecord, BuildStatus, Recipe, TemplateRecord};
+pub use self::share::VersionRecord;
 use self::system::SYSTEM;
 use crate::admission::cores;
 use crate::{Engine, Error, Result};
@@ -46,13 +49,15 @@ pub struct Templates {
     /// When each context's layer was last uploaded.
     uploads: Mutex<HashMap<String, Instant>>,
     untidy: Notify,
+    shared: share::Shared,
 }
 
 impl Default for Templates {
     fn default() -> Self {
-        let (entries, changing, layers_in_flux, making, uploads, untidy) = Default::default();
+        let (entries, changing, layers_in_flux, making, uploads, untidy, shared) =
+            Default::default();
         let lanes = Semaphore::new((cores() / 2).max(2));
-        Self { entries, changing, lanes, layers_in_flux, making, uploads, untidy }
+        Self { entries, changing, lanes, layers_in_flux, making, uploads, untidy, shared }
     }
 }
 
@@ -122,6 +127,20 @@ impl Engine {
         entry
     }
 
+    /// A system template keeps its entry.
+    fn unindex_template(&self, entry: &Entry) {
+        let TemplateRecord { team_id, name, .. } = entry.record.lock().clone();
+        if team_id != SYSTEM {
+            self.templates.entries.lock().get_mut(&team_id).map(|own| own.remove(&name));
+        }
+    }
+
+    /// One that does not run on this host.
+    fn past_build(&self, record: BuildRecord) -> Arc<Build> {
+        let (log, cancel) = (Log::ended(self.logs_dir().join(&record.id)), Default::default());
+        Arc::new(Build { record: record.into(), log, cancel })
+    }
+
     fn entries_of(&self, team_id: &str) -> Vec<Arc<Entry>> {
         let entries = self.templates.entries.lock();
         entries.get(team_id).into_iter().flat_map(BTreeMap::values).cloned().collect()
@@ -134,15 +153,15 @@ impl Engine {
         crate::startup::sweep(&self.logs_dir(), builds.iter().map(|build| &*build.id).collect())?;
         let mut by_template = HashMap::<_, Vec<_>>::new();
         for mut record in builds {
-            if !record.status.is_final() {
-                record.error = Some(build::CUT_OFF.into());
-                (record.status, record.finished_ms) = (BuildStatus::Failed, Some(unix_ms()));
+            if !record.status.is_final() && self.is_own(&record) {
+                record.cut_off();
                 // The next start finds the same if this fails, and a full disk must not stop us.
                 let _ = self.store.put(&record).await;
             }
-            let (log, cancel) = (Log::ended(self.logs_dir().join(&record.id)), Default::default());
-            let builds = by_template.entry(record.template_id.clone()).or_default();
-            builds.push(Arc::new(Build { record: record.into(), log, cancel }));
+            by_template
+                .entry(record.template_id.clone())
+                .or_default()
+                .push(self.past_build(record));
         }
         // A system template's recipe is this version's, whatever was stored.
         let system = system::records().map(|mut record| {
@@ -156,7 +175,7 @@ impl Engine {
             let builds = by_template.remove(&record.id).unwrap_or_default();
             self.index_template(record, builds);
         }
-        for orphan in by_template.values().flatten() {
+        for orphan in by_template.values().flatten().filter(|build| self.is_own(&build.view())) {
             self.forget_build(orphan).await?;
         }
         Ok(())

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use simmer_snapshotter::{HOST, SYSTEM_PREFIX};
 
-use super::{BuildRequest, BuildStatus, Entry, SYSTEM};
+use super::{BuildStatus, Entry, SYSTEM};
 use crate::{DEFAULT_TEAM, Engine, Error, Pool, Result};
 
 const BASE: &str = "base";
@@ -113,11 +113,33 @@ impl Engine {
     }
 
     /// For an admin, who may also name any team's pool by its key.
-    pub fn any_pool(&self, team_id: &str, name: &str) -> Result<Arc<Pool>> {
+    pub async fn any_pool(self: &Arc<Self>, team_id: &str, name: &str) -> Result<Arc<Pool>> {
+        let fetched = self.await_fetch(team_id, name, FIRST_USE_WAIT).await;
         let by_key = || self.pools.get(name).map(|pool| pool.clone());
-        self.ready_pool(team_id, name)
-            .or_else(by_key)
-            .ok_or_else(|| Error::no_such("template that is ready as", name))
+        self.ready_pool(team_id, name).or_else(by_key).ok_or_else(|| {
+            fetched.err().unwrap_or_else(|| Error::no_such("template that is ready as", name))
+        })
+    }
+
+    /// Waits for whatever `name` may mean to come from the bucket. The error is for a caller
+    /// that then finds no pool.
+    async fn await_fetch(
+        self: &Arc<Self>,
+        team_id: &str,
+        name: &str,
+        wait: Duration,
+    ) -> Result<()> {
+        let is_meant = |key: &str| {
+            key == name
+                || [name, self.alias(name)]
+                    .iter()
+                    .any(|name| stands_for(key, name) || key == self::key(team_id, name))
+                || self.entry(team_id, name).is_ok_and(|entry| entry.key == key)
+        };
+        if self.cluster.is_none() || self.await_templates(is_meant, wait).await {
+            return Ok(());
+        }
+        Err(Error::Building(format!("this host has yet to fetch the template {name:?}; try again")))
     }
 
     /// Starts building a system template that is used for the first time.
@@ -132,17 +154,15 @@ impl Engine {
         name: &str,
         wait: Duration,
     ) -> Result<Arc<Pool>> {
+        let fetched = self.await_fetch(team_id, name, wait).await;
         let entry = match self.find(team_id, name) {
             Ok(pool) => return Ok(pool),
-            Err(entry) => entry.ok_or_else(|| Error::no_such("template", name))?,
+            Err(entry) => fetched.and(entry.ok_or_else(|| Error::no_such("template", name)))?,
         };
-        let mut build = entry.latest();
         if entry.record.lock().team_id == SYSTEM {
-            let started = self.build_template(SYSTEM, &entry.key, BuildRequest::default()).await?.0;
-            let _ = tokio::time::timeout(wait, started.log.closed()).await;
-            build = Some(started);
+            tokio::time::timeout(wait, self.have_lead_build(&entry.key)).await.unwrap_or(Ok(()))?;
         }
-        self.find(team_id, name).map_err(|_| match build.map(|build| (build.view(), build.log.last_line())) {
+        self.find(team_id, name).map_err(|_| match entry.latest().map(|build| (build.view(), build.log.last_line())) {
             Some((build, line)) if !build.status.is_final() || build.status == BuildStatus::Ready => Error::Building(format!(
                 "the template {name:?} is being built; try again, or follow /templates/{}/builds/{}/logs, which is at: {line}",
                 build.template_id, build.id

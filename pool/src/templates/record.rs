@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use simmer_egress::Policy;
-use simmer_snapshotter::{BuildSpec, Layers, Settings, Stack};
+use simmer_snapshotter::{Blob, BuildSpec, Layers, Settings, Stack, context};
 use simmer_store::Document;
 
 /// All that decides what a build makes.
@@ -42,6 +42,12 @@ pub struct TemplateRecord {
     pub recipe: Recipe,
 }
 
+impl TemplateRecord {
+    pub(super) fn context_layers(&self) -> Vec<String> {
+        self.recipe.contexts().map(|id| context::key(&self.team_id, id)).collect()
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum BuildStatus {
@@ -73,6 +79,18 @@ pub struct BuildRecord {
     pub finished_ms: Option<u64>,
     /// As far as it came, kept so that the next build need not start over.
     pub(super) stack: Stack,
+    /// The id of the host that ran it. Empty on SQLite.
+    #[serde(default)]
+    pub(super) host: String,
+    #[serde(default)]
+    pub(super) log: Option<Blob>,
+}
+
+impl BuildRecord {
+    pub(super) fn cut_off(&mut self) {
+        self.error = Some(super::build::CUT_OFF.into());
+        (self.status, self.finished_ms) = (BuildStatus::Failed, Some(simmer_protocol::unix_ms()));
+    }
 }
 
 simmer_store::named_document!(TemplateRecord, "templates");

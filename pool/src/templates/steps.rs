@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use anyhow::{Context as _, Result};
 use serde_json::json;
-use simmer_protocol::{BuildTask, Context, CopyTask, Env, Program};
+use simmer_protocol::{BuildTask, Context, CopyTask, Env, Program, absolute};
 use simmer_runtime::blocking;
 use simmer_snapshotter::{Layers, Settings, Stack, Step, check_path, context, expand};
 use tokio::sync::OwnedMutexGuard;
@@ -36,19 +36,6 @@ pub struct Draft<'a> {
     arguments: Env,
     /// Started at the first step that has to run, and holding all that `stack` does.
     workshop: Option<Workshop>,
-}
-
-/// With no `.`, `..` or final slash.
-pub fn absolute(folder: &str, path: &str) -> String {
-    let mut parts = Vec::new();
-    for part in if path.starts_with('/') { "" } else { folder }.split('/').chain(path.split('/')) {
-        match part {
-            "" | "." => {}
-            ".." => drop(parts.pop()),
-            part => parts.push(part),
-        }
-    }
-    format!("/{}", parts.join("/"))
 }
 
 fn summary(step: &Step) -> String {

@@ -19,6 +19,8 @@ pub struct Extras {
     pub network: bool,
     /// Whether it trusts the authority that secrets need.
     pub secrets: bool,
+    /// Whether its disk is ready to be a lasting sandbox's.
+    pub durable: bool,
 }
 
 /// Destroyed when dropped, so that no path through a request can leak one or use it twice.

@@ -1,5 +1,6 @@
-//! One pool of ready sandboxes per template, and claiming from it.
+//! One pool of ready sandboxes per template.
 
+mod claim;
 mod member;
 mod refill;
 #[cfg(test)]
@@ -12,7 +13,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use simmer_egress::{Gate, Rules};
 use simmer_protocol::Language;
 use simmer_runtime::{Phases, Start};
 use simmer_snapshotter::{Settings, Template};
@@ -22,8 +22,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::member::{Member, Reaper};
 use self::sizer::Sizer;
 use crate::admission::{Ticket, cores};
-use crate::session::Hold;
-use crate::{Activation, Engine, Error, Owner, Result, Session, Source, new_id};
+use crate::{Engine, Result, new_id};
 
 const DEFAULT_MIN: usize = 4;
 const DEFAULT_MAX: usize = 32;
@@ -50,6 +49,7 @@ struct State {
     last_asked: BTreeMap<Language, Instant>,
     last_networked: Option<Instant>,
     last_with_secrets: Option<Instant>,
+    last_lasting: Option<Instant>,
     has_filled: bool,
     trouble: Option<Trouble>,
 }
@@ -60,6 +60,7 @@ pub struct Wants {
     pub language: Option<Language>,
     pub network: bool,
     pub secrets: bool,
+    pub lasting: bool,
 }
 
 struct Trouble {
@@ -107,11 +108,12 @@ impl Pool {
         Ok(())
     }
 
-    fn note_demand(&self, Wants { language, network, secrets }: Wants) {
+    fn note_demand(&self, Wants { language, network, secrets, lasting }: Wants) {
         let (state, now) = (&mut *self.state.lock(), Instant::now());
         state.sizer.claimed(now - self.epoch, state.max);
         state.last_claim = Some(now);
         state.last_with_secrets = secrets.then_some(now).or(state.last_with_secrets);
+        state.last_lasting = lasting.then_some(now).or(state.last_lasting);
         state.last_networked = network.then_some(now).or(state.last_networked);
         state.last_asked.extend(language.map(|language| (language, now)));
     }
@@ -168,6 +170,7 @@ impl Engine {
             last_asked: BTreeMap::new(),
             last_networked: None,
             last_with_secrets: None,
+            last_lasting: None,
             has_filled: false,
             trouble: None,
         };
@@ -185,7 +188,16 @@ impl Engine {
     }
 
     pub(crate) fn close_pool(&self, key: &str) {
-        self.pools.remove(key).inspect(|(_, pool)| pool.closed.cancel());
+        let Some((_, pool)) = self.pools.remove(key) else { return };
+        pool.closed.cancel();
+        // A series cannot be withdrawn, and its last value could keep an alert firing.
+        for name in ["simmer_pool_ready", "simmer_pool_target"] {
+            metrics::gauge!(name, "template" => key.to_owned()).set(0);
+        }
+    }
+
+    pub(crate) fn replace_warm_members(&self) {
+        self.pools.iter().for_each(|pool| pool.state.lock().ready.clear());
     }
 
     /// Whether the pools have first filled. Templates that come later do not take that back.
@@ -207,72 +219,6 @@ impl Engine {
         let fullest = self.pools.iter().max_by_key(|pool| pool.state.lock().ready.len());
         let retired = fullest.is_some_and(|pool| pool.state.lock().ready.pop_back().is_some());
         retired && self.reaper.wait_for_one().await
-    }
-
-    /// A sandbox for one call, destroyed with the session.
-    pub async fn run(
-        self: &Arc<Self>,
-        owner: &Owner,
-        template: Option<&str>,
-        language: Option<Language>,
-        mut network: Rules,
-        arrived: Instant,
-    ) -> Result<Session> {
-        let slot = self.team(&owner.team_id).take_slot(owner.max_sandboxes)?;
-        let wants = Wants {
-            language,
-            network: !network.policy.allow_out.is_empty(),
-            secrets: !network.secrets.is_empty(),
-        };
-        let (member, source) = self.claim(owner, template, wants).await?;
-        let image = &member.template.image;
-        let mut defaults = image.prestart.context.clone();
-        if wants.network || wants.secrets {
-            self.egress.equip(&mut defaults, &network);
-        }
-        if wants.network {
-            // With nothing denied, `allow_out` is all that it reaches.
-            network.policy.deny_out.clear();
-            Gate::new(&self.egress, &member.id, network, false).open(&member.machine).await?;
-        }
-        if let Some(script) = &member.template.settings.claim_cmd {
-            let ran = member.machine.agent().run_claim_cmd(script, &defaults).await;
-            ran.map_err(|failure| Error::SandboxFailed(failure.to_string()))?;
-        }
-        Ok(Session {
-            activation: Activation::new(source).finish(&image.name, arrived),
-            resources: image.resources,
-            template: image.name.clone(),
-            defaults,
-            machine: member.machine.clone(),
-            interrupt: CancellationToken::new(),
-            arrived,
-            hold: Hold::Ephemeral { _member: member, _slot: slot },
-        })
-    }
-
-    pub(crate) async fn claim(
-        self: &Arc<Self>,
-        owner: &Owner,
-        template: Option<&str>,
-        wants: Wants,
-    ) -> Result<(Member, Source)> {
-        let (pool, language) = (self.pool(&owner.team_id, template).await?, wants.language);
-        pool.note_demand(wants);
-        if let Some(member) = pool.take(language) {
-            return Ok((member, Source::Warm));
-        }
-        let _turn = self.admission.turn_to_start().await?;
-        // The pool may have caught up meanwhile, but this request has waited all the same.
-        let start = |engine: Arc<Self>| async move {
-            if let Some(member) = pool.take(language) {
-                return Ok(member);
-            }
-            let template = engine.prepared(&pool).await.map_err(Error::starting)?;
-            let ticket = engine.admit(&template.image.resources).await?;
-            engine.start_member(template, ticket, Start::Cold).await.map_err(Error::starting)
-        };
-        Ok((self.finish(start).await?, Source::Cold))
     }
 
     async fn prepared(&self, pool: &Pool) -> anyhow::Result<Arc<Template>> {

@@ -15,8 +15,8 @@ use crate::admission::{Ticket, cores};
 const QUIET: Duration = Duration::from_secs(2);
 /// Under traffic, only the extras that were asked for this recently are made ready.
 const IN_DEMAND: Duration = Duration::from_secs(10);
-/// Trust costs each member a copy of its certificates, so not even a quiet pool adds it unasked.
-const USES_SECRETS: Duration = Duration::from_secs(600);
+/// Trust and a durable disk cost writes, so not even a quiet pool adds them unless asked this recently.
+const IN_USE: Duration = Duration::from_secs(600);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LAST_RETRY: Duration = Duration::from_secs(30);
 
@@ -45,7 +45,10 @@ impl State {
         let all = self.template.image.prestart.languages.iter().copied();
         Extras {
             languages: all.filter(|language| is_wanted(self.last_asked.get(language))).collect(),
-            secrets: self.last_with_secrets.is_some_and(|at| at.elapsed() < USES_SECRETS),
+            secrets: self.last_with_secrets.is_some_and(|at| at.elapsed() < IN_USE),
+            durable: self
+                .last_lasting
+                .is_some_and(|at| is_wanted(Some(&at)) && at.elapsed() < IN_USE),
             network: is_wanted(self.last_networked.as_ref()),
         }
     }
@@ -127,6 +130,9 @@ async fn make_member(
     }
     let trust = engine.egress.trust(extras.secrets).filter(|_| extras.network);
     member.machine.agent().warm(&prestart, trust).await?;
+    if extras.durable {
+        member.machine.make_durable().await?;
+    }
     member.machine.process().set_background(false)?;
     member.extras = extras;
     phases.finish("warm");

@@ -21,7 +21,7 @@ fn command(program: Program) -> Command {
 impl Engine {
     async fn open_copy(self: &Arc<Self>, owner: &Owner, copy: &Scratch) -> Result<Session> {
         // A team at its quota must still be able to get its data out.
-        let owner = Owner { max_sandboxes: None, ..owner.clone() };
+        let owner = Owner { max_sandboxes: None, spill: crate::Spill::Never, ..owner.clone() };
         let session = self.run(&owner, None, None, Default::default(), Instant::now()).await?;
         session.machine.attach_workspace(copy).await?;
         Ok(session)
@@ -71,12 +71,12 @@ impl Engine {
             Err(cut_off) = feed => return Err(cut_off),
             outcome = succeeded(&mut unpacking) => outcome?,
         }
-        let commit = |_| async move {
+        let commit = |engine: Arc<Self>| async move {
             let machine = &unpacking.session.machine;
             let flushed = machine.agent().call(&Request::Sync, Duration::from_secs(600)).await;
             flushed.map_err(Error::from)?;
             machine.process().stop().await?;
-            held.replace_image(copy).await
+            engine.replace_image(held, copy).await
         };
         Ok(self.finish(commit).await?)
     }

@@ -3,40 +3,75 @@
 //! The host only ever copies an image. Whatever must look inside one runs in a sandbox.
 
 mod archive;
+mod changes;
 mod versions;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use anyhow::Context;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use simmer_runtime::agent::unix_ms;
-use simmer_runtime::{blocking, disk};
+use simmer_cluster::Subject;
+use simmer_snapshotter::Blob;
+use simmer_store::{Listing, Order, Owned, Search};
 use tokio::sync::OwnedMutexGuard;
 
+pub use self::changes::Branch;
 pub use self::versions::Version;
-use crate::{Engine, Error, Result, Sandbox, new_id};
+use crate::hosts::tag;
+use crate::stored::Unsent;
+use crate::{Destination, Engine, Error, Result, Sandbox};
 
-const IMAGE: &str = "image";
+pub const IMAGE: &str = "image";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Record {
     pub id: String,
-    team_id: String,
+    pub(crate) team_id: String,
     pub name: String,
     pub size_mib: u32,
     pub created_ms: u64,
     /// Oldest first.
     pub versions: Vec<Version>,
     last_version: u32,
+    /// Its last upload.
+    #[serde(default)]
+    pub(crate) image: Option<Blob>,
+    #[serde(skip)]
+    fence: i64,
 }
 
 simmer_store::named_document!(Record, "workspaces");
 
+impl Owned for Record {
+    fn fence(&self) -> i64 {
+        self.fence
+    }
+
+    fn set_fence(&mut self, fence: i64) {
+        self.fence = fence;
+    }
+
+    fn listing(&self) -> Listing {
+        Listing { created_us: self.created_ms * 1000, ..Listing::default() }
+    }
+}
+
+impl Record {
+    /// Where the uploads of one of its files go.
+    pub(crate) fn scope(&self, file: &str) -> String {
+        format!("workspaces/{}/{file}", self.id)
+    }
+}
+
 pub struct Workspace {
-    dir: PathBuf,
-    /// Taken before a sandbox's turn, never after. Says whether the workspace has been deleted.
+    pub(crate) dir: PathBuf,
+    /// Of its image. While it is attached, that is uploaded with its sandbox.
+    pub(crate) unsent: Mutex<Unsent>,
+    pub(crate) fetching: tokio::sync::Mutex<()>,
+    last_used: Mutex<Instant>,
+    /// Taken before a sandbox's turn, never after. Says whether the workspace has left this host.
     turn: Arc<tokio::sync::Mutex<bool>>,
     record: Mutex<Record>,
     writer: Mutex<Option<Arc<Sandbox>>>,
@@ -50,19 +85,45 @@ pub struct WorkspaceView {
 /// A workspace that nothing else can change or attach meanwhile.
 pub struct Held {
     workspace: Arc<Workspace>,
-    deleted: OwnedMutexGuard<bool>,
-}
-
-/// The workspace, and perhaps the version of it, that a new one starts from.
-pub struct Branch {
-    pub workspace: String,
-    pub version: Option<u32>,
+    is_gone: OwnedMutexGuard<bool>,
 }
 
 impl Workspace {
     fn view(&self) -> WorkspaceView {
         let attached_to = self.writer.lock().as_ref().map(|sandbox| sandbox.id.clone());
-        WorkspaceView { record: self.record.lock().clone(), attached_to }
+        WorkspaceView { record: self.record(), attached_to }
+    }
+
+    pub fn record(&self) -> Record {
+        self.record.lock().clone()
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.writer.lock().is_some()
+    }
+
+    pub fn idle_for(&self) -> Duration {
+        self.last_used.lock().elapsed()
+    }
+
+    /// Whether it has files from before there was object storage.
+    pub fn lacks_uploads(&self) -> bool {
+        let (is_attached, record) = (self.is_attached(), self.record.lock());
+        (record.image.is_none() && !is_attached)
+            || record.versions.iter().any(|it| it.stored.is_none())
+    }
+
+    /// `None` once it has left this host.
+    pub async fn hold(self: &Arc<Self>) -> Option<Held> {
+        self.held_by(self.turn.clone().lock_owned().await)
+    }
+
+    pub fn try_hold(self: &Arc<Self>) -> Option<Held> {
+        self.held_by(self.turn.clone().try_lock_owned().ok()?)
+    }
+
+    fn held_by(self: &Arc<Self>, is_gone: OwnedMutexGuard<bool>) -> Option<Held> {
+        (!*is_gone).then(|| Held { workspace: self.clone(), is_gone })
     }
 
     pub fn image(&self) -> PathBuf {
@@ -74,6 +135,8 @@ impl Workspace {
     }
 
     pub fn detach(&self) {
+        *self.last_used.lock() = Instant::now();
+        self.unsent.lock().mark();
         *self.writer.lock() = None;
     }
 }
@@ -94,8 +157,15 @@ impl Engine {
     pub(crate) fn index_workspace(&self, record: Record) -> WorkspaceView {
         let (team, name) = (self.team(&record.team_id), record.name.clone());
         let dir = self.workspaces_dir().join(&record.id);
+        let mut unsent = Unsent::default();
+        if dir.exists() {
+            unsent.mark();
+        }
         let workspace = Workspace {
             dir,
+            unsent: unsent.into(),
+            fetching: Default::default(),
+            last_used: Instant::now().into(),
             turn: Arc::default(),
             record: record.into(),
             writer: Mutex::default(),
@@ -105,27 +175,91 @@ impl Engine {
         view
     }
 
+    pub(crate) fn unindex_workspace(&self, mut held: Held) {
+        let Record { team_id, name, .. } = held.record();
+        self.team(&team_id).index.lock().workspaces.remove(&name);
+        (*held.is_gone, *held.workspace.writer.lock()) = (true, None);
+    }
+
+    pub(crate) fn all_workspaces(&self) -> Vec<Arc<Workspace>> {
+        let of = |team: &crate::team::Team| {
+            team.index.lock().workspaces.values().cloned().collect::<Vec<_>>()
+        };
+        self.teams.iter().flat_map(|team| of(&team)).collect()
+    }
+
+    /// What to tell a caller who asks for one that this host does not have.
+    fn missing_workspace(&self, team_id: &str, name: &str) -> Error {
+        match self.cluster {
+            Some(_) => Error::Elsewhere(Destination::Owner(Subject::Workspace(
+                team_id.into(),
+                name.into(),
+            ))),
+            None => Error::no_such("workspace", name),
+        }
+    }
+
     pub(crate) fn workspace(&self, team_id: &str, name: &str) -> Result<Arc<Workspace>> {
         let found = self.team(team_id).index.lock().workspaces.get(name).cloned();
         found.ok_or_else(|| Error::no_such("workspace", name))
     }
 
     pub fn view_workspace(&self, team_id: &str, name: &str) -> Result<WorkspaceView> {
-        Ok(self.workspace(team_id, name)?.view())
+        Ok(self.workspace(team_id, name).map_err(|_| self.missing_workspace(team_id, name))?.view())
     }
 
     /// By name.
-    pub fn workspaces(&self, team_id: &str, offset: usize, limit: usize) -> Vec<WorkspaceView> {
-        let team = self.team(team_id);
-        team.index.lock().workspaces.values().skip(offset).take(limit).map(|w| w.view()).collect()
+    pub async fn workspaces(
+        &self,
+        team_id: &str,
+        offset: usize,
+        limit: usize,
+    ) -> Result<Vec<WorkspaceView>> {
+        if self.cluster.is_none() {
+            let team = self.team(team_id);
+            return Ok(team
+                .index
+                .lock()
+                .workspaces
+                .values()
+                .skip(offset)
+                .take(limit)
+                .map(|w| w.view())
+                .collect());
+        }
+        let (team_id, order, mut views) = (Some(team_id), Order::NameAfter(""), Vec::new());
+        for found in self
+            .store
+            .search(Search { team_id, order, offset, limit: Some(limit), ..Search::default() })
+            .await?
+        {
+            let record: Record = found.document;
+            let tags = vec![tag("workspace", &record.name)];
+            let writer = self
+                .search(Search { team_id, tags, order: Order::Any, ..Search::default() })
+                .await?
+                .pop();
+            views.push(WorkspaceView { record, attached_to: writer.map(|it| it.view().record.id) });
+        }
+        Ok(views)
     }
 
     async fn hold_workspace(&self, team_id: &str, name: &str) -> Result<Held> {
-        let workspace = self.workspace(team_id, name)?;
-        match workspace.turn.clone().lock_owned().await {
-            deleted if *deleted => Err(Error::no_such("workspace", name)),
-            deleted => Ok(Held { workspace, deleted }),
-        }
+        let missing = || self.missing_workspace(team_id, name);
+        let workspace = self.workspace(team_id, name).map_err(|_| missing())?;
+        *workspace.last_used.lock() = Instant::now();
+        self.check_lease().await?;
+        workspace.hold().await.ok_or_else(missing)
+    }
+
+    pub(crate) async fn hold_workspace_of(&self, sandbox: &Sandbox) -> Result<Option<Held>> {
+        let Some(name) = sandbox.state.lock().record.workspace.clone() else { return Ok(None) };
+        self.hold_workspace(&sandbox.team_id, &name).await.map(Some)
+    }
+
+    /// Makes sure that the image is on this host.
+    pub(crate) async fn fetch_image(&self, workspace: &Workspace) -> Result<()> {
+        self.fetch_workspace_file(workspace, workspace.image(), workspace.record().image).await
     }
 
     pub(crate) async fn hold_free_workspace(&self, team_id: &str, name: &str) -> Result<Held> {
@@ -136,66 +270,5 @@ impl Engine {
             ))),
             None => Ok(held),
         }
-    }
-
-    pub async fn create_workspace(
-        self: &Arc<Self>,
-        team_id: String,
-        name: String,
-        mut size_mib: u32,
-        from: Option<Branch>,
-    ) -> Result<WorkspaceView> {
-        simmer_snapshotter::check_name(&name)?;
-        self.finish(|engine| async move {
-            let _name = engine.names.lock(&team_id, &name).await;
-            if engine.workspace(&team_id, &name).is_ok() {
-                return Err(Error::Conflict(format!("the workspace {name:?} exists")));
-            }
-            let image = match from {
-                Some(Branch { workspace, version }) => {
-                    let source = engine.hold_workspace(&team_id, &workspace).await?;
-                    size_mib = source.record.lock().size_mib;
-                    engine.copy_of(&source, version).await?
-                }
-                None => {
-                    let image = engine.backend.host().scratch();
-                    blocking(move || disk::format_journaled(&image, size_mib, None).map(|()| image))
-                        .await?
-                }
-            };
-            let (id, created_ms) = (new_id(), unix_ms());
-            let dir = engine.workspaces_dir().join(&id);
-            let draft = engine.backend.host().scratch();
-            let files = blocking(move || {
-                std::fs::create_dir(&*draft).context("cannot create the workspace's folder")?;
-                disk::commit(&image, &draft.join(IMAGE))?;
-                draft.commit(dir)
-            })
-            .await?;
-            let record = Record {
-                id,
-                team_id,
-                name,
-                size_mib,
-                created_ms,
-                versions: Vec::new(),
-                last_version: 0,
-            };
-            engine.store.put(&record).await?;
-            files.keep();
-            Ok(engine.index_workspace(record))
-        })
-        .await
-    }
-
-    pub async fn delete_workspace(self: &Arc<Self>, team_id: String, name: String) -> Result<()> {
-        self.finish(|engine| async move {
-            let mut held = engine.hold_free_workspace(&team_id, &name).await?;
-            engine.store.delete::<Record>(&held.view().record.id).await?;
-            *held.deleted = true;
-            engine.team(&team_id).index.lock().workspaces.remove(&name);
-            Ok(blocking(move || disk::remove(&held.dir)).await?)
-        })
-        .await
     }
 }

@@ -1,14 +1,16 @@
 //! A workspace's versions: checksummed copies of its image.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use simmer_runtime::agent::unix_ms;
+use simmer_protocol::unix_ms;
 use simmer_runtime::saved::Damaged;
 use simmer_runtime::{Scratch, blocking, disk};
 
-use super::{Held, Record};
+use simmer_snapshotter::Blob;
+
+use super::{Held, IMAGE, Record};
 use crate::{Engine, Error, Result};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -18,6 +20,8 @@ pub struct Version {
     pub size_bytes: u64,
     pub created_ms: u64,
     checksum: String,
+    #[serde(default)]
+    pub(crate) stored: Option<Blob>,
 }
 
 fn file_name(version: u32) -> String {
@@ -28,12 +32,12 @@ impl Record {
     /// All that belongs in the workspace's folder.
     pub(crate) fn files(&self) -> Vec<String> {
         let versions = self.versions.iter().map(|version| file_name(version.number));
-        versions.chain([super::IMAGE.into()]).collect()
+        versions.chain([IMAGE.into()]).collect()
     }
 }
 
 impl Held {
-    fn version_file(&self, number: u32) -> PathBuf {
+    pub(crate) fn version_file(&self, number: u32) -> PathBuf {
         self.dir.join(file_name(number))
     }
 
@@ -42,19 +46,33 @@ impl Held {
             self.record.lock().versions.iter().find(|version| version.number == number).cloned();
         found.ok_or_else(|| Error::no_such("version", &number.to_string()))
     }
-
-    /// Makes `image` the workspace's contents. It must not be attached.
-    pub(super) async fn replace_image(self, image: Scratch) -> Result<()> {
-        Ok(blocking(move || disk::commit(&image, &self.image())).await?)
-    }
 }
 
 impl Engine {
+    /// Makes `image` the workspace's contents, in object storage too. It must not be attached.
+    pub(super) async fn replace_image(&self, workspace: Held, image: Scratch) -> Result<()> {
+        let upload = match self.storage {
+            Some(_) => Some(self.upload_image(&workspace, image.to_path_buf()).await?),
+            None => None,
+        };
+        workspace.unsent.lock().mark();
+        let (dir, path) = (workspace.dir.clone(), workspace.image());
+        let replace = move || {
+            std::fs::create_dir_all(&dir)?;
+            disk::sync(&dir.join(".."))?;
+            disk::commit(&image, &path)
+        };
+        blocking(replace).await?;
+        let Some(upload) = upload else { return Ok(()) };
+        self.record_image(&workspace, upload).await
+    }
+
     /// A private copy of a version, or of the workspace as it is now, attached or not.
     pub(super) async fn copy_of(&self, workspace: &Held, version: Option<u32>) -> Result<Scratch> {
         let copy = self.backend.host().scratch();
         if let Some(number) = version {
             let (version, file) = (workspace.version(number)?, workspace.version_file(number));
+            self.fetch_workspace_file(workspace, file.clone(), version.stored).await?;
             let verify_and_copy = move || {
                 anyhow::ensure!(
                     disk::checksum(&file)? == version.checksum,
@@ -70,22 +88,37 @@ impl Engine {
             _turn = Some(sandbox.turn.lock().await);
             let machine = sandbox.state.lock().phase.machine();
             if let Some(machine) = machine.filter(|machine| !machine.process().has_ended()) {
-                machine.copy_workspace(&copy).await?;
+                machine
+                    .copy_disks(vec![(simmer_runtime::saved::WORKSPACE, copy.to_path_buf())])
+                    .await?;
                 return Ok(copy);
             }
         }
+        self.fetch_image(workspace).await?;
         let image = workspace.image();
         Ok(blocking(move || disk::copy(&image, &copy).map(|()| copy)).await?)
     }
 
-    async fn save_workspace(
+    /// `None` if there is no object storage.
+    pub(crate) async fn upload_version(
+        &self,
+        record: &Record,
+        number: u32,
+        file: &Path,
+    ) -> Result<Option<Blob>> {
+        let Some(storage) = &self.storage else { return Ok(None) };
+        let scope = record.scope(&file_name(number));
+        Ok(Some(storage.upload(&scope, vec![(IMAGE, file.into())], None).await?.blob))
+    }
+
+    pub(crate) async fn save_workspace(
         &self,
         workspace: &Held,
         change: impl FnOnce(&mut Record),
     ) -> Result<()> {
         let mut record = workspace.view().record;
         change(&mut record);
-        self.store.put(&record).await?;
+        self.store.save(&record).await?;
         *workspace.record.lock() = record;
         Ok(())
     }
@@ -101,10 +134,13 @@ impl Engine {
             let copy = engine.copy_of(&held, None).await?;
             let number = held.record.lock().last_version + 1;
             let file = held.version_file(number);
+            let (stored, dir) =
+                (engine.upload_version(&held.record(), number, &copy).await?, held.dir.clone());
             let (version, file) = blocking(move || {
+                std::fs::create_dir_all(dir)?;
                 let (checksum, size_bytes) = (disk::checksum(&copy)?, disk::allocated_bytes(&copy));
                 Ok((
-                    Version { number, label, size_bytes, created_ms: unix_ms(), checksum },
+                    Version { number, label, size_bytes, created_ms: unix_ms(), checksum, stored },
                     copy.commit(file)?,
                 ))
             })
@@ -132,6 +168,7 @@ impl Engine {
             engine
                 .save_workspace(&held, |record| record.versions.retain(|v| v.number != number))
                 .await?;
+            engine.discard(held.record().scope(&file_name(number)), async {});
             Ok(blocking(move || disk::remove(&held.version_file(number))).await?)
         })
         .await
@@ -146,7 +183,7 @@ impl Engine {
         self.finish(|engine| async move {
             let held = engine.hold_free_workspace(&team_id, &name).await?;
             let copy = engine.copy_of(&held, Some(number)).await?;
-            held.replace_image(copy).await
+            engine.replace_image(held, copy).await
         })
         .await
     }

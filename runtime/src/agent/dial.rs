@@ -5,7 +5,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
 use super::connection::Connection;
-use super::{Agent, AgentError, PATIENCE, Result, unexpected, within};
+use super::{Agent, AgentError, PATIENCE, Result, within};
 
 impl Agent {
     pub async fn dial(&self, port: u16) -> Result<UnixStream> {
@@ -13,7 +13,7 @@ impl Agent {
             let Connection { mut reader, writer, .. } = self.open(&Request::Dial { port }).await?;
             match reader.next().await? {
                 Some(Frame::Message(Reply::Connected)) => {}
-                other => return Err(unexpected(other)),
+                other => return Err(self.unexpected(other)),
             }
             let stream = reader.into_inner().reunite(writer.into_inner());
             let mut stream = stream.map_err(|error| AgentError::Lost(error.to_string()))?;

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::connection::{Connection, Reader, Writer};
-use super::{Agent, AgentError, PATIENCE, Result, unexpected, unix_ms, within};
+use super::{Agent, AgentError, PATIENCE, Result, unix_ms, within};
 
 /// More frames than the buffers between a killed program and us can hold.
 const FRAMES_AFTER_TIMEOUT: u32 = 4096;
@@ -96,7 +96,7 @@ impl Agent {
             let mut connection = self.open(&Request::Exec(exec)).await?;
             match connection.reader.next().await? {
                 Some(Frame::Message(Reply::Started { prestarted })) => Ok((connection, prestarted)),
-                other => Err(unexpected(other)),
+                other => Err(self.unexpected(other)),
             }
         });
         let (Connection { reader, writer, era }, prestarted) =
@@ -151,7 +151,7 @@ impl Running {
                 }
                 Ok(Event::Exit(exit))
             }
-            other => Err(unexpected(other)),
+            other => Err(self.handle.target.agent.unexpected(other)),
         }
     }
 

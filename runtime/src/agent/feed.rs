@@ -8,7 +8,7 @@ use simmer_protocol::services::{KernelCall, MAX_ITEM, Service};
 use simmer_protocol::{Frame, Reply, Request};
 
 use super::connection::Connection;
-use super::{Agent, AgentError, PATIENCE, PRESTART_PATIENCE, Result, unexpected, unix_ms, within};
+use super::{Agent, PATIENCE, PRESTART_PATIENCE, Result, nonsense, unix_ms, within};
 
 pub enum Piece<T> {
     Stdout(Bytes),
@@ -22,10 +22,6 @@ pub struct Feed {
     connection: Option<Connection>,
     /// The length of the item that is arriving, and its bytes so far.
     item: Option<(usize, Vec<u8>)>,
-}
-
-fn nonsense() -> AgentError {
-    unexpected(Some(Frame::Data(Bytes::new())))
 }
 
 impl Agent {
@@ -97,7 +93,7 @@ impl Feed {
                 (Some(Frame::Message(Reply::Done)), None) => {
                     self.connection.take().into_iter().for_each(|done| self.agent.keep(done));
                 }
-                (other, _) => return Err(unexpected(other)),
+                (other, _) => return Err(self.agent.unexpected(other)),
             }
         }
     }

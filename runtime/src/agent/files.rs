@@ -7,7 +7,7 @@ use futures_util::{Stream, StreamExt};
 use simmer_protocol::{Frame, Reply, Request, WriteFile};
 
 use super::connection::Connection;
-use super::{Agent, AgentError, PATIENCE, Result, unexpected, within};
+use super::{Agent, AgentError, PATIENCE, Result, within};
 
 pub struct Download {
     agent: Arc<Agent>,
@@ -36,11 +36,11 @@ impl Agent {
             biased;
             size = send => size?,
             // Only a refusal comes early.
-            early = reader.next() => return Err(unexpected(early.map_err(AgentError::from)?).into()),
+            early = reader.next() => return Err(self.unexpected(early.map_err(AgentError::from)?).into()),
         };
         match within(PATIENCE, async { Ok(reader.next().await?) }).await? {
             Some(Frame::Message(Reply::Done)) => self.keep(connection),
-            other => return Err(unexpected(other).into()),
+            other => return Err(self.unexpected(other).into()),
         }
         Ok(size)
     }
@@ -52,7 +52,7 @@ impl Agent {
                 Some(Frame::Message(Reply::Reading)) => {
                     Ok(Download { agent: self.clone(), connection: Some(connection) })
                 }
-                other => Err(unexpected(other)),
+                other => Err(self.unexpected(other)),
             }
         })
         .await
@@ -71,7 +71,7 @@ impl Download {
                 self.agent.keep(connection);
                 Ok(None)
             }
-            other => Err(unexpected(other)),
+            other => Err(self.agent.unexpected(other)),
         }
     }
 }

@@ -11,12 +11,13 @@ pub mod service;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use simmer_protocol::{Context, Failure, Frame, Prestart, Program, Renewal, Reply, Request};
-
-pub use simmer_protocol::unix_ms;
+use simmer_protocol::{
+    Context, Failure, FailureKind, Frame, Prestart, Program, Renewal, Reply, Request, unix_ms,
+};
 
 use self::connection::Connection;
 pub use self::connection::{Transport, connect_unix};
@@ -49,6 +50,7 @@ pub struct Agent {
     socket: PathBuf,
     transport: Transport,
     idle: Mutex<Idle>,
+    doubts_disk: AtomicBool,
 }
 
 #[derive(Default)]
@@ -67,21 +69,37 @@ async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Re
     tokio::time::timeout(limit, work).await.map_err(late)?
 }
 
-/// The error for a frame that is not the one expected.
-fn unexpected(frame: Option<Frame<Reply>>) -> AgentError {
-    match frame {
-        Some(Frame::Message(Reply::Failed(mut failure))) => {
-            failure.message.truncate(failure.message.floor_char_boundary(8192));
-            AgentError::Refused(failure)
-        }
-        Some(_) => AgentError::Lost("its answer made no sense".into()),
-        None => AgentError::Lost("the connection closed".into()),
-    }
+fn nonsense() -> AgentError {
+    AgentError::Lost("its answer made no sense".into())
 }
 
 impl Agent {
     pub(crate) fn new(socket: PathBuf, transport: Transport) -> Arc<Self> {
-        Arc::new(Self { socket, transport, idle: Mutex::default() })
+        Arc::new(Self { socket, transport, idle: Mutex::default(), doubts_disk: false.into() })
+    }
+
+    /// The error for a frame that is not the one expected.
+    fn unexpected(&self, frame: Option<Frame<Reply>>) -> AgentError {
+        match frame {
+            Some(Frame::Message(Reply::Failed(mut failure))) => {
+                if failure.kind == FailureKind::DiskFailed {
+                    self.doubt_disk();
+                }
+                failure.message.truncate(failure.message.floor_char_boundary(8192));
+                AgentError::Refused(failure)
+            }
+            Some(_) => nonsense(),
+            None => AgentError::Lost("the connection closed".into()),
+        }
+    }
+
+    pub(crate) fn doubt_disk(&self) {
+        self.doubts_disk.store(true, Relaxed);
+    }
+
+    /// Whether a call has met a disk that may have failed, since this was last asked.
+    pub fn take_disk_doubt(&self) -> bool {
+        self.doubts_disk.swap(false, Relaxed)
     }
 
     /// Sends a request on the open connection, or on a new one if that is in use.
@@ -121,7 +139,7 @@ impl Agent {
                     self.keep(connection);
                     Ok(reply)
                 }
-                other => Err(unexpected(other)),
+                other => Err(self.unexpected(other)),
             }
         })
         .await

@@ -14,10 +14,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use futures_util::TryFutureExt;
 use tokio::sync::OnceCell;
 
-pub use self::support::{Settings, Tools, check_hardware};
+pub use self::support::{Settings, Tools};
 use self::vm::Vm;
 use crate::saved::{self, Damaged, MANIFEST, MEMORY, Manifest, SHARED_MEMORY, STATE};
 use crate::{Backend, Host, Image, Machine, Phases, Process, Start, Started, blocking, disk};
@@ -31,6 +30,7 @@ pub struct Firecracker {
 
 impl Firecracker {
     pub fn new(host: Arc<Host>, tools: Tools) -> Self {
+        tools.caveats().for_each(|caveat| tracing::warn!("{caveat}"));
         Self { host, tools: Arc::new(tools), boot_files: OnceCell::new() }
     }
 
@@ -102,16 +102,23 @@ impl Firecracker {
             (Ok(vm), Err(error)) => return Err(vm.abandon(error).await),
             (Err(error), checked) => return Err(checked.err().unwrap_or(error)),
         };
-        // What Firecracker rejects once, it would reject at every call.
-        let load = vm.load().map_err(|error| error.context(Damaged(STATE.into())));
-        match load.and_then(|()| vm.go_on()).await {
+        if let Err(error) = vm.load().await {
+            return Ok(Woken::Rejected(vm.abandon(error).await));
+        }
+        match vm.go_on().await {
             Ok(()) => Ok(Woken::Running(Box::new(vm))),
             Err(error) => Err(vm.abandon(error).await),
         }
     }
 
     async fn start_again(&self, id: &str, image: &Image) -> Result<Started> {
-        let warning = match self.wake(id, image).await {
+        let mut woken = self.wake(id, image).await;
+        if let Ok(Woken::Rejected(_)) = woken {
+            // A load also needs memory, KVM and devices. Only a host that has them blames the files.
+            template::try_restore(self, image).await.context("this host restores no snapshot")?;
+            woken = self.wake(id, image).await;
+        }
+        let warning = match woken {
             Ok(Woken::Running(vm)) => {
                 return Ok(Started {
                     machine: Arc::new(*vm),
@@ -123,16 +130,27 @@ impl Firecracker {
             Ok(Woken::Incompatible) => {
                 Some("its memory was saved under another Firecracker, CPU or host kernel".into())
             }
-            Err(error) if error.is::<Damaged>() => {
-                self.host.clear(id).await?;
-                let kept = set_aside(&self.host.dir(id))?;
-                Some(format!("{error}; it is kept in the sandbox's folder as {kept}"))
+            Ok(Woken::Rejected(error)) => {
+                tracing::error!(sandbox = id, error = format!("{error:#}"), "a restore failed");
+                Some(self.set_aside(id, Damaged(STATE.into()).into()).await?)
             }
+            Err(error) if error.is::<Damaged>() => Some(self.set_aside(id, error).await?),
             Err(error) => return Err(error),
         };
         let machine = Arc::new(self.boot(id, image).await?);
         let started = Started::with_service(machine, image, Start::Again).await?;
         Ok(Started { warning: warning.or(started.warning), ..started })
+    }
+
+    /// Gives the warning for the sandbox's owner.
+    async fn set_aside(&self, id: &str, cause: anyhow::Error) -> Result<String> {
+        self.host.clear(id).await?;
+        let (dir, name) = (self.host.dir(id), format!("damaged-{}", simmer_protocol::unix_ms()));
+        fs::create_dir(dir.join(&name))?;
+        for file in [MEMORY, STATE, MANIFEST].iter().filter(|file| dir.join(file).exists()) {
+            fs::rename(dir.join(file), dir.join(&name).join(file))?;
+        }
+        Ok(format!("{cause}; it is kept in the sandbox's folder as {name}"))
     }
 }
 
@@ -140,15 +158,8 @@ enum Woken {
     Running(Box<Vm>),
     NothingSaved,
     Incompatible,
-}
-
-fn set_aside(dir: &Path) -> Result<String> {
-    let name = format!("damaged-{}", crate::agent::unix_ms());
-    fs::create_dir(dir.join(&name))?;
-    for file in [MEMORY, STATE, MANIFEST].iter().filter(|file| dir.join(file).exists()) {
-        fs::rename(dir.join(file), dir.join(&name).join(file))?;
-    }
-    Ok(name)
+    /// By Firecracker, though the files are whole.
+    Rejected(anyhow::Error),
 }
 
 #[async_trait]
@@ -159,6 +170,10 @@ impl Backend for Firecracker {
 
     fn saves_memory(&self) -> bool {
         true
+    }
+
+    fn fingerprint(&self) -> Option<&str> {
+        Some(&self.tools.fingerprint)
     }
 
     fn shares_host_files(&self) -> bool {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::StatVfsMountFlags;
 use serde::Deserialize;
 use xxhash_rust::xxh64::xxh64;
 
@@ -42,7 +43,7 @@ fn cpu_field<'a>(info: &'a str, name: &str) -> &'a str {
 
 /// Looks at the CPU's flags before anything else, and never opens `/dev/kvm`: some hosts have a
 /// paravirtual one, on which ordinary guests hang.
-pub fn check_hardware() -> Result<()> {
+fn check_hardware() -> Result<()> {
     let info = fs::read_to_string("/proc/cpuinfo")?;
     ensure!(
         cpu_field(&info, "flags").split(' ').any(|flag| flag == "vmx" || flag == "svm"),
@@ -90,8 +91,25 @@ fn modules_beside(kernel: &Path) -> Option<PathBuf> {
 }
 
 impl Tools {
-    pub fn find(settings: &Settings) -> Result<Self> {
+    /// What works less well here than the docs promise.
+    pub fn caveats(&self) -> impl Iterator<Item = &'static str> + use<> {
+        let untested = "this Firecracker is newer than 1.16, the only one tested: \
+            pause and wake a sandbox twice before you rely on it";
+        let hidden = "kernel threads are out of sight in this PID namespace, \
+            so a guest's timer thread is outside its CPU limit";
+        let sees_threads = fs::read_to_string("/proc/2/comm").is_ok_and(|it| it == "kthreadd\n");
+        let is_newer = numbers(&self.version) >= vec![1, 17];
+        is_newer.then_some(untested).into_iter().chain((!sees_threads).then_some(hidden))
+    }
+
+    pub fn find(settings: &Settings, data_dir: &Path) -> Result<Self> {
         check_hardware()?;
+        let mount = data_dir.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok());
+        let barred = StatVfsMountFlags::NODEV | StatVfsMountFlags::NOEXEC;
+        ensure!(
+            mount.is_none_or(|mount| !mount.f_flag.intersects(barred)),
+            "{data_dir:?} is mounted nodev or noexec, and the jailer needs devices and programs there"
+        );
         let (binary, version) = locate(settings.binary.as_deref(), "firecracker")?;
         let (jailer, jailer_version) = locate(settings.jailer.as_deref(), "jailer")?;
         ensure!(

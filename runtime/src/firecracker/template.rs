@@ -90,6 +90,15 @@ pub async fn prepare(backend: &Firecracker, image: &Image) -> Result<()> {
     .await
 }
 
+pub(super) async fn try_restore(backend: &Firecracker, image: &Image) -> Result<()> {
+    let from = &snapshot_dir(backend, image);
+    let restore = async |id: String| {
+        backend.clone_template(&id, image, Start::Cold, from).await?.process().stop().await
+    };
+    prepare(backend, image).await?;
+    in_new_sandbox(backend, restore).await
+}
+
 async fn in_new_sandbox<F: Future<Output = Result<()>>>(
     backend: &Firecracker,
     work: impl FnOnce(String) -> F,

@@ -47,6 +47,7 @@ impl Catalog {
         source: &Path,
         settings: Settings,
     ) -> Result<Template> {
+        self.backend.check_takes_images()?;
         check_name(name)?;
         settings.check()?;
         if name == HOST {

@@ -9,6 +9,7 @@
 
 mod add;
 mod collect;
+mod share;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
@@ -25,6 +26,7 @@ use simmer_runtime::{Backend, Image, Layer, Resources, disk};
 use tokio_util::sync::CancellationToken;
 
 pub use self::collect::InUse;
+pub use self::share::Parcel;
 use crate::{Layers, Settings, Stack, host};
 
 pub const HOST: &str = "host";
@@ -93,7 +95,7 @@ impl Catalog {
         self.dir.join(name.replace('/', "+"))
     }
 
-    fn current(&self, name: &str) -> Option<String> {
+    pub fn current(&self, name: &str) -> Option<String> {
         fs::read_link(self.folder(name).join(CURRENT)).ok()?.into_os_string().into_string().ok()
     }
 

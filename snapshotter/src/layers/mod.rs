@@ -109,8 +109,12 @@ impl Layers {
         text.ok().and_then(|text| text.parse().ok()).unwrap_or(0)
     }
 
+    pub(crate) fn folder(&self, key: &str) -> PathBuf {
+        self.dir.join(key)
+    }
+
     pub(crate) fn tree(&self, key: &str) -> PathBuf {
-        self.dir.join(key).join(TREE)
+        self.folder(key).join(TREE)
     }
 
     /// The folders to mount, topmost first.

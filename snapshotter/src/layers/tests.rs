@@ -119,6 +119,14 @@ fn owners_modes_times_and_capabilities_are_kept() {
 }
 
 #[test]
+fn a_folder_that_is_listed_again_loses_its_old_attributes() {
+    let marked = |name| Tar::new().with(&format!("SCHILY.xattr.user.{name}"), "1").folder("d");
+    Store::of([marked("old"), marked("new")]).look(|| {
+        assert_eq!([xattr("/d", "user.old"), xattr("/d", "user.new")], [None, Some(b"1".into())]);
+    });
+}
+
+#[test]
 fn an_archive_cannot_make_devices_or_steer_the_overlay() {
     let tar = (Tar::new().entry(EntryType::Char, "null", 0o666, b"").hard_link("twin", "null"))
         .with("SCHILY.xattr.trusted.overlay.redirect", "/a")

@@ -166,8 +166,9 @@ impl<R: BufRead> Unpacker<R> {
     fn create(&mut self, entry: &Entry, path: &Path) -> Result<()> {
         match entry.kind {
             EntryType::Directory => {
-                if !fs::symlink_metadata(path).is_ok_and(|found| found.is_dir()) {
-                    replace(path, || fs::create_dir(path))?;
+                match fs::symlink_metadata(path).is_ok_and(|found| found.is_dir()) {
+                    true => clear_xattrs(path)?,
+                    false => replace(path, || fs::create_dir(path))?,
                 }
                 describe(&File::open(path)?, entry)?;
             }
@@ -247,6 +248,14 @@ fn is_harmless(xattr: &[u8]) -> bool {
     xattr == b"security.capability"
         || xattr.starts_with(b"system.posix_acl_")
         || xattr.starts_with(b"user.") && !xattr.starts_with(b"user.overlay.")
+}
+
+/// An entry's attributes replace those of the folder that is there already.
+fn clear_xattrs(folder: &Path) -> Result<()> {
+    let mut names = vec![0; 64 << 10];
+    let length = rustix::fs::llistxattr(folder, &mut names).unwrap_or(0);
+    let mut names = names[..length].split(|byte| *byte == 0).filter(|name| is_harmless(name));
+    Ok(names.try_for_each(|name| rustix::fs::lremovexattr(folder, name))?)
 }
 
 fn describe(file: &File, entry: &Entry) -> Result<()> {

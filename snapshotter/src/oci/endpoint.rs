@@ -135,7 +135,8 @@ impl<'a> Endpoint<'a> {
             realm.query_pairs_mut().append_pair("service", service);
         }
         let scope = format!("repository:{}:pull", self.name);
-        realm.query_pairs_mut().append_pair("scope", challenge.get("scope").unwrap_or(&scope));
+        let scopes = challenge.get("scope").unwrap_or(&scope).split_whitespace();
+        realm.query_pairs_mut().extend_pairs(scopes.map(|scope| ("scope", scope)));
         let token = async {
             let response = self.accept(self.follow(realm, basic.as_deref(), 0).await?).await?;
             let reply: Value = manifest::parse("reply", &read_body(response, MAX_REPLY).await?)?;

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
 use sha2::{Digest as _, Sha256};
 
 pub const MAX_DOCUMENT: u64 = 8 << 20;
@@ -92,9 +92,20 @@ impl fmt::Display for Platform {
 /// An index has `manifests`, and an image the other two.
 #[derive(Deserialize)]
 pub struct Manifest {
+    #[serde(default, deserialize_with = "usable")]
     pub manifests: Option<Vec<Descriptor>>,
     pub config: Option<Descriptor>,
     pub layers: Option<Vec<Descriptor>>,
+}
+
+/// An index may list types and digests that we do not know, which must not fail the rest.
+fn usable<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<Descriptor>>, D::Error> {
+    let is_known = |entry: &Descriptor| {
+        entry.media_type.is_empty() || ACCEPT.split(", ").any(|known| known == entry.media_type)
+    };
+    let entries = Option::<Vec<serde_json::Value>>::deserialize(from)?;
+    Ok(entries
+        .map(|all| all.into_iter().flat_map(serde_json::from_value).filter(is_known).collect()))
 }
 
 /// Picks the image for this platform out of an index.

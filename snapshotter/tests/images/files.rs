@@ -36,6 +36,21 @@ async fn layouts_and_docker_archives_are_read() {
 }
 
 #[tokio::test]
+async fn unknown_entries_of_an_index_and_skippable_frames_are_passed_over() {
+    let (bench, mut image) = (Bench::new(), sample("odd"));
+    let skippable = [0x50, 0x2a, 0x4d, 0x18, 0, 0, 0, 0];
+    image.layers[1] = [&skippable[..], &zstd::encode_all(&*image.layers[1], 1).unwrap()].concat();
+    image.write(&bench.path("a"));
+    let path = bench.path("a/index.json");
+    let index: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    let mut entries = [(); 3].map(|()| index["manifests"][0].clone());
+    entries[0]["mediaType"] = "application/xml".into();
+    entries[1]["digest"] = format!("sha512:{}", "0".repeat(128)).into();
+    fs::write(path, json!({"manifests": entries}).to_string()).unwrap();
+    bench.pull(&format!("oci:{}", bench.path("a").display()), "odd").await;
+}
+
+#[tokio::test]
 async fn one_bad_layer_fails_the_whole_pull() {
     let bench = Bench::new();
     let climbing = Image::new([Tar::busybox(), Tar::new().file("../a", "")], json!({}));

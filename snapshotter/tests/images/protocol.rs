@@ -25,8 +25,9 @@ async fn a_token_goes_only_to_the_registry_and_an_unchanged_pull_gets_no_layers(
     let tokens = Mock::start(&image, |_, _| ok("", br#"{"access_token": "T"}"#)).await;
     let storage = Mock::start(&image, ok).await;
     let (realm, elsewhere) = (tokens.host.clone(), storage.host.clone());
-    let challenge =
-        format!("401 No\r\nwww-authenticate: Bearer realm=\"http://{realm}\",service=s");
+    let challenge = format!(
+        "401 No\r\nwww-authenticate: Bearer realm=\"http://{realm}\",service=s,scope=\"a b\""
+    );
     let registry = Mock::start(&image, move |head, body| match head {
         _ if !head.contains("Bearer T") => reply(&challenge, b""),
         _ if head.contains("/blobs/") => redirect(&elsewhere, head),
@@ -35,7 +36,7 @@ async fn a_token_goes_only_to_the_registry_and_an_unchanged_pull_gets_no_layers(
     let (mut bench, name) = bench_for(&registry.await);
     bench.log_in("me", "a:b");
     bench.pull(&name, "token").await;
-    assert_eq!(tokens.count("?service=s&scope=repository%3Aapp%3Apull"), 1);
+    assert_eq!(tokens.count("?service=s&scope=a&scope=b "), 1);
     assert_eq!(tokens.count("Basic bWU6YTpi"), 1);
     assert_eq!((storage.count("GET"), storage.count("authorization")), (3, 0));
     bench.pull(&name, "token").await;

@@ -60,10 +60,14 @@ impl Api {
         self.anonymous(method, path).header("X-API-Key", &self.key)
     }
 
-    /// Sends `body` as JSON, or no body if it is null.
-    pub async fn call(&self, method: Method, path: &str, body: Value) -> Reply {
+    /// With `body` as JSON, or with no body if it is null.
+    pub fn with_body(&self, method: Method, path: &str, body: &Value) -> RequestBuilder {
         let request = self.request(method, path);
-        Reply::of(if body.is_null() { request } else { request.json(&body) }).await
+        if body.is_null() { request } else { request.json(body) }
+    }
+
+    pub async fn call(&self, method: Method, path: &str, body: Value) -> Reply {
+        Reply::of(self.with_body(method, path, &body)).await
     }
 
     pub async fn get(&self, path: &str) -> Reply {

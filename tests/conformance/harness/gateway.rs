@@ -1,75 +1,22 @@
-//! The `simmer` binary: one-off commands, and a gateway that cleans up after itself.
+//! A gateway that cleans up after itself.
 
 use std::fs::{self, File};
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus, Stdio};
-use std::{env, fmt, mem, thread};
+use std::process::{Child, Command, ExitStatus};
+use std::{mem, thread};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use toml::Table;
 
-use super::{Api, Sandbox, Scratch, backend, eventually, host, seed};
+use super::command::{purge, simmer_at};
+use super::{
+    Api, Namespace, Sandbox, Scratch, Seed, backend, eventually, host, ordinary, seed, simmer,
+    simmer_as_owner_of,
+};
 
 const ADMIN_KEY: &str = "conformance-admin-key-0123456789abcdef";
-
-/// The binary under test, cut off from whatever gateway the caller's shell is set up for.
-pub fn simmer() -> Command {
-    let binary = env::var("SIMMER_TEST_BIN").ok();
-    let binary = binary.as_deref().or(option_env!("CARGO_BIN_EXE_simmer"));
-    let mut command = Command::new(binary.expect("SIMMER_TEST_BIN is not set"));
-    for name in ["API_KEY", "URL", "DATA_DIR", "CONFIG", "BACKEND"] {
-        command.env_remove(format!("SIMMER_{name}"));
-    }
-    command.stdin(Stdio::null());
-    command
-}
-
-/// A command that has ended.
-pub struct Ran {
-    pub code: Option<i32>,
-    pub stdout: String,
-    pub stderr: String,
-    command: String,
-}
-
-pub fn run(command: &mut Command) -> Ran {
-    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-    Ran {
-        code: output.status.code(),
-        stdout: String::from_utf8_lossy(&output.stdout).into(),
-        stderr: String::from_utf8_lossy(&output.stderr).into(),
-        command: format!("{command:?}"),
-    }
-}
-
-impl Ran {
-    /// Its standard output, if it succeeded.
-    #[track_caller]
-    pub fn success(self) -> String {
-        assert_eq!(self.code, Some(0), "{self}");
-        self.stdout
-    }
-
-    /// Requires a failure, short of a panic, whose message has `cause` in it.
-    #[track_caller]
-    pub fn failure(self, cause: &str) {
-        assert!(!matches!(self.code, None | Some(0 | 101)), "expected a refusal: {self}");
-        assert!(self.stderr.contains(cause), "expected a mention of {cause:?}: {self}");
-    }
-}
-
-impl fmt::Display for Ran {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { code, stdout, stderr, command } = self;
-        write!(f, "{command} exited with {code:?}\nstdout: {stdout}\nstderr: {stderr}")
-    }
-}
-
-pub(super) fn purge(data: &Path) -> Ran {
-    run(simmer().args(["purge", "--yes", "--data-dir"]).arg(data))
-}
 
 /// How to start a gateway. By default: the template `test`, a pool of one, no idle pausing.
 #[derive(Default)]
@@ -80,9 +27,18 @@ pub struct Builder {
     data: Option<PathBuf>,
     client: Option<reqwest::Client>,
     generated_key: bool,
+    without_root: bool,
+    seed: Seed,
+    namespace: Option<Namespace>,
+    binary: Option<PathBuf>,
 }
 
 impl Builder {
+    /// A gateway of an ordinary user's, which has only the template `host`.
+    pub fn without_root() -> Self {
+        Self { without_root: true, ..Self::default() }
+    }
+
     /// Lays TOML over the settings so far, key by key.
     pub fn config(mut self, toml: &str) -> Self {
         merge(&mut self.settings, toml.parse().unwrap());
@@ -121,11 +77,26 @@ impl Builder {
         self
     }
 
+    pub fn seed(mut self, seed: Seed) -> Self {
+        self.seed = seed;
+        self
+    }
+
+    /// Runs in this network namespace, and listens at this address there.
+    pub fn inside(mut self, namespace: Namespace, listen: &str) -> Self {
+        self.namespace = Some(namespace);
+        self.flags(&["--listen", listen])
+    }
+
     /// Prepares the folders and starts nothing.
     pub fn stopped(mut self) -> Gateway {
         let home = Scratch::new();
         let data = self.data.take().unwrap_or_else(|| home.join("data"));
-        seed::plant(&data);
+        if self.without_root {
+            ordinary::give(&[&home, &data])
+        } else {
+            self.seed.plant(&data)
+        }
         let api = Api::new(self.client.take(), ADMIN_KEY);
         let mut gateway = Gateway { api, data, home: Some(home), plan: self, process: None };
         gateway.configure("");
@@ -198,6 +169,16 @@ impl Gateway {
         fs::write(self.config_file(), self.plan.settings.to_string()).unwrap();
     }
 
+    /// Replaces the flags, for the next start.
+    pub fn set_flags(&mut self, flags: &[&str]) {
+        self.plan.flags = flags.iter().map(|flag| flag.to_string()).collect();
+    }
+
+    /// For the next start. `None` is the binary under test.
+    pub fn set_binary(&mut self, binary: Option<PathBuf>) {
+        self.plan.binary = binary;
+    }
+
     /// Everything logged so far, across restarts.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.file("log")).unwrap_or_default()).into()
@@ -215,8 +196,13 @@ impl Gateway {
         assert!(self.process.is_none(), "the gateway is still running");
         let _ = fs::remove_file(self.data.join("url"));
         let log = File::options().create(true).append(true).open(self.file("log")).unwrap();
-        let mut serve = simmer();
-        serve.args(["serve", "--listen", "127.0.0.1:0"]);
+        let _visit = self.plan.namespace.as_ref().map(Namespace::enter);
+        let mut serve =
+            self.plan.binary.as_deref().map_or_else(|| simmer_as_owner_of(&self.data), simmer_at);
+        serve.arg("serve");
+        if !self.plan.flags.iter().any(|flag| flag == "--listen") {
+            serve.args(["--listen", "127.0.0.1:0"]);
+        }
         if !self.plan.flags.iter().any(|flag| flag == "--backend") {
             serve.args(["--backend", backend().name()]);
         }

@@ -2,8 +2,12 @@
 
 mod api;
 mod census;
+mod command;
+pub mod disk;
 mod gateway;
 pub mod host;
+mod namespace;
+mod ordinary;
 mod raw;
 mod seed;
 mod setting;
@@ -12,9 +16,12 @@ mod stream;
 
 pub use api::{Api, Exec, Reply, Sandbox};
 pub use census::Census;
-pub use gateway::{Builder, Gateway, run, simmer};
+pub use command::{run, simmer};
+pub use gateway::{Builder, Gateway};
+pub use namespace::{Namespace, Visit};
+pub use ordinary::{ORDINARY_USER, simmer_as_owner_of};
 pub use raw::Raw;
-pub use seed::rootfs;
+pub use seed::{Seed, busybox_root, lasting_folder, rootfs};
 pub use setting::{
     Backend, Scratch, backend, emulated, eventually, only_on, patience, rounds, skip,
 };

@@ -1,6 +1,6 @@
 //! HTTP written by hand, for requests that stop halfway or that no client would send.
 
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
@@ -42,5 +42,18 @@ impl Raw {
         let read = timeout(patience() * 2, self.0.read_line(&mut line)).await;
         read.expect("a reply or a closed connection").ok()?;
         line.split(' ').nth(1)?.parse().ok()
+    }
+
+    /// Reads what follows the status, and returns the headers in lower case.
+    pub async fn finish_reply(&mut self) -> String {
+        let mut head = String::new();
+        while !head.ends_with("\r\n\r\n") {
+            assert!(self.0.read_line(&mut head).await.unwrap() > 0, "cut off after {head:?}");
+        }
+        head.make_ascii_lowercase();
+        let length = head.lines().find_map(|line| line.strip_prefix("content-length: "));
+        let mut body = vec![0; length.map_or(0, |length| length.parse().unwrap())];
+        self.0.read_exact(&mut body).await.unwrap();
+        head
     }
 }

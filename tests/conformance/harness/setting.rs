@@ -101,7 +101,7 @@ pub(super) static RUN_DIR: LazyLock<PathBuf> = LazyLock::new(|| {
 fn sweep(run_dir: &Path) {
     let entries = fs::read_dir(run_dir).into_iter().flatten().flatten();
     let mut folders = entries.map(|entry| entry.path().join("data")).filter(|data| data.exists());
-    if folders.all(|data| super::gateway::purge(&data).code == Some(0)) {
+    if folders.all(|data| super::command::purge(&data).code == Some(0)) {
         let _ = fs::remove_dir_all(run_dir);
     }
 }

@@ -108,7 +108,15 @@ async fn a_template_builds_on_an_imported_one_and_on_a_built_one() {
     gateway.build("child", spec("template:test", steps)).await.ready();
     let steps = json!([{"run": "id -un >~/grandchild"}]);
     gateway.build("grandchild", spec("template:child", steps)).await.ready();
+    gateway.put("/pools/child", json!({"min": 1, "max": 1})).await.expect(200);
+    let target = async || {
+        let (metrics, series) =
+            (gateway.get("/metrics").await.text(), "simmer_pool_target{template=\"child\"} ");
+        metrics.lines().find_map(|line| line.strip_prefix(series)).map(String::from)
+    };
+    assert_eq!(target().await.as_deref(), Some("1"));
     gateway.delete("/templates/child").await.expect(204);
+    assert_eq!(target().await.as_deref(), Some("0"));
 
     let sandbox = gateway.create(json!({"from_template": "grandchild"})).await;
     sandbox

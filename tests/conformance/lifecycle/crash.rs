@@ -28,9 +28,7 @@ type Promises = RefCell<BTreeMap<String, Promise>>;
 
 /// `None` once the gateway is dead. Any reply must be a success.
 async fn attempt(api: &Api, method: Method, path: &str, body: Value) -> Option<Value> {
-    let request = api.request(method, path);
-    let reply = Reply::attempt(if body.is_null() { request } else { request.json(&body) }).await;
-    let reply = reply.ok()?;
+    let reply = Reply::attempt(api.with_body(method, path, &body)).await.ok()?;
     assert!(reply.status < 300, "{reply}");
     Some(reply.json())
 }

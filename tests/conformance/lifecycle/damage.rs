@@ -1,13 +1,14 @@
 //! Saved state that is damaged, or no longer fits, is reported and never run.
 
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
-use super::support::{gateway, listed, only_folders_of};
-use crate::harness::{Backend, Sandbox, host, only_on};
+use super::support::{gateway, listed, only_folders_of, text};
+use crate::harness::{Backend, Gateway, Sandbox, Scratch, host, only_on, run};
 
 /// Changes the first byte that is not zero, and returns a function that changes it back.
 fn flip_a_byte(path: &Path) -> impl FnOnce() + use<> {
@@ -80,13 +81,51 @@ async fn damaged_memory_is_set_aside_and_the_disk_boots() {
     sandbox.finds("again", true).await;
 }
 
-/// Alters every string in a value and keeps its shape.
-fn alter(value: &mut Value) {
-    match value {
-        Value::String(text) => text.push('0'),
-        Value::Object(fields) => fields.values_mut().for_each(alter),
-        _ => {}
+#[tokio::test]
+async fn a_fault_of_the_host_does_not_cost_a_sandbox_its_memory() {
+    if !only_on(Backend::Firecracker) {
+        return;
     }
+    let scratch = Scratch::new();
+    let (data, jailer, fault) =
+        (scratch.join("data"), scratch.join("jailer"), scratch.join("fault"));
+    let real = run(Command::new("sh").args(["-c", "command -v jailer"])).success();
+    let hide_state =
+        format!("[ ! -e {fault:?} ] || /bin/rm -f {data:?}/sandboxes/*/jail/*/*/root/state");
+    fs::write(&jailer, format!("#!/bin/sh\n{hide_state}\nexec {} \"$@\"\n", real.trim())).unwrap();
+    fs::set_permissions(&jailer, fs::Permissions::from_mode(0o755)).unwrap();
+    let builder = Gateway::builder().no_pool().data_dir(&data);
+    let gateway = builder.config(&format!("firecracker.jailer = {jailer:?}")).start().await;
+    let sandbox = gateway.create(json!({})).await;
+    sandbox.mark("whole").await;
+    sandbox.pause().await;
+
+    fs::write(&fault, "").unwrap();
+    let refusal = sandbox.act("resume").await;
+    assert!(refusal.error(502, "sandbox_failed").contains("restores no snapshot"), "{refusal}");
+    fs::remove_file(&fault).unwrap();
+    sandbox.finds("whole", true).await;
+}
+
+#[tokio::test]
+async fn a_vmm_that_outlives_an_upgrade_saves_under_its_own_version() {
+    if !only_on(Backend::Firecracker) {
+        return;
+    }
+    let (mut gateway, sandbox) = Gateway::with_sandbox().await;
+    sandbox.mark("older").await;
+    gateway.kill();
+    alter_fingerprint(&gateway, &sandbox, "machine.json");
+    gateway.restart().await;
+    sandbox.pause().await;
+    boots_its_disk(&sandbox, "older").await;
+}
+
+fn alter_fingerprint(gateway: &Gateway, sandbox: &Sandbox, file: &str) {
+    let path = gateway.data().join("sandboxes").join(&sandbox.id).join(file);
+    let mut record: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    record["fingerprint"] = format!("{}0", text(&record, "fingerprint")).into();
+    fs::write(&path, record.to_string()).unwrap();
 }
 
 #[tokio::test]
@@ -99,13 +138,7 @@ async fn memory_from_another_cpu_or_firecracker_is_not_restored() {
     sandbox.mark("moved").await;
     sandbox.pause().await;
     gateway.kill();
-
-    let path = gateway.data().join("sandboxes").join(&sandbox.id).join("manifest.json");
-    let mut manifest: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-    assert!(!manifest["fingerprint"].is_null(), "{manifest}");
-    alter(&mut manifest["fingerprint"]);
-    fs::write(&path, manifest.to_string()).unwrap();
-
+    alter_fingerprint(&gateway, &sandbox, "manifest.json");
     gateway.restart().await;
     boots_its_disk(&sandbox, "moved").await;
 }

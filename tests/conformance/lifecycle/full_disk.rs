@@ -1,56 +1,152 @@
 //! A full host disk fails the call and spares the sandbox.
 
-use std::fs::File;
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::process::Command;
-use std::{panic, thread};
+use std::time::Duration;
 
-use rustix::fs::FallocateFlags;
-use rustix::io::Errno;
-use rustix::thread::UnshareFlags;
+use rustix::fs::{IFlags, ioctl_getflags, ioctl_setflags};
 use serde_json::json;
 
-use super::support::{listed, on_firecracker};
-use crate::harness::{Gateway, Scratch, host, run};
+use super::support::{listed, on_firecracker, text};
+use crate::harness::disk::{leave_free, mount_small_disk, with_private_mounts};
+use crate::harness::{Builder, Gateway, Sandbox, Scratch, Seed, eventually, host};
 
-/// Runs `test` on a thread whose mounts only it and its children see.
-fn with_private_mounts(test: impl AsyncFnOnce() + Send) {
-    let isolated = || {
-        #[expect(deprecated, reason = "only unsharing descriptors is unsound")]
-        rustix::thread::unshare(UnshareFlags::NEWNS).unwrap();
-        run(Command::new("mount").args(["--make-rprivate", "/"])).success();
-        tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()
-            .unwrap()
-            .block_on(test());
-    };
-    thread::scope(|scope| scope.spawn(isolated).join().unwrap_or_else(|e| panic::resume_unwind(e)));
-}
-
-fn mount_small_disk(image: &Path, folder: &Path) {
-    File::create(image).unwrap().set_len(3 << 30).unwrap();
-    let lazy = "lazy_itable_init=1,lazy_journal_init=1";
-    run(Command::new("mkfs.ext4").args(["-q", "-m", "0", "-E", lazy]).arg(image)).success();
-    run(Command::new("mount").args(["-o", "loop,noinit_itable"]).arg(image).arg(folder)).success();
-}
-
-/// Reserves the rest of the disk, which writes nothing to it.
-fn leave_free(folder: &Path, bytes: u64) {
-    let filler = File::create(folder.join("filler")).unwrap();
-    rustix::fs::syncfs(&filler).unwrap();
-    let status = rustix::fs::statvfs(folder).unwrap();
-    let size = status.f_bavail * status.f_frsize - bytes;
-    let filled = rustix::fs::fallocate(filler, FallocateFlags::empty(), 0, size);
-    assert!(matches!(filled, Ok(()) | Err(Errno::NOSPC)), "{filled:?}");
-}
-
-#[test]
-fn snapshots_and_pauses_fail_with_507_and_the_sandbox_runs_on() {
+fn on_small_disk(test: impl AsyncFnOnce(Builder, &Path) + Send) {
     let (data, images) = (Scratch::new(), Scratch::new());
     with_private_mounts(async || {
         let builder = Gateway::builder().no_pool().data_dir(&data);
         mount_small_disk(&images.join("disk"), &data);
+        test(builder, &data).await;
+    });
+}
+
+async fn lose_writes(sandbox: &Sandbox, data: &Path) {
+    leave_free(data, 0);
+    // Enough to take the journal past the reserve that the gateway gives up.
+    let write =
+        "for n in $(seq 20); do mkdir /$n; yes | head -c 1000000 >/$n/f; sync /$n/f || exit; done";
+    let failed = sandbox.exec(json!({"command": write})).await;
+    assert!(failed["exit_code"] != 0, "{failed}");
+    let more = json!({"command": "mkdir /a /a/b; sync"});
+    let _ = sandbox.api.post(&sandbox.route("exec"), more).await;
+}
+
+/// Fails the writes under `folder` with room to spare, like a disk that is full too briefly to see.
+async fn lose_writes_unseen(sandbox: &Sandbox, image: &Path, folder: &str) {
+    let image = File::open(image).unwrap();
+    let flags = ioctl_getflags(&image).unwrap();
+    ioctl_setflags(&image, flags | IFlags::IMMUTABLE).unwrap();
+    let write = format!("cd {folder}; for n in 1 2 3; do touch $n; sync $n .; done; mkdir more");
+    let failed = sandbox.exec(json!({"command": write})).await;
+    ioctl_setflags(&image, flags).unwrap();
+    assert!(failed["exit_code"] != 0, "{failed}");
+}
+
+#[test]
+fn a_sandbox_whose_writes_were_lost_starts_again_with_what_it_had_flushed() {
+    on_small_disk(async |builder, data| {
+        let gateway = builder.seed(Seed::BusyBox).start().await;
+        let sandbox = gateway.create(json!({})).await;
+        sandbox.mark("flushed").await;
+
+        lose_writes(&sandbox, data).await;
+        sandbox.upload("/new/file", "text").await.error(502, "sandbox_failed");
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        fs::remove_file(data.join("filler")).unwrap();
+
+        sandbox.finds("flushed", false).await;
+        sandbox.mark("later").await;
+        let info = sandbox.info().await;
+        assert!(text(&info, "warning").contains("lost a write"), "{info}");
+    });
+}
+
+#[test]
+fn a_call_that_meets_a_failed_disk_gets_it_mended() {
+    on_small_disk(async |builder, data| {
+        let gateway = builder.seed(Seed::BusyBox).start().await;
+        gateway.post("/workspaces", json!({"name": "kept", "size_mib": 16})).await.expect(201);
+        let sandbox = gateway.create(json!({"workspace": "kept"})).await;
+        let dir = data.join("sandboxes").join(text(&sandbox.info().await, "id"));
+
+        // Only a guest can make a disk read-only on purpose, and that is no failure.
+        if on_firecracker() {
+            sandbox.mark("spared").await;
+            sandbox.sh("mount -o remount,ro /workspace").await;
+            sandbox.upload("/workspace/file", "text").await.error(400, "bad_request");
+            sandbox.sh("mount -o remount,rw /workspace").await;
+            sandbox.finds("spared", true).await;
+        }
+
+        for (image, folder) in [("disk", "/"), ("workspace", "/workspace/")] {
+            sandbox.mark(image).await;
+            lose_writes_unseen(&sandbox, &dir.join(image), folder).await;
+            let path = format!("{folder}file");
+            sandbox.upload(&path, "text").await.error(502, "sandbox_failed");
+            sandbox.upload(&path, "text").await.expect(200);
+            sandbox.finds(image, false).await;
+        }
+
+        sandbox.mark("before a pause").await;
+        lose_writes_unseen(&sandbox, &dir.join("disk"), "/tmp").await;
+        let paused = sandbox.act("pause").await;
+        assert!([204, 502].contains(&paused.status), "{paused}");
+        sandbox.finds("before a pause", false).await;
+        sandbox.mark("later").await;
+    });
+}
+
+#[test]
+fn a_sandbox_that_was_being_made_while_the_disk_was_full_can_write() {
+    on_small_disk(async |builder, data| {
+        // It writes until it cannot, and keeps the create waiting until there is room again.
+        let hook = "cd /home/user; for n in $(seq 200); do \
+                    yes | head -c 100000 >$n && sync $n . || break; done; sleep 3";
+        let builder = builder.seed(Seed::BusyBox);
+        let gateway = builder.config(&format!("templates.test.claim_cmd = {hook:?}")).start().await;
+        let fill = async {
+            eventually("the hook to begin", async || {
+                let disks = gateway.sandbox_folders().into_iter();
+                let mut disks = disks.map(|id| data.join("sandboxes").join(id).join("disk"));
+                let is_written = |disk| fs::metadata(disk).is_ok_and(|it| it.blocks() > 4096);
+                disks.any(is_written).then_some(()).ok_or("it has written little".into())
+            })
+            .await;
+            leave_free(data, 0);
+            tokio::time::sleep(Duration::from_secs(2)).await;
+            fs::remove_file(data.join("filler")).unwrap();
+        };
+        let (sandbox, ()) = tokio::join!(gateway.create(json!({})), fill);
+        sandbox.mark("later").await;
+    });
+}
+
+#[test]
+fn a_pause_does_not_preserve_a_disk_that_has_lost_writes() {
+    on_small_disk(async |builder, data| {
+        let mut gateway = builder.seed(Seed::BusyBox).start().await;
+        let sandbox = gateway.create(json!({})).await;
+        sandbox.mark("flushed").await;
+        // A later save writes only what has changed, which fits on a disk that is nearly full.
+        sandbox.pause().await;
+        sandbox.finds("flushed", true).await;
+
+        lose_writes(&sandbox, data).await;
+        leave_free(data, 48 << 20);
+        let _ = sandbox.act("pause").await;
+        gateway.kill();
+        fs::remove_file(data.join("filler")).unwrap();
+        gateway.restart().await;
+
+        sandbox.finds("flushed", false).await;
+        sandbox.mark("later").await;
+    });
+}
+
+#[test]
+fn snapshots_and_pauses_fail_with_507_and_the_sandbox_runs_on() {
+    on_small_disk(async |builder, data| {
         let mut gateway = builder.stopped();
         gateway.restart().await;
         let sandbox = gateway.create(json!({})).await;
@@ -59,7 +155,7 @@ fn snapshots_and_pauses_fail_with_507_and_the_sandbox_runs_on() {
         let sum = sandbox.sh(fill).await;
 
         // Enough for the gateway's records, and far too little for an image.
-        leave_free(&data, 2 << 20);
+        leave_free(data, 2 << 20);
         gateway.post(&sandbox.route("snapshot"), json!({})).await.error(507, "disk_full");
         sandbox.assert_status("active").await;
         sandbox.finds("spared", true).await;
@@ -72,13 +168,13 @@ fn snapshots_and_pauses_fail_with_507_and_the_sandbox_runs_on() {
         }
 
         // The failed attempts must not have made it forget which pages it has yet to save.
-        leave_free(&data, 1 << 30);
+        leave_free(data, 1 << 30);
         sandbox.pause().await;
         assert_eq!(sandbox.sh("md5sum /dev/shm/big").await, sum);
         sandbox.finds("spared", true).await;
 
         // With not one byte left, a delete is still the way out.
-        leave_free(&data, 0);
+        leave_free(data, 0);
         sandbox.delete().await;
         assert_eq!(gateway.sandbox_folders(), [""; 0]);
     });

@@ -87,13 +87,13 @@ pub fn marking(note: &str) -> String {
 
 impl Sandbox {
     /// Leaves a file and a process for [`Self::finds`] to look for.
-    pub(super) async fn mark(&self, note: &str) {
+    pub async fn mark(&self, note: &str) {
         self.sh(&marking(note)).await;
     }
 
     /// Requires the note, and that the marked process has or has not survived under its old PID.
     /// Returns the activation of this exec.
-    pub(super) async fn finds(&self, note: &str, process: bool) -> Value {
+    pub async fn finds(&self, note: &str, process: bool) -> Value {
         // The brackets keep this shell from matching itself if it was given the old PID.
         let command = format!(
             "cat {NOTE}; read pid <{NOTE}.pid; \

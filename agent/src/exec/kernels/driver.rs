@@ -35,21 +35,21 @@ pub struct Task {
 }
 
 pub struct Driver {
-    pub cgroup: u64,
+    pub group: u64,
     tasks: mpsc::Sender<Task>,
     started: watch::Receiver<Option<Result<()>>>,
 }
 
 impl Driver {
     pub fn spawn(processes: &Rc<Processes>, launch: Launch) -> Result<Rc<Self>> {
-        let mut child = Child::fork(&processes.cgroups, &processes.reaper, None)
-            .or_cannot("start a process")?;
+        let mut child =
+            Child::fork(&processes.groups, &processes.reaper, None).or_cannot("start a process")?;
         child.stdin = None;
         let ((tasks, queue), (tell, started)) = (mpsc::channel(MAX_WAITING), watch::channel(None));
-        let (cgroup, processes) = (child.cgroup, processes.clone());
+        let (group, processes) = (child.group, processes.clone());
         tokio::task::spawn_local(async move {
             if let Err(mut failure) = child.start(&launch).await {
-                processes.cgroups.kill(cgroup);
+                processes.groups.kill(group);
                 failure.message.extend(last_words(child).await.map(|words| format!(": {words}")));
                 tell.send_replace(Some(Err(failure)));
                 return;
@@ -58,7 +58,7 @@ impl Driver {
             let env = launch.env.clone();
             Runner { processes, child, launch, env }.serve(queue).await;
         });
-        Ok(Rc::new(Self { cgroup, tasks, started }))
+        Ok(Rc::new(Self { group, tasks, started }))
     }
 
     pub async fn ready(&self) -> Result<()> {
@@ -114,7 +114,7 @@ impl Runner {
             }
         }
         queue.close();
-        self.processes.cgroups.kill(self.child.cgroup);
+        self.processes.groups.kill(self.child.group);
         while let Some(Task { notes, .. }) = queue.recv().await {
             let _ = notes.try_send(died("ended before this cell's turn"));
             let _ = notes.try_send(Note::item(&CellEvent::Finished { timed_out: false }));
@@ -136,8 +136,7 @@ impl Runner {
     /// Returns how the kernel died, if it did, and whether the cell timed out.
     async fn run(&mut self, cell: &Cell, notes: &mpsc::Sender<Note>) -> (Option<String>, bool) {
         let (request, processes) = (self.request(cell), self.processes.clone());
-        let (pid, cgroup, kills) =
-            (self.child.pid, self.child.cgroup, processes.cgroups.oom_kills());
+        let (pid, group, kills) = (self.child.pid, self.child.group, processes.groups.oom_kills());
         let mut timed_out = false;
         let interrupt = async || -> Option<i32> {
             loop {
@@ -155,7 +154,7 @@ impl Runner {
                 tokio::time::sleep(Duration::from_millis(limit)).await;
                 timed_out = true;
                 let _ = tokio::time::timeout(GRACE, interrupt()).await;
-                processes.cgroups.kill(cgroup);
+                processes.groups.kill(group);
             }
             std::future::pending().await
         };
@@ -165,7 +164,7 @@ impl Runner {
             exit = on_request => exit,
         };
         let death = exit.map(|code| match code {
-            KILLED if processes.cgroups.oom_kills() > kills => "ran out of memory".into(),
+            KILLED if processes.groups.oom_kills() > kills => "ran out of memory".into(),
             KILLED if timed_out => "was killed, as the cell would not stop at its timeout".into(),
             code => format!("ended with exit code {code}"),
         });
@@ -174,7 +173,7 @@ impl Runner {
 
     /// Returns the kernel's exit code if it ends before the cell does.
     async fn converse(&mut self, request: &[u8], notes: &mpsc::Sender<Note>) -> Option<i32> {
-        let Child { channel, stdout, stderr, exit, cgroup, .. } = &mut self.child;
+        let Child { channel, stdout, stderr, exit, group, .. } = &mut self.child;
         let (mut answers, mut requests) = channel.split();
         let mut sending = pin!(async {
             let _ = requests.write_all(request).await;
@@ -217,7 +216,7 @@ impl Runner {
             }
             searched = buffer.len();
             if searched > MAX_ITEM {
-                self.processes.cgroups.kill(*cgroup);
+                self.processes.groups.kill(*group);
             }
         }
     }

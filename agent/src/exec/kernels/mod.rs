@@ -38,7 +38,7 @@ pub struct Kernels {
 
 impl Kernels {
     pub fn drop_spare(&self, processes: &Processes) {
-        self.spare.take().inspect(|(_, driver)| processes.cgroups.kill(driver.cgroup));
+        self.spare.take().inspect(|(_, driver)| processes.groups.kill(driver.group));
     }
 
     /// The spare, if a kernel started for `wanted` would be the same.
@@ -91,7 +91,7 @@ impl Processes {
             KernelCall::Restart(id) => self.restart_kernel(kernels.position(&id)?)?.ready().await,
             KernelCall::Remove(id) => {
                 let index = kernels.position(&id)?;
-                self.cgroups.kill(kernels.open.borrow_mut().remove(index).driver.cgroup);
+                self.groups.kill(kernels.open.borrow_mut().remove(index).driver.group);
                 Ok(())
             }
             KernelCall::Run(cell) => {
@@ -140,7 +140,7 @@ impl Processes {
 
     fn restart_kernel(self: &Rc<Self>, index: usize) -> Result<Rc<Driver>> {
         let kernel = &mut self.kernels.open.borrow_mut()[index];
-        self.cgroups.kill(kernel.driver.cgroup);
+        self.groups.kill(kernel.driver.group);
         let launch = Launch::kernel(kernel.info.language, &[], &kernel.context)?;
         kernel.driver = Driver::spawn(self, launch)?;
         Ok(kernel.driver.clone())

@@ -6,7 +6,7 @@ import { useLoad } from "../../lib/load";
 import { Button } from "../../ui/button";
 import { type Fields, FormDialog, openDialog } from "../../ui/dialog";
 import { Field, numberOrNull, pairs } from "../../ui/fields";
-import { Badge, Card, Chips, Facts } from "../../ui/layout";
+import { Badge, Card, Chips, Facts, When } from "../../ui/layout";
 import { Empty } from "../../ui/states";
 import { Table } from "../../ui/table";
 import { apiOf } from "../sandboxes/actions";
@@ -68,6 +68,15 @@ function Bind({ sandbox }: { sandbox: Sandbox }): VNode {
   );
 }
 
+function Recovered({ time }: { time: string }): VNode {
+  return (
+    <>
+      From its upload of <time dateTime={time}>{new Date(time).toLocaleString()}</time>, after its host was
+      lost
+    </>
+  );
+}
+
 export function Details({ sandbox }: { sandbox: Sandbox }): VNode {
   const { idle_pause_seconds: idle, timeout_seconds: timeout, auto_delete_at: deletion } = sandbox;
   const metadata = metadataOf(sandbox.metadata);
@@ -76,9 +85,12 @@ export function Details({ sandbox }: { sandbox: Sandbox }): VNode {
     Tenant: sandbox.tenant,
     Template: sandbox.template,
     Backend: sandbox.backend,
+    Host: sandbox.host,
     Resources: `${sandbox.vcpu_count} vCPU, ${mebibytes(sandbox.memory_mib)} of memory, ${mebibytes(sandbox.disk_mib)} of disk`,
     Workspace: sandbox.workspace,
     Created: new Date(sandbox.created_at).toLocaleString(),
+    Uploaded: sandbox.uploaded_at && <When time={sandbox.uploaded_at} />,
+    Recovered: sandbox.recovered_from && <Recovered time={sandbox.recovered_from} />,
     "Idle pause": idle === null ? "The gateway’s setting" : idle ? `After ${duration(idle * 1000)}` : "Never",
     Timeout: timeout && duration(timeout * 1000),
     "To be deleted": deletion && new Date(deletion).toLocaleString(),

@@ -25,8 +25,10 @@ export function SandboxLink({ sandbox }: { sandbox: Sandbox }): VNode {
   );
 }
 
+const PAUSED: Record<string, string> = { disk: "paused on disk", storage: "paused in storage" };
+
 export function State({ sandbox: { status, paused_in: place } }: { sandbox: Sandbox }): VNode {
-  return <Badge text={status === "paused" && place === "disk" ? "paused on disk" : status} />;
+  return <Badge text={(status === "paused" && PAUSED[place ?? ""]) || status} />;
 }
 
 export async function wake(sandbox: Sandbox): Promise<void> {

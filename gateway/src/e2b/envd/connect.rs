@@ -94,19 +94,21 @@ pub struct Requests {
 }
 
 impl Requests {
+    pub fn new(body: impl Stream<Item = Result<Bytes>> + Send + 'static) -> Self {
+        Self { body: Box::pin(body), buffer: BytesMut::new() }
+    }
+
     /// A client may take its time between messages: it sets its own deadline.
     pub fn unhurried(call: &mut Call) -> Result<Self> {
         require_json(call)?;
         let body = std::mem::take(call.body.get_mut()).into_data_stream();
-        let body =
-            body.map(|chunk| chunk.map_err(|_| ApiError::bad_request("the body was cut off")));
-        Ok(Self { body: Box::pin(body), buffer: BytesMut::new() })
+        Ok(Self::new(body.map(|it| it.map_err(|_| ApiError::bad_request("the body was cut off")))))
     }
 
     /// The one message of a call that streams only its response.
     pub async fn only<T: DeserializeOwned>(call: &mut Call) -> Result<T> {
         require_json(call)?;
-        let mut requests = Self { body: Box::pin(call.upload()?), buffer: BytesMut::new() };
+        let mut requests = Self::new(call.upload()?);
         let message = requests.next().await?;
         // Reading to the end is what lets the server notice a client that hangs up.
         let is_alone = requests.next::<serde::de::IgnoredAny>().await?.is_none();

@@ -19,9 +19,6 @@ use crate::e2b::{add_data_route, context, enter};
 use crate::error::{ApiError, Result};
 use crate::table::Table;
 
-/// The last instant that a timestamp can spell, in the year 9999.
-const LATEST_MS: u64 = 253_402_300_799_000;
-
 pub fn routes(table: &mut Table) {
     add_data_route(table, "POST /filesystem.Filesystem/Stat", stat);
     add_data_route(table, "POST /filesystem.Filesystem/ListDir", list);
@@ -71,7 +68,7 @@ fn describe(entry: &Entry) -> Value {
         "permissions": std::iter::once(letter).chain(bits).collect::<String>(),
         "owner": entry.owner,
         "group": entry.group,
-        "modifiedTime": timestamp(entry.modified_ms.min(LATEST_MS)),
+        "modifiedTime": timestamp(entry.modified_ms),
         "isSymlink": entry.link.is_some(),
         "symlinkTarget": entry.link,
         "metadata": entry.notes,

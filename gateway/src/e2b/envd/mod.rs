@@ -2,7 +2,7 @@
 
 pub mod connect;
 mod filesystem;
-mod form;
+pub mod form;
 mod process;
 mod transfer;
 

@@ -102,7 +102,7 @@ async fn offer_upload(call: Call) -> Result<(StatusCode, Json<Value>)> {
 async fn upload(mut call: Call) -> Result<StatusCode> {
     let Some((team_id, Promise::Upload { hash })) = call.app.tickets.redeem(call.subject()) else {
         let message = "this upload URL is unknown, used or expired";
-        return Err(ApiError::new(StatusCode::UNAUTHORIZED, "auth_failed", message));
+        return Err(ApiError::auth_failed(message));
     };
     let archive = call.upload()?;
     call.app.engine.store_context(&team_id, Some(hash), archive).await?;

@@ -7,7 +7,7 @@ use axum::Json;
 use axum::http::StatusCode;
 use futures_util::{FutureExt, StreamExt};
 use serde_json::{Value, json};
-use simmer_pool::{BuildRecord, BuildStatus, Error, Filter, LogLine, TemplateView, shown_name};
+use simmer_pool::{BuildRecord, BuildStatus, Error, LogLine, TemplateView, shown_name};
 
 pub use self::build::Tickets;
 use super::info::{Page, page};
@@ -98,19 +98,21 @@ fn describe(call: &Call, template: &TemplateView, spawned: &[(String, u64)]) -> 
     reply
 }
 
-fn spawned(call: &Call) -> Vec<(String, u64)> {
-    let all = Filter { metadata: Vec::new(), statuses: None, offset: 0, limit: usize::MAX };
-    let records = call.app.engine.list(&call.owner.team_id, &all).into_iter().map(|it| it.record);
-    records.map(|it| (shown_name(&it.pin.template).into(), it.created_us / 1000)).collect()
+async fn spawned(call: &Call) -> Result<Vec<(String, u64)>> {
+    let all = call.app.engine.survey(&call.owner.team_id, "").await?;
+    Ok(all
+        .iter()
+        .map(|it| it.judge(|it, _| (shown_name(&it.pin.template).into(), it.created_us / 1000)))
+        .collect())
 }
 
 async fn list(call: Call) -> Result<Page> {
-    let (all, spawned) = (call.app.engine.templates(&call.owner.team_id), spawned(&call));
+    let (all, spawned) = (call.app.engine.templates(&call.owner.team_id), spawned(&call).await?);
     page(&call, all, true, |template| (0, &template.name), |it| describe(&call, it, &spawned))
 }
 
 async fn get(call: Call) -> Result<Json<Value>> {
-    Ok(Json(describe(&call, &find(&call)?, &spawned(&call))))
+    Ok(Json(describe(&call, &find(&call)?, &spawned(&call).await?)))
 }
 
 async fn delete(call: Call) -> Result<StatusCode> {
@@ -138,6 +140,7 @@ async fn status(call: Call) -> Result<Json<Value>> {
     let all = call.app.engine.builds(&call.owner.team_id, &template.id)?;
     let build = all.iter().find(|build| build.view().id == *id);
     let build = build.ok_or_else(|| Error::no_such("build", id))?;
+    call.app.engine.fetch_log(build).await?;
     let record = build.view();
     let lines = build.log.follow().skip(call.query("logsOffset")?.unwrap_or(0));
     let mut lines = std::pin::pin!(lines.take(call.limit(LINES_AT_ONCE)?));

@@ -115,6 +115,7 @@ async fn cancel(call: Call) -> Result<StatusCode> {
 
 async fn logs(call: Call) -> Result<impl IntoResponse> {
     let build = named(&call)?;
+    call.app.engine.fetch_log(&build).await?;
     let lines = build.log.follow().map(|line| json!({"timestamp": timestamp(line.at_ms), "stream": line.stream, "text": line.text}));
     let end = stream::once(async move {
         let BuildRecord { status, finished_ms, error, .. } = build.view();

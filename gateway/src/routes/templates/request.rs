@@ -8,8 +8,8 @@ use simmer_snapshotter::{BuildSpec, Settings, dockerfile};
 use utoipa::ToSchema;
 
 use crate::call::Call;
+use crate::egress::Network;
 use crate::error::{ApiError, Result, require};
-use crate::routes::network::Network;
 
 /// Declares a request with the fields of a recipe, and `for_build` to lay those over a stored one.
 macro_rules! request_with_recipe {

@@ -1,7 +1,6 @@
 //! Pulling and building an image, and what its size and its `start_cmd` cost a claim.
 
 use std::fs::{self, File};
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -15,7 +14,7 @@ use crate::bench::findings::Bound::{AtMost, Below};
 use crate::bench::findings::{Findings, cell};
 use crate::bench::folder::{remove_tree, succeed};
 use crate::bench::gateway::Gateway;
-use crate::bench::registry::{Registry, into_layout, skopeo_copy};
+use crate::bench::registry::{Registry, busybox_root, into_layout, skopeo_copy};
 use crate::bench::series::{Series, p50, p99, ratio};
 use crate::bench::settings::Settings;
 use crate::client::{self, Client};
@@ -146,13 +145,10 @@ async fn claims(bench: &Bench, found: &mut Findings, scratch: &Path) -> anyhow::
 
 fn filled_root(scratch: &Path, mib: usize) -> anyhow::Result<PathBuf> {
     let root = scratch.join(format!("root-{mib}"));
-    for folder in ["bin", "www", "filler"] {
+    for folder in ["www", "filler"] {
         fs::create_dir_all(root.join(folder))?;
     }
-    let used = fs::copy("/bin/busybox", root.join("bin/busybox")).context("cannot copy busybox")?;
-    for name in ["sh", "cat", "wget", "httpd"] {
-        symlink("busybox", root.join("bin").join(name))?;
-    }
+    let used = busybox_root(&root, &["sh", "cat", "wget", "httpd"])?;
     fs::write(root.join("www/page"), PAGE)?;
     let filler: Vec<u8> = (0..FILE_SIZE).map(|_| rand::random()).collect();
     for number in used as usize / FILE_SIZE..(mib << 20) / FILE_SIZE {

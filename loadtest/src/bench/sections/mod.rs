@@ -2,10 +2,12 @@
 
 mod activation;
 mod burst;
+mod cluster;
 mod files;
 mod holder;
 mod images;
 mod latency;
+mod neighbours;
 mod network;
 mod overload;
 mod rate;
@@ -29,6 +31,8 @@ pub enum Section {
     Files,
     /// Claims with rules and a secret, and traffic through the gateway
     Network,
+    /// One tenant's tail while another spins, forks, allocates, fills its disk or floods
+    Neighbours,
     /// Pulls and builds, and claims of a large image and of a web server
     Images,
     /// The cost of waking a tenant, and of keeping 1,000 paused
@@ -37,6 +41,8 @@ pub enum Section {
     Holder,
     /// Warm, cold, woken from memory and woken from disk
     Activation,
+    /// Forwarding, uploads and routing among many records, on PostgreSQL and SeaweedFS
+    Cluster,
 }
 
 impl Section {
@@ -48,10 +54,12 @@ impl Section {
             Self::Overload => "Overload",
             Self::Files => "Files",
             Self::Network => "Network",
+            Self::Neighbours => "Noisy neighbours",
             Self::Images => "Images",
             Self::Tenants => "Tenants",
             Self::Holder => "A tenant that holds 50 MiB",
             Self::Activation => "Activation",
+            Self::Cluster => "Cluster",
         }
     }
 
@@ -67,10 +75,12 @@ impl Section {
             Self::Overload => overload::run(bench, found).await,
             Self::Files => files::run(bench, found).await,
             Self::Network => tokio::task::block_in_place(|| network::run(bench, found)),
+            Self::Neighbours => tokio::task::block_in_place(|| neighbours::run(bench, found)),
             Self::Images => images::run(bench, found).await,
             Self::Tenants => tenants::run(bench, found).await,
             Self::Holder => holder::run(bench, found).await,
             Self::Activation => activation::run(bench, found).await,
+            Self::Cluster => tokio::task::block_in_place(|| cluster::run(bench, found)),
         }
     }
 }

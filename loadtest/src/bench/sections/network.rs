@@ -1,6 +1,5 @@
 //! What rules and secrets add to a claim, and what the gateway adds to traffic.
 
-use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -10,7 +9,7 @@ use crate::bench::Bench;
 use crate::bench::findings::Bound::{AtLeast, AtMost, Below};
 use crate::bench::findings::{Findings, cell};
 use crate::bench::gateway::Gateway;
-use crate::bench::internet::{self, Site};
+use crate::bench::internet::{self, LARGE, SMALL, Site};
 use crate::bench::series::{Series, p50, p99, ratio};
 use crate::bench::settings::{POOL, Settings};
 use crate::client::{self, Client};
@@ -20,10 +19,6 @@ use crate::program::{Language, Program};
 use crate::table::Table;
 
 const CLIENT: &str = include_str!("network_client.py");
-const SMALL: Site =
-    Site { name: "small.test", address: Ipv4Addr::new(93, 184, 216, 1), body_bytes: 0 };
-const LARGE: Site =
-    Site { name: "large.test", address: Ipv4Addr::new(93, 184, 216, 2), body_bytes: 512 << 20 };
 /// Lets the last sandbox's teardown finish, which no route shows.
 const GAP: Duration = Duration::from_millis(40);
 
@@ -50,7 +45,7 @@ struct Route {
 }
 
 pub fn run(bench: &Bench, found: &mut Findings) -> anyhow::Result<()> {
-    internet::beside(&[SMALL, LARGE], async || {
+    internet::beside(async || {
         let settings = Settings { resolver: Some(internet::RESOLVER), ..Settings::pool(POOL) };
         let gateway = bench.gateway(settings).await?;
         claims(bench, found, &gateway).await?;

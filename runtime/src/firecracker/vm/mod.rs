@@ -7,7 +7,7 @@ mod save;
 mod start;
 
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,9 +19,9 @@ use simmer_protocol::Request;
 use super::Tools;
 use super::api::Api;
 use super::jail::{API_SOCKET, Jail, VSOCK};
-use crate::agent::{Agent, Transport};
+use crate::agent::{Agent, AgentError, Transport};
 use crate::saved::{self, WORKSPACE};
-use crate::{Machine, Process, blocking, disk};
+use crate::{Machine, Process, blocking};
 
 /// A guest that takes longer to flush is saved as a power cut would leave it.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(20);
@@ -39,10 +39,12 @@ pub struct Vm {
 impl Vm {
     pub fn new(process: Process, tools: &Tools) -> Self {
         let jail = Jail::at(&process.dir, &process.id, tools, process.note.lock().id_base);
+        let fingerprint =
+            process.note.lock().fingerprint.get_or_insert(tools.fingerprint.clone()).clone();
         Self {
             agent: Agent::new(jail.root.join(VSOCK), Transport::Vsock),
             api: Api(jail.root.join(API_SOCKET)),
-            fingerprint: tools.fingerprint.clone(),
+            fingerprint,
             log: None,
             jail,
             process,
@@ -88,6 +90,11 @@ impl Machine for Vm {
         self.make_durable().await
     }
 
+    async fn has_failed_disk(&self) -> bool {
+        let ask = async { Ok(self.agent.call(&Request::ProbeDisks, FLUSH_PATIENCE).await) };
+        matches!(self.process.with_frozen(false, ask).await, Ok(Err(AgentError::Refused(_))))
+    }
+
     async fn hibernate(&self) -> Result<()> {
         self.process.with_frozen(false, self.save_in_place()).await?;
         self.process.stop().await
@@ -97,12 +104,12 @@ impl Machine for Vm {
         self.process.with_frozen(false, self.save_copy(to)).await
     }
 
-    async fn copy_workspace(&self, to: &Path) -> Result<()> {
+    async fn copy_disks(&self, targets: Vec<(&'static str, PathBuf)>) -> Result<()> {
         self.flush_guest().await;
-        let (from, to) = (self.process.dir.join(WORKSPACE), to.to_owned());
+        let dir = self.process.dir.clone();
         let copy = async {
             self.process.until_still().await?;
-            blocking(move || disk::copy(&from, &to)).await
+            blocking(move || saved::copy_to(&dir, &targets)).await
         };
         self.process.with_frozen(true, copy).await
     }

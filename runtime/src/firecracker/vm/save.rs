@@ -7,7 +7,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use firecracker_rs_sdk::models::{VM_STATE_PAUSED, VM_STATE_RESUMED};
 use serde_json::json;
 
@@ -55,7 +55,14 @@ impl Vm {
         blocking(move || saved::seal_snapshot(&to, manifest)).await
     }
 
+    /// Short of room, the guest may have lost a write, and its memory would keep that failure.
+    fn check_room(&self) -> Result<()> {
+        ensure!(!disk::is_nearly_full(&self.process.dir), "the disk is full, or nearly");
+        Ok(())
+    }
+
     async fn save_memory(&self) -> Result<()> {
+        self.check_room()?;
         let (dir, jail, draft) =
             (self.process.dir.clone(), self.jail.clone(), self.process.host.scratch());
         let whole = blocking(move || {
@@ -73,6 +80,7 @@ impl Vm {
         // The disks must do alone if this memory is never restored.
         self.flush_guest().await;
         self.api.patch("/vm", VM_STATE_PAUSED).await?;
+        self.check_room()?;
         let before = self.bytes_written();
         self.write_snapshot(if whole { "Full" } else { "Diff" }, STATE).await?;
         let written_bytes = self.bytes_written().saturating_sub(before);

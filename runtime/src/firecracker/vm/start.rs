@@ -209,7 +209,7 @@ impl Vm {
 
     /// KVM emulates the guest's timer chip in a kernel thread, outside the VMM's cgroup.
     fn charge_timer_thread(&self) {
-        let (cgroup, pid) = (self.process.cgroup.clone(), self.process.note.lock().pid);
+        let (group, pid) = (self.process.group.clone(), self.process.note.lock().pid);
         // Moving a thread waits for an RCU grace period, so nothing waits for this.
         tokio::task::spawn_blocking(move || {
             let threads = fs::read_to_string("/proc/2/task/2/children").unwrap_or_default();
@@ -218,7 +218,7 @@ impl Vm {
                 fs::read_to_string(format!("/proc/{thread}/comm")).is_ok_and(|comm| comm == name)
             };
             let timer = threads.split_whitespace().rev().find(is_timer)?;
-            cgroup.charge(timer.parse().ok()?).ok()
+            group.cgroup()?.charge(timer.parse().ok()?).ok()
         });
     }
 }

@@ -97,9 +97,13 @@ impl World {
 
     /// A gateway with no pool, that asks the mock DNS server and trusts the mock authority.
     pub fn gateway(&self) -> Builder {
+        Gateway::builder().no_pool().config(&self.egress())
+    }
+
+    /// The settings for that.
+    pub fn egress(&self) -> String {
         let authority = self.files.join(tls::AUTHORITY);
-        let egress = format!("resolvers = ['{ROUTER}']\nca_certificates = [{authority:?}]");
-        Gateway::builder().no_pool().config(&format!("[egress]\n{egress}"))
+        format!("[egress]\nresolvers = ['{ROUTER}']\nca_certificates = [{authority:?}]")
     }
 
     /// Shows that the host itself reaches these addresses, so that a refusal is the gateway's.

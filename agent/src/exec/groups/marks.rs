@@ -1,0 +1,58 @@
+//! Groups without cgroups. Each exec gets its own value of the limit on file locks, which Linux
+//! does not enforce, and which every descendant inherits through `fork`, `setsid` and `execve`.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::{fs, io};
+
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
+use simmer_sys::procfs::{Stat, pids};
+
+const PROC: &str = "/proc";
+/// So that a program which forks as fast as it is killed cannot hold the agent's one thread.
+const MAX_ROUNDS: usize = 64;
+
+/// Marks count down, since a hard limit can only be lowered.
+pub struct Marks(Cell<u64>);
+
+impl Marks {
+    pub fn new() -> Self {
+        Self(getrlimit(Resource::Locks).maximum.unwrap_or(u32::MAX.into()).into())
+    }
+
+    /// The process must not have forked yet.
+    pub fn mark(&self, pid: Pid) -> io::Result<u64> {
+        let mark = self.0.get().checked_sub(1).ok_or(io::ErrorKind::QuotaExceeded)?;
+        self.0.set(mark);
+        prlimit(Some(pid), Resource::Locks, Rlimit { current: Some(mark), maximum: Some(mark) })?;
+        Ok(mark)
+    }
+}
+
+fn mark_of(pid: i32) -> Option<u64> {
+    let limits = fs::read_to_string(format!("{PROC}/{pid}/limits")).ok()?;
+    let line = limits.lines().find_map(|line| line.strip_prefix("Max file locks"))?;
+    line.split_whitespace().nth(1)?.parse().ok()
+}
+
+pub fn kill(mark: u64) {
+    let mut killed = BTreeSet::new();
+    // Another round finds what was forked during the last.
+    for _ in 0..MAX_ROUNDS {
+        let before = killed.len();
+        for pid in pids(Path::new(PROC)) {
+            if mark_of(pid) == Some(mark) && killed.insert(pid) {
+                let _ = Pid::from_raw(pid).map(|pid| kill_process(pid, Signal::KILL));
+            }
+        }
+        if killed.len() == before {
+            return;
+        }
+    }
+}
+
+pub fn cpu_us() -> u64 {
+    let all = pids(Path::new(PROC)).into_iter();
+    all.filter_map(|pid| Stat::read(Path::new(PROC), pid)).map(|stat| stat.cpu_us()).sum()
+}

@@ -1,0 +1,57 @@
+//! What changes for a user who is not root.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+use simmer_runtime::rootless;
+
+use crate::config::{Config, Location};
+
+pub const UNENFORCED: &str = "sandboxes' memory, CPU and disk space are not limited";
+pub const REFUSED: &str =
+    "firecracker, users other than root, workspaces, storage, and templates but host";
+
+pub fn is_wanted() -> bool {
+    rootless::is_entered() || !rustix::process::geteuid().is_root()
+}
+
+/// The default data folder of a user who is not root.
+pub fn data_dir() -> Option<PathBuf> {
+    let folder = |name| std::env::var_os(name).map(PathBuf::from).filter(|it| it.is_absolute());
+    let share = folder("XDG_DATA_HOME").or_else(|| Some(folder("HOME")?.join(".local/share")));
+    Some(share.filter(|_| is_wanted())?.join("simmer"))
+}
+
+/// Lets a command work on a data folder without root. Only before any thread has started.
+pub fn enter(location: &Location) -> Result<()> {
+    if is_wanted() { rootless::enter(&location.load()?.data_dir) } else { Ok(()) }
+}
+
+/// Refuses the settings of `serve` that would have no effect, or that are unsafe without limits.
+pub fn check(config: &Config) -> Result<()> {
+    ensure!(
+        config.listen.ip().is_loopback() || config.expose_without_limits,
+        "without root, {UNENFORCED}: to listen beyond loopback, use sudo or say \
+         --expose-without-limits"
+    );
+    ensure!(config.cgroup_parent.is_none(), "cgroup_parent needs root: remove it, or use sudo");
+    let home = std::env::var_os("HOME").and_then(|home| std::fs::canonicalize(home).ok());
+    ensure!(
+        !home.is_some_and(|home| home.starts_with("/usr")),
+        "HOME is below /usr, which sandboxes without root would see as its owner: move it"
+    );
+    ensure!(config.storage.is_none(), "storage needs root: remove it, or use sudo");
+    for (name, template) in &config.templates {
+        let is_root = |user: &String| ["root", "0"].contains(&user.as_str());
+        let asked = [
+            ("vcpu", template.vcpu.is_some()),
+            ("memory_mib", template.memory_mib.is_some()),
+            ("disk_mib", template.disk_mib.is_some()),
+            ("user", !template.user.iter().all(is_root)),
+        ];
+        if let Some((key, _)) = asked.iter().find(|(_, is_set)| *is_set) {
+            bail!("templates.{name}.{key} needs root: remove it, or use sudo");
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,70 @@
+//! Keeping this host's copy of the shared records current, and answering the other hosts.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Request, State};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use simmer_cluster::{Ask, Cluster, HOPS};
+
+use crate::App;
+
+const MAX_ASK: usize = 64 << 10;
+
+/// On a request that another host has sent.
+#[derive(Clone)]
+pub struct OverLink;
+
+/// A change that fails to be read keeps no other from being, and all are tried again.
+async fn catch_up(app: &App, cluster: &Cluster) -> anyhow::Result<()> {
+    let _alone = app.routing.catching_up.lock().await;
+    let mut changes = app.access.store.changes_after(cluster.seen()).await?;
+    let latest = changes.last().map(|change| change.tick);
+    // A secret may be sealed with a key that has changed again since.
+    changes.sort_by_key(|change| change.kind != "settings");
+    let mut outcome = Ok(());
+    for change in &changes {
+        let refresh = async {
+            app.access.refresh(change).await?;
+            app.console.refresh(&app.access.store, change).await?;
+            app.engine.refresh(change).await
+        };
+        outcome = outcome.and(refresh.await);
+    }
+    outcome.map(|()| latest.into_iter().for_each(|tick| cluster.has_seen(tick)))
+}
+
+pub async fn keep_following(app: Arc<App>, cluster: Arc<Cluster>) {
+    loop {
+        let tick = cluster.falls_behind().await;
+        match catch_up(&app, &cluster).await {
+            Ok(()) => cluster.has_seen(tick),
+            Err(error) => {
+                tracing::error!(
+                    error = format!("{error:#}"),
+                    "cannot read what other hosts have changed"
+                );
+                tokio::time::sleep(cluster.period()).await;
+            }
+        }
+    }
+}
+
+/// In front of the routes, on the link's listener.
+pub async fn over_link(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
+    let Some(cluster) = app.engine.cluster().filter(|_| !request.headers().contains_key(HOPS))
+    else {
+        request.extensions_mut().insert(OverLink);
+        return next.run(request).await;
+    };
+    let body = axum::body::to_bytes(request.into_body(), MAX_ASK).await.unwrap_or_default();
+    let answer = match serde_json::from_slice(&body) {
+        Ok(Ask::CatchUp) => {
+            catch_up(&app, cluster).await.map(|()| true).map_err(|it| it.to_string())
+        }
+        Ok(ask) => app.engine.answer(cluster, ask).await,
+        Err(_) => Err("that host runs another version, which does not know this".into()),
+    };
+    Json(answer).into_response()
+}

@@ -1,0 +1,113 @@
+//! Bringing files back from object storage.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use simmer_runtime::saved::{self, MANIFEST, MEMORY, SHARED_MEMORY, STATE, WORKSPACE};
+use simmer_runtime::{Start, blocking, disk};
+use simmer_snapshotter::Blob;
+use simmer_store::AuditEntry;
+
+use super::Stored;
+use crate::lasting::Phase;
+use crate::workspaces::{IMAGE, Workspace};
+use crate::{Engine, Error, Record, Result, Sandbox};
+
+impl Engine {
+    /// Only during a turn. Leaves a sandbox that was away stopped, with its files here.
+    pub(crate) async fn bring_back(&self, sandbox: &Sandbox) -> Result<()> {
+        if !matches!(sandbox.state.lock().phase, Phase::Away) {
+            return Ok(());
+        }
+        let (record, host) = (sandbox.view().record, self.backend.host());
+        let never =
+            || Error::Unavailable("the sandbox's host was lost before its first upload".into());
+        let stored = record.stored.clone().ok_or_else(never)?;
+        // Unless it was put away, it may have run since that upload.
+        let recovered = Some(stored.at_ms).filter(|_| !record.is_away);
+        host.destroy(&sandbox.id).await?;
+        let draft = host.scratch();
+        match &stored.files {
+            Some(files) => self.storage()?.download(files, &draft).await?,
+            None => self.make_anew(&record, &draft).await?,
+        }
+        if let Some(name) = &record.workspace {
+            self.rejoin_workspace(&*self.workspace(&record.team_id, name)?, &stored, &draft)
+                .await?;
+        }
+        if let Some(at_ms) = recovered {
+            // Until the folder is in place, a failure only leads here again.
+            self.save(sandbox, |record| record.recovered_from_ms = recovered).await?;
+            self.report_recovery(sandbox, at_ms).await;
+        }
+        let dir = host.dir(&sandbox.id);
+        blocking(move || disk::commit(&draft, &dir)).await?;
+        self.save(sandbox, |record| record.is_away = false).await?;
+        let mut state = sandbox.state.lock();
+        (state.phase, state.untold_recovery) = (Phase::Stopped, recovered);
+        Ok(())
+    }
+
+    async fn report_recovery(&self, sandbox: &Sandbox, at_ms: u64) {
+        let time = std::time::UNIX_EPOCH + std::time::Duration::from_millis(at_ms);
+        let from = humantime::format_rfc3339_millis(time);
+        tracing::warn!(sandbox = sandbox.id, %from, "a sandbox has come back from its last upload");
+        metrics::counter!("simmer_recoveries_total").increment(1);
+        let action = format!("RECOVER /sandboxes/{{id}} from {from}");
+        let entry = AuditEntry::new(&sandbox.team_id, "gateway", action, 200);
+        self.audit.append(AuditEntry { target: Some(sandbox.id.clone()), ..entry }).await;
+        self.audit.flush().await;
+    }
+
+    /// Gives the new folder `to` the disk that a sandbox of the record's template begins with.
+    async fn make_anew(&self, record: &Record, to: &Path) -> Result<()> {
+        let (image, id) = (self.image(&record.pin).await?, crate::new_id());
+        fs::create_dir(to).context("cannot create a folder")?;
+        let copy = async {
+            self.backend.prepare(&image).await?;
+            let machine = self.backend.start(&id, &image, Start::Cold).await?.machine;
+            let copied = machine.copy_disks(vec![(saved::DISK, to.join(saved::DISK))]).await;
+            copied.and(machine.process().stop().await)?;
+            disk::sync(&to.join(saved::DISK))
+        };
+        copy.await.and(self.backend.host().destroy(&id).await).map_err(Error::starting)
+    }
+
+    async fn rejoin_workspace(
+        &self,
+        workspace: &Workspace,
+        stored: &Stored,
+        dir: &Path,
+    ) -> Result<()> {
+        let image = workspace.record().image;
+        // A host can be lost between recording the one upload and the other.
+        if image != stored.workspace {
+            [MANIFEST, STATE, MEMORY, SHARED_MEMORY]
+                .iter()
+                .try_for_each(|name| disk::remove(&dir.join(name)))?;
+        }
+        self.fetch_workspace_file(workspace, workspace.image(), image).await?;
+        Ok(fs::hard_link(workspace.image(), dir.join(WORKSPACE))
+            .context("cannot attach the workspace")?)
+    }
+
+    /// Downloads a workspace's image or one of its versions, unless that is here.
+    pub(crate) async fn fetch_workspace_file(
+        &self,
+        workspace: &Workspace,
+        path: PathBuf,
+        stored: Option<Blob>,
+    ) -> Result<()> {
+        let _fetching = workspace.fetching.lock().await;
+        let Some(stored) = stored.filter(|_| !path.exists()) else { return Ok(()) };
+        let (draft, dir) = (self.backend.host().scratch(), workspace.dir.clone());
+        self.storage()?.download(&stored, &draft).await?;
+        let place = move || {
+            fs::create_dir_all(&dir)?;
+            disk::sync(&dir.join(".."))?;
+            disk::commit(&draft.join(IMAGE), &path)
+        };
+        Ok(blocking(place).await?)
+    }
+}

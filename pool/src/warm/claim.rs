@@ -1,0 +1,97 @@
+//! Giving a call a sandbox: a warm member, one on another host, or a cold start.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use simmer_egress::{Gate, Rules};
+use simmer_protocol::Language;
+use simmer_runtime::Start;
+use tokio_util::sync::CancellationToken;
+
+use super::{Member, Pool, Wants};
+use crate::session::Hold;
+use crate::{Activation, Engine, Error, Owner, Result, Session, Source};
+
+impl Engine {
+    /// A sandbox for one call, destroyed with the session.
+    pub async fn run(
+        self: &Arc<Self>,
+        owner: &Owner,
+        template: Option<&str>,
+        language: Option<Language>,
+        mut network: Rules,
+        arrived: Instant,
+    ) -> Result<Session> {
+        let slot = self.team(&owner.team_id).take_slot(owner.max_sandboxes)?;
+        let wants = Wants {
+            language,
+            network: !network.policy.allow_out.is_empty(),
+            secrets: !network.secrets.is_empty(),
+            lasting: false,
+        };
+        let (member, source) = self.claim(owner, template, wants).await?;
+        let image = &member.template.image;
+        let mut defaults = image.prestart.context.clone();
+        if wants.network || wants.secrets {
+            self.egress.equip(&mut defaults, &network);
+        }
+        if wants.network {
+            // With nothing denied, `allow_out` is all that it reaches.
+            network.policy.deny_out.clear();
+            Gate::new(&self.egress, &member.id, network, false).open(&member.machine).await?;
+        }
+        if let Some(script) = &member.template.settings.claim_cmd {
+            let ran = member.machine.agent().run_claim_cmd(script, &defaults).await;
+            ran.map_err(|failure| Error::SandboxFailed(failure.to_string()))?;
+        }
+        Ok(Session {
+            activation: Activation::new(source).finish(&image.name, arrived),
+            resources: image.resources,
+            template: image.name.clone(),
+            defaults,
+            machine: member.machine.clone(),
+            interrupt: CancellationToken::new(),
+            arrived,
+            hold: Hold::Ephemeral { _member: member, _slot: slot },
+        })
+    }
+
+    pub(crate) async fn claim(
+        self: &Arc<Self>,
+        owner: &Owner,
+        template: Option<&str>,
+        wants: Wants,
+    ) -> Result<(Member, Source)> {
+        let (pool, language) = (self.pool(&owner.team_id, template).await?, wants.language);
+        if self.is_draining() {
+            self.spill_if_warm(owner, &pool).and_then(|()| self.spill_if_room(owner))?;
+        }
+        pool.note_demand(wants);
+        if let Some(member) = pool.take(language) {
+            return Ok((member, Source::Warm));
+        }
+        self.spill_if_warm(owner, &pool)?;
+        match self.start_cold(pool, language).await {
+            Err(full @ Error::Overloaded(_)) => self.spill_if_room(owner).and(Err(full)),
+            started => Ok((started?, Source::Cold)),
+        }
+    }
+
+    async fn start_cold(
+        self: &Arc<Self>,
+        pool: Arc<Pool>,
+        language: Option<Language>,
+    ) -> Result<Member> {
+        let _turn = self.admission.turn_to_start().await?;
+        // The pool may have caught up meanwhile, but this request has waited all the same.
+        let start = |engine: Arc<Self>| async move {
+            if let Some(member) = pool.take(language) {
+                return Ok(member);
+            }
+            let template = engine.prepared(&pool).await.map_err(Error::starting)?;
+            let ticket = engine.admit(&template.image.resources).await?;
+            engine.start_member(template, ticket, Start::Cold).await.map_err(Error::starting)
+        };
+        self.finish(start).await
+    }
+}

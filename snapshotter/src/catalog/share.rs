@@ -1,0 +1,95 @@
+//! Sending versions to object storage, and fetching those that other hosts have sent.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use simmer_runtime::{blocking, disk};
+
+use super::{CURRENT, Catalog, HOST, Template, read_built};
+use crate::{Blob, Storage};
+
+/// In a version that the cluster has had. One without was made before this host joined.
+const SHARED: &str = "shared";
+
+/// A version's files in object storage.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Parcel {
+    /// It has Firecracker's base drive, which saved memory needs block for block.
+    folder: Blob,
+    /// By key.
+    pub layers: BTreeMap<String, Blob>,
+}
+
+impl Catalog {
+    /// The name and version of each that this host has and the cluster never had.
+    pub fn unshared(&self) -> Result<Vec<(String, String)>> {
+        let mut found = Vec::new();
+        for name in self.names()?.into_iter().filter(|name| name != HOST) {
+            let entries = fs::read_dir(self.folder(&name))?.flatten();
+            let versions = entries.filter_map(|entry| entry.file_name().into_string().ok());
+            let is_new = |version: &String| version != CURRENT && !self.is_shared(&name, version);
+            found.extend(versions.filter(is_new).map(|version| (name.clone(), version)));
+        }
+        Ok(found)
+    }
+
+    pub fn is_shared(&self, name: &str, version: &str) -> bool {
+        self.folder(name).join(version).join(SHARED).exists()
+    }
+
+    pub fn mark_shared(&self, name: &str, version: &str) -> Result<()> {
+        disk::write_atomically(&self.folder(name).join(version).join(SHARED), b"")
+    }
+
+    /// Sends a version with its layers and the `extra` ones, less those that are `known` already.
+    pub async fn pack(
+        &self,
+        storage: &Arc<Storage>,
+        scope: &str,
+        (name, version): (&str, &str),
+        extra: Vec<String>,
+        known: impl Fn(&str) -> Option<Blob>,
+    ) -> Result<Parcel> {
+        let (dir, host) = (self.folder(name).join(version), self.backend.host());
+        let stack = read_built(&dir)?.into_iter().flat_map(|built| built.stack);
+        let mut layers = BTreeMap::new();
+        for key in
+            stack.chain(extra.into_iter().filter(|key| self.layers.has(key))).collect::<Vec<_>>()
+        {
+            let (scope, folder) = (format!("layers/{key}"), self.layers.folder(&key));
+            let blob = match known(&key) {
+                Some(blob) => blob,
+                None => storage.upload_tree(&scope, &folder, host.scratch()).await?,
+            };
+            layers.insert(key, blob);
+        }
+        Ok(Parcel { folder: storage.upload_tree(scope, &dir, host.scratch()).await?, layers })
+    }
+
+    /// Fetches what this host lacks of a version. Layers must not be collected meanwhile.
+    pub async fn unpack(
+        &self,
+        storage: &Arc<Storage>,
+        (name, version): (&str, &str),
+        parcel: &Parcel,
+    ) -> Result<Template> {
+        let (_in_use, host) = (self.in_use(name, version), self.backend.host());
+        let layers = parcel.layers.iter().map(|(key, blob)| (self.layers.folder(key), blob));
+        let own = (self.folder(name).join(version), &parcel.folder);
+        fs::create_dir_all(self.folder(name))?;
+        for (place, blob) in layers.chain([own]).collect::<Vec<_>>() {
+            if !place.exists() {
+                let draft = host.scratch();
+                storage.download_tree(blob, &draft, host.scratch()).await?;
+                blocking(move || disk::commit_once(&draft, &place)).await?;
+            }
+        }
+        if !self.is_shared(name, version) {
+            self.mark_shared(name, version)?;
+        }
+        self.load(name, version)
+    }
+}

@@ -1,0 +1,48 @@
+//! The database of a single host.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use sqlx::SqlitePool;
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
+
+use crate::sql::{Row, Statement, run_on};
+
+pub const FILE: &str = "simmer.db";
+
+pub fn holds_users_files(data_dir: &Path) -> bool {
+    let has_files = |name| data_dir.join(name).read_dir().is_ok_and(|mut dir| dir.next().is_some());
+    ["sandboxes", "snapshots", "workspaces"].into_iter().any(has_files)
+}
+
+pub async fn open(data_dir: &Path) -> Result<SqlitePool> {
+    let path = data_dir.join(FILE);
+    // An empty store would have every sandbox swept away as a leftover.
+    ensure!(
+        path.metadata().is_ok_and(|file| file.len() > 0) || !holds_users_files(data_dir),
+        "{path:?} is missing or empty, but the folder holds users' files: restore it, or move them away"
+    );
+    crate::reserve::balance(data_dir);
+    let options = SqliteConnectOptions::new()
+        .filename(&path)
+        .create_if_missing(true)
+        .journal_mode(SqliteJournalMode::Wal)
+        .synchronous(SqliteSynchronous::Full);
+    // SQLite has one writer, and queueing here is fairer than its own sleeping and retrying.
+    let pool = SqlitePoolOptions::new()
+        .max_connections(1)
+        .test_before_acquire(false)
+        .idle_timeout(None)
+        .max_lifetime(None)
+        .connect_with(options)
+        .await
+        .with_context(|| format!("cannot open {path:?}"))?;
+    let migrations = sqlx::migrate!("migrations/sqlite");
+    migrations.run(&pool).await.with_context(|| format!("cannot migrate {path:?}"))?;
+    Ok(pool)
+}
+
+pub async fn run(pool: &SqlitePool, statements: &[Statement]) -> sqlx::Result<Vec<Row>> {
+    let mut connection = pool.acquire().await?;
+    run_on!(connection, statements).await
+}

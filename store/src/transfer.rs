@@ -1,0 +1,108 @@
+//! Moving a single host's records from SQLite into an empty PostgreSQL database.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use sqlx::{Connection, PgConnection};
+
+use crate::owned::insertion;
+use crate::postgres::Postgres;
+use crate::sql::{Statement, run_on, sql};
+use crate::{INSTALLATION, Membership, Owned, Store, audit, network_log, sqlite};
+
+const SHARED: [&str; 6] = ["teams", "api_keys", "secrets", "snapshots", "templates", "builds"];
+const PAGE: i64 = 1000;
+
+/// Nothing changes on either side until it is finished, and one that was cut short can be repeated.
+pub struct Transfer {
+    from: Store,
+    to: PgConnection,
+    member: Membership,
+    records: usize,
+}
+
+impl Transfer {
+    pub async fn begin(data_dir: &Path, url: &str) -> Result<Self> {
+        ensure!(Membership::read(data_dir)?.is_none(), "{data_dir:?} is in PostgreSQL already");
+        ensure!(data_dir.join(sqlite::FILE).exists(), "{data_dir:?} has no records to move");
+        let from = Store::open(data_dir).await?;
+        let host_id =
+            from.setting_or("first_host", || Ok(uuid::Uuid::new_v4().to_string())).await?;
+        let member = Membership { host_id, installation: from.installation().await? };
+        Postgres::open(url, Default::default()).await?;
+        let mut transfer = Self { from, to: PgConnection::connect(url).await?, member, records: 0 };
+        sqlx::raw_sql("BEGIN; LOCK hosts, settings").execute(&mut transfer.to).await?;
+        let in_use = sql!(
+            "SELECT id FROM hosts WHERE place <> '' UNION ALL SELECT name FROM settings WHERE name = $1 AND value <> $2",
+            INSTALLATION,
+            &*transfer.member.installation
+        );
+        let (to, in_use) = (&mut transfer.to, [in_use]);
+        ensure!(
+            run_on!(to, &in_use[..]).await?.is_empty(),
+            "the database is not empty: only the first host's records can be moved in"
+        );
+        let all = format!(
+            "{}, settings, hosts, sandboxes, workspaces, audit, network_log",
+            SHARED.join(", ")
+        );
+        transfer.write(sql!(format!("TRUNCATE {all}"))).await?;
+        Ok(transfer)
+    }
+
+    async fn write(&mut self, statement: Statement) -> Result<()> {
+        let (to, statements) = (&mut self.to, [statement]);
+        run_on!(to, &statements[..]).await.map(drop).context("cannot write to the database")
+    }
+
+    pub async fn copy_owned<D: Owned>(&mut self) -> Result<()> {
+        for document in self.from.all::<D>().await? {
+            self.write(insertion(&document, &self.member.host_id)?).await?;
+            self.records += 1;
+        }
+        Ok(())
+    }
+
+    async fn copy(&mut self, table: &str, columns: &str) -> Result<()> {
+        let mut after = i64::MIN;
+        loop {
+            let text = format!(
+                "SELECT {columns}, rowid FROM {table} WHERE rowid > $1 ORDER BY rowid LIMIT $2"
+            );
+            let mut rows = self.from.run(&[sql!(text, after, PAGE)]).await?;
+            let Some(last) = rows.last().and_then(|row| row.number(row.0.len() - 1)) else {
+                return Ok(());
+            };
+            (after, self.records) = (last, self.records + rows.len());
+            // A NULL reads as a number, which a column of either type takes.
+            let values = rows.iter_mut().map(|row| {
+                row.0.pop();
+                let kept = |column| row.text(column).map(|text| text.as_str().into());
+                (0..row.0.len()).map(|at| kept(at).unwrap_or(row.number(at).into())).collect()
+            });
+            self.write(Statement::insert(&format!("{table} ({columns})"), values, "")).await?;
+        }
+    }
+
+    /// Copies all that is not owned. Returns the number of rows.
+    pub async fn finish(mut self) -> Result<usize> {
+        for table in SHARED {
+            self.copy(table, "id, team_id, name, record").await?;
+        }
+        self.copy("settings", "name, value").await?;
+        for (table, columns) in [("audit", audit::COLUMNS), ("network_log", network_log::COLUMNS)] {
+            self.copy(table, &format!("id, {columns}")).await?;
+            let go_on = format!(
+                "SELECT setval(pg_get_serial_sequence('{table}', 'id'), max(id)) FROM {table}"
+            );
+            self.write(sql!(go_on)).await?;
+        }
+        // Until it starts, no other host may take its sandboxes, which are in no bucket yet.
+        let host = "INSERT INTO hosts (id, name, place, report) VALUES ($1, $1, '', '{}')";
+        self.write(sql!(host, &*self.member.host_id)).await?;
+        sqlx::raw_sql("COMMIT").execute(&mut self.to).await?;
+        self.from.close().await;
+        self.member.write(&self.from.data_dir)?;
+        Ok(self.records)
+    }
+}

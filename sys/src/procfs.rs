@@ -1,0 +1,59 @@
+//! What `/proc` says of processes, for sandboxes that have no cgroup to ask.
+
+use std::fs;
+use std::path::Path;
+
+/// The processes that the `proc` file system in `folder` shows, in order.
+pub fn pids(folder: &Path) -> Vec<i32> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+/// A process's `stat` file, from its state on.
+pub struct Stat(String);
+
+impl Stat {
+    pub fn read(folder: &Path, pid: i32) -> Option<Self> {
+        Self::parse(&fs::read(folder.join(format!("{pid}/stat"))).ok()?)
+    }
+
+    /// A process chooses its own name, which may hold spaces and brackets.
+    fn parse(line: &[u8]) -> Option<Self> {
+        let name_end = line.iter().rposition(|byte| *byte == b')')?;
+        Some(Self(str::from_utf8(&line[name_end + 1..]).ok()?.trim().into()))
+    }
+
+    /// Numbered as in proc(5).
+    fn field(&self, number: usize) -> u64 {
+        self.0.split(' ').nth(number - 3).and_then(|text| text.parse().ok()).unwrap_or(0)
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.0.starts_with('T')
+    }
+
+    /// Its own, and that of the children that it has waited for.
+    pub fn cpu_us(&self) -> u64 {
+        let ticks: u64 = (14..=17).map(|number| self.field(number)).sum();
+        ticks * 1_000_000 / rustix::param::clock_ticks_per_second()
+    }
+}
+
+/// A line that starts with `pid`, and that no other process before or after will have.
+pub fn birth_mark(pid: i32) -> Option<String> {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    Some(format!("{pid} {} {boot}", Stat::read(Path::new("/proc"), pid)?.field(22)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_pass_for_other_fields() {
+        let stat =
+            Stat::parse(b"7 (a) T \xff) S 1 7 7 0 -1 0 0 0 0 0 100 200 300 400 20\n").unwrap();
+        assert!(!stat.is_stopped());
+        assert_eq!(stat.cpu_us(), 10_000_000);
+    }
+}

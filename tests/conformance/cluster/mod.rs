@@ -1,0 +1,19 @@
+//! Many hosts on PostgreSQL and S3, and one host with either.
+//!
+//! They need `weed` and `nft` on `PATH`, and PostgreSQL's programs in `SIMMER_TEST_POSTGRES`.
+
+mod agreement;
+mod chaos;
+mod data;
+mod dialects;
+mod drain;
+mod folders;
+mod forwarding;
+mod hosts;
+mod link;
+mod loss;
+mod outages;
+mod shared;
+pub mod site;
+mod storage;
+mod support;

@@ -1,0 +1,6 @@
+//! What stands between a stranger and the gateway: keys, limits, and distrust of the agent.
+
+mod agent;
+mod limits;
+mod objects;
+mod routes;
