@@ -1,4 +1,4 @@
-.PHONY: run test lint rig bench dist
+.PHONY: run test lint rig soak fuzz bench dist
 .NOTPARALLEL:
 
 BACKEND ?= namespace
@@ -16,6 +16,16 @@ lint:
 # Only the emulated Firecracker host. ARGS= filters the tests.
 rig:
 	@tests/rig/run $(ARGS)
+
+SANDBOXES ?= 100000
+KILLS ?= 200
+SEED ?= 1
+soak:
+	@scripts/soak $(BACKEND) $(SANDBOXES) $(KILLS) $(SEED)
+
+# ARGS= is the seconds for each parser, and then which.
+fuzz:
+	@scripts/fuzz $(ARGS)
 
 bench:
 	@scripts/bench $(ARGS)
