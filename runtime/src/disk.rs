@@ -34,20 +34,30 @@ pub fn scan(file: &File, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>) ->
         while offset < end {
             let length = buffer.len().min((end - offset) as usize);
             file.read_exact_at(&mut buffer[..length], offset)?;
-            let mut rest = &buffer[..length];
-            while let Some(first) = rest.chunks(BLOCK).next() {
-                let is_zero = |block: &[u8]| block == &ZEROS[..block.len()];
-                let zero = is_zero(first);
-                let alike = rest.chunks(BLOCK).take_while(|block| is_zero(block) == zero);
-                let (run, after) = rest.split_at(alike.map(<[u8]>::len).sum());
-                if !zero {
-                    visit(offset, run)?;
-                }
-                offset += run.len() as u64;
-                rest = after;
-            }
+            scan_bytes(offset, &buffer[..length], &mut visit)?;
+            offset += length as u64;
         }
     }
+}
+
+/// Like `scan`, for bytes that belong at `offset` in a file.
+pub fn scan_bytes(
+    mut offset: u64,
+    mut rest: &[u8],
+    mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
+) -> io::Result<()> {
+    while let Some(first) = rest.chunks(BLOCK).next() {
+        let is_zero = |block: &[u8]| block == &ZEROS[..block.len()];
+        let zero = is_zero(first);
+        let alike = rest.chunks(BLOCK).take_while(|block| is_zero(block) == zero);
+        let (run, after) = rest.split_at(alike.map(<[u8]>::len).sum());
+        if !zero {
+            visit(offset, run)?;
+        }
+        offset += run.len() as u64;
+        rest = after;
+    }
+    Ok(())
 }
 
 pub fn create(path: &Path) -> Result<File> {

@@ -1,6 +1,6 @@
 //! Putting files together again, from the cache or the bucket.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
@@ -11,23 +11,6 @@ use simmer_runtime::saved::Damaged;
 use simmer_runtime::{blocking, disk};
 
 use super::{Blob, Index, LANES, Storage};
-
-const BLOCK: usize = 4096;
-
-/// Leaves a hole for each block of zeros.
-fn write_sparsely(file: &File, mut offset: u64, content: &[u8]) -> std::io::Result<()> {
-    let is_zero = |block: &[u8]| *block == [0; BLOCK][..block.len()];
-    let blocks: Vec<_> = content.chunks(BLOCK).map(is_zero).collect();
-    let mut rest = content;
-    for run in blocks.chunk_by(PartialEq::eq) {
-        let (data, after) = rest.split_at(rest.len().min(run.len() * BLOCK));
-        if !run[0] {
-            file.write_all_at(data, offset)?;
-        }
-        (offset, rest) = (offset + data.len() as u64, after);
-    }
-    Ok(())
-}
 
 impl Storage {
     /// Fails with [`Damaged`] unless the content is what was uploaded.
@@ -61,7 +44,8 @@ impl Storage {
                 let file = file.clone();
                 async move {
                     let content = self.read(format!("{}/{object}", blob.scope())).await?;
-                    blocking(move || Ok(write_sparsely(&file, offset, &content)?)).await
+                    let write = move |offset, data: &[u8]| file.write_all_at(data, offset);
+                    blocking(move || Ok(disk::scan_bytes(offset, &content, write)?)).await
                 }
             };
             stream::iter(layout.chunks).map(Ok).try_for_each_concurrent(2 * LANES, fetch).await?;
