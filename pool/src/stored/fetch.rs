@@ -11,7 +11,7 @@ use simmer_store::AuditEntry;
 
 use super::Stored;
 use crate::lasting::Phase;
-use crate::workspaces::{IMAGE, Workspace};
+use crate::workspaces::{IMAGE, Workspace, commit_file};
 use crate::{Engine, Error, Record, Result, Sandbox};
 
 impl Engine {
@@ -103,11 +103,6 @@ impl Engine {
         let Some(stored) = stored.filter(|_| !path.exists()) else { return Ok(()) };
         let (draft, dir) = (self.backend.host().scratch(), workspace.dir.clone());
         self.storage()?.download(&stored, &draft).await?;
-        let place = move || {
-            fs::create_dir_all(&dir)?;
-            disk::sync(&dir.join(".."))?;
-            disk::commit(&draft.join(IMAGE), &path)
-        };
-        Ok(blocking(place).await?)
+        Ok(blocking(move || commit_file(&draft.join(IMAGE), &dir, &path)).await?)
     }
 }

@@ -6,13 +6,14 @@ mod archive;
 mod changes;
 mod versions;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use simmer_cluster::Subject;
+use simmer_runtime::disk;
 use simmer_snapshotter::Blob;
 use simmer_store::{Listing, Order, Owned, Search};
 use tokio::sync::OwnedMutexGuard;
@@ -86,6 +87,13 @@ pub struct WorkspaceView {
 pub struct Held {
     workspace: Arc<Workspace>,
     is_gone: OwnedMutexGuard<bool>,
+}
+
+/// Moves a file into a workspace's folder, which eviction may have removed.
+pub fn commit_file(draft: &Path, dir: &Path, path: &Path) -> anyhow::Result<()> {
+    std::fs::create_dir_all(dir)?;
+    disk::sync(&dir.join(".."))?;
+    disk::commit(draft, path)
 }
 
 impl Workspace {

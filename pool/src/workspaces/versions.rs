@@ -57,12 +57,7 @@ impl Engine {
         };
         workspace.unsent.lock().mark();
         let (dir, path) = (workspace.dir.clone(), workspace.image());
-        let replace = move || {
-            std::fs::create_dir_all(&dir)?;
-            disk::sync(&dir.join(".."))?;
-            disk::commit(&image, &path)
-        };
-        blocking(replace).await?;
+        blocking(move || super::commit_file(&image, &dir, &path)).await?;
         let Some(upload) = upload else { return Ok(()) };
         self.record_image(&workspace, upload).await
     }
