@@ -44,6 +44,7 @@ pub use self::lease::{Lease, LeaseChange};
 pub use self::lookup::Filter;
 pub(crate) use self::pause::drop_spares;
 pub use self::ports::{Port, PortChange, Ports};
+pub(crate) use self::record::version_tag;
 pub use self::record::{Changes, Paused, Pin, Reason, Record, Timers, check_secrets};
 pub use self::state::{Holder, Place, Status, View};
 pub(crate) use self::state::{Phase, State};

@@ -192,6 +192,10 @@ pub(crate) fn metadata_tag(key: &str, value: &str) -> String {
     tag("metadata", &serde_json::json!([key, value]).to_string())
 }
 
+pub(crate) fn version_tag(template: &str, version: &str) -> String {
+    tag("version", &format!("{template} {version}"))
+}
+
 impl Owned for Record {
     fn fence(&self) -> i64 {
         self.fence
@@ -203,8 +207,7 @@ impl Owned for Record {
 
     fn listing(&self) -> Listing {
         let Pin { template, version, .. } = &self.pin;
-        let mut tags =
-            vec![tag("template", template), tag("version", &format!("{template} {version}"))];
+        let mut tags = vec![tag("template", template), version_tag(template, version)];
         tags.extend(self.workspace.iter().map(|name| tag("workspace", name)));
         tags.extend(self.network.secrets.values().map(|bound| tag("secret", &bound.secret_id)));
         tags.extend(self.metadata.iter().map(|(key, value)| metadata_tag(key, value)));

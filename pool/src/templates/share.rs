@@ -11,8 +11,7 @@ use simmer_snapshotter::{Layers, Parcel, Template};
 use simmer_store::{Document, Order, Search};
 
 use super::SYSTEM;
-use crate::hosts::tag;
-use crate::lasting::Pin;
+use crate::lasting::{Pin, version_tag};
 use crate::team::NameLocks;
 use crate::{Engine, Error, Result};
 
@@ -295,7 +294,7 @@ impl Engine {
             let is_used = shared.of(&key).iter().any(is_recent)
                 || shared.current(&key).is_some_and(|current| current.id == id)
                 || self.has_snapshots_with(|pin| (&pin.template, &pin.version) == (&key, &version))
-                || self.has_sandboxes_with(tag("version", &format!("{key} {version}"))).await?;
+                || self.has_sandboxes_with(version_tag(&key, &version)).await?;
             if !is_used {
                 self.store.delete::<VersionRecord>(&id).await.map_err(Error::from)?;
             }
