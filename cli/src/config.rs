@@ -169,6 +169,11 @@ impl Location {
     }
 }
 
+/// From this process's environment, trimmed. A blank one counts as unset.
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
 /// A text file's contents, without a byte order mark.
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path)?;

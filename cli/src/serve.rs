@@ -15,7 +15,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::client::{KEY_FILE, URL_FILE, stored};
-use crate::config::{BackendChoice, Config, DatabaseArg, Location, Period};
+use crate::config::{BackendChoice, Config, DatabaseArg, Location, Period, variable};
 use crate::host::{self, Opened};
 use crate::{cluster, rootless, traces};
 
@@ -231,10 +231,7 @@ fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
 }
 
 fn given_key() -> Option<String> {
-    std::env::var("SIMMER_API_KEY")
-        .ok()
-        .map(|key| key.trim().to_owned())
-        .filter(|key| !key.is_empty())
+    variable("SIMMER_API_KEY")
 }
 
 fn first_key(dir: &Path) -> Result<String> {

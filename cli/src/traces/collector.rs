@@ -10,7 +10,7 @@ use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::trace::{SpanData, SpanExporter};
 use reqwest::Url;
 
-use super::variable;
+use crate::config::variable;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 

@@ -23,6 +23,7 @@ use tracing_subscriber::registry::LookupSpan;
 
 use self::activations::Activations;
 use self::collector::Collector;
+use crate::config::variable;
 
 /// How long a collector that does not answer may hold up a shutdown.
 const FLUSH_WITHIN: Duration = Duration::from_secs(3);
@@ -35,10 +36,6 @@ pub struct Settings {
 }
 
 pub struct Traces(SdkTracerProvider);
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
-}
 
 impl Traces {
     /// `None` if they are off. Not for an async thread.
