@@ -132,27 +132,6 @@ impl Container {
     async fn on_disks(&self, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
         blocking(work).await.inspect_err(|_| self.agent.doubt_disk())
     }
-
-    /// Copies the named images with every file system at rest.
-    async fn copy(&self, targets: Vec<(&'static str, PathBuf)>) -> Result<()> {
-        let (dir, devices) = (self.process.dir.clone(), self.devices());
-        let copy = self.on_disks(move || {
-            let roots = devices.iter().map(|(name, device)| open_mounted(&dir.join(name), device));
-            let roots = roots.collect::<Result<Vec<_>>>()?;
-            let copied = (|| {
-                roots
-                    .iter()
-                    .try_for_each(|root| set_frozen(root.as_fd(), true))
-                    .map_err(explain)?;
-                saved::copy_to(&dir, &targets)
-            })();
-            for root in roots {
-                let _ = set_frozen(root.as_fd(), false);
-            }
-            copied
-        });
-        self.process.with_frozen(true, copy).await
-    }
 }
 
 #[async_trait]
@@ -202,13 +181,30 @@ impl Machine for Container {
     }
 
     async fn snapshot(&self, to: &Path) -> Result<()> {
-        self.copy([DISK, WORKSPACE].map(|name| (name, to.join(name))).into()).await?;
+        self.copy_disks([DISK, WORKSPACE].map(|name| (name, to.join(name))).into()).await?;
         let to = to.to_owned();
         blocking(move || saved::seal_snapshot(&to, Manifest::default())).await
     }
 
+    /// Copies the named images with every file system at rest.
     async fn copy_disks(&self, targets: Vec<(&'static str, PathBuf)>) -> Result<()> {
-        self.copy(targets).await
+        let (dir, devices) = (self.process.dir.clone(), self.devices());
+        let copy = self.on_disks(move || {
+            let roots = devices.iter().map(|(name, device)| open_mounted(&dir.join(name), device));
+            let roots = roots.collect::<Result<Vec<_>>>()?;
+            let copied = (|| {
+                roots
+                    .iter()
+                    .try_for_each(|root| set_frozen(root.as_fd(), true))
+                    .map_err(explain)?;
+                saved::copy_to(&dir, &targets)
+            })();
+            for root in roots {
+                let _ = set_frozen(root.as_fd(), false);
+            }
+            copied
+        });
+        self.process.with_frozen(true, copy).await
     }
 }
 
