@@ -8,6 +8,7 @@ pub mod device;
 pub mod mount;
 pub mod net;
 pub mod netlink;
+pub mod passing;
 pub mod process;
 pub mod procfs;
 pub mod tproxy;

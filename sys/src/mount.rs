@@ -45,11 +45,16 @@ pub fn set_frozen(file: BorrowedFd, frozen: bool) -> io::Result<()> {
 
 /// Fails if the file system that holds `folder` has lost a write. It makes one of its own.
 pub fn probe(folder: BorrowedFd) -> io::Result<()> {
+    probe_journal(folder)?;
+    Ok(rustix::fs::syncfs(folder)?)
+}
+
+/// Like [`probe`], but flushes nothing, and so sees only failures that have already happened.
+pub fn probe_journal(folder: BorrowedFd) -> io::Result<()> {
     // A flush may report a failure only once, perhaps to another program. But a journal that has
     // given up refuses every transaction, even one that finds nothing to remove.
-    let removed = rustix::fs::fremovexattr(folder, "user.simmer.probe");
-    if let Err(error @ (Errno::IO | Errno::ROFS)) = removed {
-        return Err(error.into());
+    match rustix::fs::fremovexattr(folder, "user.simmer.probe") {
+        Err(error @ (Errno::IO | Errno::ROFS)) => Err(error.into()),
+        _ => Ok(()),
     }
-    Ok(rustix::fs::syncfs(folder)?)
 }

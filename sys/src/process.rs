@@ -93,6 +93,14 @@ pub fn execve(path: &CStr, argv: &[CString], env: &[CString]) -> io::Error {
     io::Error::last_os_error()
 }
 
+/// Kills every other process in the PID namespace. It does nothing unless the caller is PID 1.
+pub fn kill_all_others() {
+    if rustix::process::getpid().is_init() {
+        // SAFETY: takes no pointer.
+        unsafe { libc::kill(-1, libc::SIGKILL) };
+    }
+}
+
 /// Undoes ignored and blocked signals, which would otherwise survive `execve`.
 pub fn reset_signals() {
     // SAFETY: restoring default actions and emptying the mask touch no memory of ours.

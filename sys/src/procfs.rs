@@ -1,7 +1,21 @@
-//! What `/proc` says of processes, for sandboxes that have no cgroup to ask.
+//! What `/proc` says of the host, and of processes that have no cgroup to ask.
 
-use std::fs;
 use std::path::Path;
+use std::time::Duration;
+use std::{fs, io};
+
+/// CPU time that all cores have spent working since boot, kernel threads included.
+pub fn busy_time() -> io::Result<Duration> {
+    let ticks = busy_ticks(&fs::read_to_string("/proc/stat")?).ok_or(io::ErrorKind::InvalidData)?;
+    Ok(Duration::from_secs_f64(ticks as f64 / rustix::param::clock_ticks_per_second() as f64))
+}
+
+fn busy_ticks(stat: &str) -> Option<u64> {
+    let columns = stat.lines().next()?.split_whitespace().skip(1);
+    let ticks: Vec<u64> = columns.map(|ticks| ticks.parse().ok()).collect::<Option<_>>()?;
+    let [user, nice, system, _idle, _iowait, irq, softirq, ..] = ticks[..] else { return None };
+    Some(user + nice + system + irq + softirq)
+}
 
 /// The processes that the `proc` file system in `folder` shows, in order.
 pub fn pids(folder: &Path) -> Vec<i32> {
@@ -48,6 +62,11 @@ pub fn birth_mark(pid: i32) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn idle_waiting_and_stolen_time_is_not_work() {
+        assert_eq!(busy_ticks("cpu  1 2 4 1000 2000 8 16 4000 0 0\ncpu0 1"), Some(31));
+    }
 
     #[test]
     fn a_name_cannot_pass_for_other_fields() {
