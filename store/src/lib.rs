@@ -7,6 +7,7 @@ mod data_dir;
 mod documents;
 mod hosts;
 mod membership;
+mod migrations;
 mod network_log;
 mod owned;
 mod postgres;
@@ -18,6 +19,7 @@ mod tests;
 mod transfer;
 
 use std::path::{Path, PathBuf};
+use std::pin::Pin;
 use std::sync::atomic::AtomicI64;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -160,7 +162,20 @@ impl Store {
         self.run_within(statements, Duration::ZERO).await
     }
 
-    async fn run_within(&self, statements: &[Statement], patience: Duration) -> Result<Vec<Row>> {
+    /// Boxed, or every crate that awaits a query would compile both database drivers again.
+    fn run_within<'a>(
+        &'a self,
+        statements: &'a [Statement],
+        patience: Duration,
+    ) -> Pin<Box<dyn Future<Output = Result<Vec<Row>>> + Send + 'a>> {
+        Box::pin(self.run_on_either(statements, patience))
+    }
+
+    async fn run_on_either(
+        &self,
+        statements: &[Statement],
+        patience: Duration,
+    ) -> Result<Vec<Row>> {
         let outcome = match &*self.database {
             Database::Sqlite(pool) => sqlite::run(pool, statements).await.map_err(Into::into),
             Database::Postgres(postgres) => postgres.run(statements, patience).await,

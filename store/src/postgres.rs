@@ -103,7 +103,7 @@ impl Postgres {
         let mut connection = async { anyhow::Ok(timeout(ATTEMPT, options.connect()).await??) }
             .await
             .with_context(|| format!("cannot connect to the database at {place}"))?;
-        let mut migrations = sqlx::migrate!("migrations/postgres");
+        let mut migrations = crate::migrations::postgres();
         // During a rolling upgrade, a newer host may have added to the tables.
         migrations.set_ignore_missing(true);
         migrations.run(&mut connection).await.context("cannot set up the database")?;

@@ -37,7 +37,7 @@ pub async fn open(data_dir: &Path) -> Result<SqlitePool> {
         .connect_with(options)
         .await
         .with_context(|| format!("cannot open {path:?}"))?;
-    let migrations = sqlx::migrate!("migrations/sqlite");
+    let migrations = crate::migrations::sqlite();
     migrations.run(&pool).await.with_context(|| format!("cannot migrate {path:?}"))?;
     Ok(pool)
 }
