@@ -12,8 +12,11 @@ use crate::files::{read_config, write_config};
 /// Mounted over the kernel's `boot_id`.
 pub const BOOT_ID: &str = "/dev/.boot_id";
 
+/// A larger `/etc/hosts` is left as it is.
+pub const MAX_HOSTS: u64 = 1 << 20;
+
 pub fn renew(renewal: &Renewal, own_kernel: bool) -> Result<()> {
-    let Renewal { hostname, machine_id, boot_id, entropy, unix_ms } = renewal;
+    let Renewal { hostname, boot_id, entropy, unix_ms, .. } = renewal;
     if own_kernel {
         set_clock(*unix_ms).or_cannot("set the clock")?;
         simmer_sys::device::reseed(*entropy).or_cannot("reseed the kernel")?;
@@ -22,12 +25,23 @@ pub fn renew(renewal: &Renewal, own_kernel: bool) -> Result<()> {
     // These files are the user's to fill the disk around or to break, and that must not keep
     // the sandbox from waking.
     let _ = write_config(BOOT_ID, &format!("{boot_id}\n"));
-    let _ = replace("/etc/machine-id", &format!("{machine_id}\n"));
-    let _ = replace("/etc/hostname", &format!("{hostname}\n"));
-    if fs::metadata("/etc/hosts").is_ok_and(|hosts| hosts.len() < 1 << 20) {
-        let _ = replace("/etc/hosts", &with_own_name(&read_config("/etc/hosts"), hostname));
+    let is_small = fs::metadata("/etc/hosts").is_ok_and(|hosts| hosts.len() < MAX_HOSTS);
+    let hosts = is_small.then(|| read_config("/etc/hosts"));
+    for (path, text) in files(renewal, hosts.as_deref()) {
+        let _ = replace(path, &text);
     }
     Ok(())
+}
+
+/// The files that hold a sandbox's names, given what its `/etc/hosts` says now.
+pub fn files(renewal: &Renewal, hosts: Option<&str>) -> Vec<(&'static str, String)> {
+    let Renewal { hostname, machine_id, .. } = renewal;
+    let mut files = vec![
+        ("/etc/machine-id", format!("{machine_id}\n")),
+        ("/etc/hostname", format!("{hostname}\n")),
+    ];
+    files.extend(hosts.map(|hosts| ("/etc/hosts", with_own_name(hosts, hostname))));
+    files
 }
 
 /// Writing to a file of the template would have the overlay copy it up, and flush the disk.

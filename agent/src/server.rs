@@ -9,13 +9,14 @@ use std::time::Duration;
 
 use rustix::net::SocketFlags;
 use simmer_protocol::{Failure, Frame, FrameReader, FrameWriter, MAX_REQUEST, Reply, Request};
+use simmer_sys::passing;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::task::{LocalSet, spawn_local};
 
-use crate::boot::{World, microvm};
+use crate::boot::{Listener, World, microvm};
 use crate::exec::Processes;
 use crate::failure::{Explain, Result};
 use crate::{dial, disks, files, identity, trust};
@@ -26,20 +27,31 @@ pub type Writer = FrameWriter<OwnedWriteHalf>;
 pub fn serve(world: World) -> anyhow::Result<Infallible> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     LocalSet::new().block_on(&runtime, async {
-        let World { listener, cgroup, own_kernel } = world;
-        let processes = Processes::new(cgroup)?;
-        rustix::io::ioctl_fionbio(&listener, true)?;
-        let listener = simmer_sys::watch(listener)?;
+        let World { listener, groups, zygote, own_kernel } = world;
+        let processes = Processes::new(groups, zygote)?;
+        let is_passed = matches!(listener, Listener::Receiving(_));
+        let (Listener::Accepting(socket) | Listener::Receiving(socket)) = listener;
+        rustix::io::ioctl_fionbio(&socket, true)?;
+        let socket = simmer_sys::watch(socket)?;
         loop {
-            match accept(&listener).await {
+            match if is_passed { receive(&socket).await } else { accept(&socket).await } {
                 Ok(stream)
                     if own_kernel && !simmer_sys::net::vsock_peer_is_host(stream.as_fd()) => {}
                 Ok(stream) => drop(spawn_local(converse(stream, processes.clone(), own_kernel))),
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(error)?,
                 // Out of memory or descriptors, which passes when a program ends.
                 Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
             }
         }
     })
+}
+
+async fn receive(socket: &AsyncFd<File>) -> io::Result<UnixStream> {
+    let mut message = socket.async_io(Interest::READABLE, |file| passing::receive(file)).await?;
+    if message.bytes.is_empty() {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    UnixStream::from_std(message.descriptors.pop().ok_or(io::ErrorKind::OutOfMemory)?.into())
 }
 
 /// A vsock stream reads and writes as a Unix one does, so one type serves both.

@@ -14,7 +14,7 @@ use crate::config::Location;
 use crate::{host, progress};
 
 /// What only makes sense to the processes and cgroups of this boot, or is made again at start.
-const LEFT_OUT: &str = "scratch cache layers/drafts url cgroups.json cgroup-name simmer-agent \
+const LEFT_OUT: &str = "scratch residents cache layers/drafts url cgroups.json cgroup-name simmer-agent \
     sandboxes/*/machine.json sandboxes/*/ids sandboxes/*/jail sandboxes/*/agent.sock \
     sandboxes/*/agent.pid sandboxes/*/frozen";
 
@@ -62,22 +62,21 @@ pub async fn backup(Args { file, location }: Args) -> Result<()> {
     // A gateway that was killed has left its sandboxes running.
     let mut running = Vec::new();
     let written = async {
-        for id in opened.backend.host().list()? {
-            let Some(machine) =
-                opened.backend.adopt(&id).await?.filter(|it| !it.process().is_frozen())
+        for id in opened.backend.list()? {
+            let Some(machine) = opened.backend.adopt(&id).await?.filter(|it| !it.is_frozen())
             else {
                 continue;
             };
             machine.flush().await?;
-            machine.process().set_frozen(true)?;
+            machine.set_frozen(true)?;
             running.push(machine.clone());
-            machine.process().until_still().await?;
+            machine.until_still().await?;
             machine.flush().await?;
         }
         write_archive(dir.path(), &file).with_context(|| format!("cannot write {file:?}"))
     };
     let written = written.await;
-    running.iter().try_for_each(|machine| machine.process().set_frozen(false))?;
+    running.iter().try_for_each(|machine| machine.set_frozen(false))?;
 
     written.map(|()| println!("Wrote {}. It holds keys and secrets: keep it safe.", file.display()))
 }

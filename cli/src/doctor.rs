@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use simmer_protocol::Program;
-use simmer_runtime::Start;
 use simmer_runtime::agent::{Command, Event};
 use simmer_runtime::firecracker::Tools;
+use simmer_runtime::{Lifetime, Machine, Spawn};
 use simmer_store::DataDir;
 
 use crate::config::{Config, Location};
@@ -118,20 +118,29 @@ async fn trial(config: &Config) -> Result<Result<()>> {
         tempfile::tempdir_in(data_dir.ancestors().find(|path| path.is_dir()).unwrap_or(&data_dir))?;
     let dir = DataDir::open(folder.path())?;
     let config = Config { cgroup_parent: config.cgroup_parent.clone(), ..Config::default() };
-    let (opened, id) = (host::open(&dir, &config, None)?, uuid::Uuid::new_v4().to_string());
-    let tried = try_sandbox(&opened, &id).await;
-    opened.backend.host().destroy(&id).await?;
-    drop(opened);
+    let opened = host::open(&dir, &config, None)?;
+    let tried = try_sandboxes(&opened).await;
+    opened.backend.shut_down().await;
     tried
 }
 
-async fn try_sandbox(opened: &Opened, id: &str) -> Result<Result<()>> {
+async fn try_sandboxes(opened: &Opened) -> Result<Result<()>> {
     let image = opened.catalog.list()?.pop().context("there is no host template")?.image;
-    let machine = opened.backend.start(id, &image, Start::Cold).await?.machine;
-    let command = Command::new(Program::Shell("true".into()), image.prestart.context);
+    let (prepared, mut network) = (opened.backend.clone().prepare(&image).await?, Ok(()));
+    for lifetime in [Lifetime::Lasting, Lifetime::OneCall] {
+        let how = Spawn { lifetime, background: false, python: false };
+        let machine = prepared.spawn(&uuid::Uuid::new_v4().to_string(), how).await?;
+        let ran = run_true(&*machine, image.prestart.context.clone()).await;
+        network = network.and(machine.open_network().await.map(drop));
+        ran.and(machine.destroy().await)?;
+    }
+    Ok(network)
+}
+
+async fn run_true(machine: &dyn Machine, context: simmer_protocol::Context) -> Result<()> {
+    let command = Command::new(Program::Shell("true".into()), context);
     let command = Command { timeout: Some(Duration::from_secs(10)), ..command };
     let first = machine.agent().exec(command, None).await?.next().await?;
     ensure!(matches!(first, Event::Exit(exit) if exit.code == 0), "`true` failed in a sandbox");
-    let network = machine.process().open_network().await.map(drop);
-    machine.process().stop().await.map(|()| network)
+    Ok(())
 }

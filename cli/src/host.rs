@@ -3,10 +3,8 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use simmer_runtime::firecracker::{Firecracker, Tools};
-use simmer_runtime::namespace::Namespace;
-use simmer_runtime::rootless::{self, Rootless};
-use simmer_runtime::{Backend, Host};
+use simmer_runtime::firecracker::Tools;
+use simmer_runtime::{Backend, rootless};
 use simmer_snapshotter::Catalog;
 use simmer_store::DataDir;
 
@@ -37,20 +35,24 @@ pub struct Opened {
     pub catalog: Arc<Catalog>,
 }
 
-pub fn open(dir: &DataDir, config: &Config, firecracker: Option<Tools>) -> Result<Opened> {
-    let host = Host::open(dir.path(), config.cgroup_parent.as_deref())?;
+static AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/simmer-agent"));
 
-    let backend: Arc<dyn Backend> = match firecracker {
-        Some(tools) => Arc::new(Firecracker::new(host, tools)),
-        None if rootless::is_entered() => Arc::new(Rootless(host)),
-        None => Arc::new(Namespace(host)),
-    };
+pub fn open_backend(
+    dir: &DataDir,
+    config: &Config,
+    firecracker: Option<Tools>,
+) -> Result<Arc<dyn Backend>> {
+    simmer_runtime::open(dir.path(), config.cgroup_parent.as_deref(), AGENT, firecracker)
+}
+
+pub fn open(dir: &DataDir, config: &Config, firecracker: Option<Tools>) -> Result<Opened> {
+    let backend = open_backend(dir, config, firecracker)?;
     let catalog = Arc::new(Catalog::open(dir.path(), backend.clone(), config.templates.clone())?);
     Ok(Opened { backend, catalog })
 }
 
 impl Drop for Opened {
     fn drop(&mut self) {
-        self.backend.host().close();
+        self.backend.close();
     }
 }

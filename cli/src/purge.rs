@@ -1,7 +1,6 @@
 //! `simmer purge`
 
 use anyhow::{Result, ensure};
-use simmer_runtime::Host;
 use simmer_store::{DataDir, Membership, Store};
 
 use crate::config::Location;
@@ -25,13 +24,14 @@ pub async fn run(args: Args) -> Result<()> {
     let mut count = 0;
     if config.data_dir.join("format").exists() {
         let dir = DataDir::open(&config.data_dir)?;
-        let host = Host::open(dir.path(), config.cgroup_parent.as_deref())?;
+        // Either backend can destroy what the other has left.
+        let host = crate::host::open_backend(&dir, &config, None)?;
         if Membership::read(dir.path())?.is_some() {
-            count = simmer_pool::purge(&host, None).await?;
+            count = simmer_pool::purge(&*host, None).await?;
             println!("The records stay in PostgreSQL, and what was uploaded stays in storage.");
         } else {
             let store = Store::open(dir.path()).await.inspect_err(|_| host.close())?;
-            count = simmer_pool::purge(&host, Some(&store)).await?;
+            count = simmer_pool::purge(&*host, Some(&store)).await?;
             store.close().await;
         }
     } else {

@@ -13,6 +13,7 @@ use simmer_runtime::disk;
 use simmer_store::{AuditLog, DataDir, Store};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
 
 use crate::client::{KEY_FILE, URL_FILE, stored};
 use crate::config::{BackendChoice, Config, DatabaseArg, Location, Period, variable};
@@ -157,7 +158,7 @@ async fn serve(
     let (cluster, link) = cluster::join(dir, config, store, listener.local_addr()?).await?.unzip();
     let shares_key_file = cluster.is_some() && config.egress.key_file.is_none();
     if let Some(storage) = storage.as_ref().filter(|_| shares_key_file) {
-        share_key_file(store, storage, backend.host(), &config.egress.key_file(dir)).await?;
+        share_key_file(store, storage, &**backend, &config.egress.key_file(dir)).await?;
     }
     let own_key_of =
         Some(&*config.cluster.name).filter(|_| cluster.is_some() && given_key().is_none());
@@ -210,12 +211,11 @@ async fn serve(
             on_loopback,
         };
         // On a worker thread, a new connection's task starts without waking another.
-        let (stopping, stopped) = tokio::sync::oneshot::channel::<()>();
-        let server = tokio::spawn(simmer_gateway::serve(app, listener, tls, link, async {
-            drop(stopped.await)
-        }));
+        let stopping = CancellationToken::new();
+        let server =
+            tokio::spawn(simmer_gateway::serve(app, listener, tls, link, stopping.clone()));
         stop.await;
-        drop(stopping);
+        stopping.cancel();
         server.await?;
     }
     engine.shut_down().await;

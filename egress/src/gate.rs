@@ -80,7 +80,7 @@ impl Gate {
 
     /// Serves the machine until it ends.
     pub async fn open(self: &Arc<Self>, machine: &Arc<dyn Machine>) -> Result<()> {
-        let Landing { connections, dns, steering } = machine.process().open_network().await?;
+        let Landing { connections, dns, steering } = machine.open_network().await?;
         let _carriers = CARRIERS.enter();
         let connections = TcpListener::from_std(connections)?;
         let dns = dns.map(UdpSocket::from_std).transpose()?;
@@ -93,7 +93,7 @@ impl Gate {
                 }
             };
             tokio::select! {
-                () = machine.process().ended() => {}
+                () = machine.ended() => {}
                 () = gate.accept(connections) => {}
                 () = serve_dns => {}
             }

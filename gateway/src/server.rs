@@ -11,6 +11,7 @@ use anyhow::{Context as _, Result};
 use axum::Router;
 use axum::middleware::from_fn_with_state;
 use axum::response::IntoResponse;
+use futures_util::future::BoxFuture;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -62,13 +63,25 @@ impl Tls {
     }
 }
 
-/// Serves until `stop` resolves, and then until the requests in progress are answered.
-pub async fn serve(
+/// Serves until `stop` is cancelled, and then until the requests in progress are answered.
+///
+/// A future is compiled in the crate that polls or boxes it, so this one is boxed here.
+pub fn serve(
     app: App,
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
     link: Option<TcpListener>,
-    stop: impl Future<Output = ()>,
+    stop: CancellationToken,
+) -> BoxFuture<'static, ()> {
+    Box::pin(serve_until(app, listener, tls, link, stop))
+}
+
+async fn serve_until(
+    app: App,
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    link: Option<TcpListener>,
+    stop: CancellationToken,
 ) {
     let layers = ServiceBuilder::new()
         .layer(SetRequestIdLayer::x_request_id(MakeRequestUuid))
@@ -98,7 +111,7 @@ pub async fn serve(
         // First, or a client could miss here what it has just changed through another host.
         engine.announce(true).await;
         tokio::select! {
-            () = async { stop.await; engine.announce(false).await } => {}
+            () = async { stop.cancelled().await; engine.announce(false).await } => {}
             () = open.accept(listener, tls, router.clone(), None) => {}
         }
     };

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 pub use simmer_runtime::right_of_way::cores;
-use simmer_runtime::{Host, Resources};
+use simmer_runtime::{Resources, Sandboxes};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::{Engine, Error, Result};
@@ -80,8 +80,8 @@ impl Admission {
         }
     }
 
-    pub fn sample(&self, host: &Host) {
-        let (used, (total, available)) = (host.memory_used(), host_memory());
+    pub fn sample(&self, sandboxes: &dyn Sandboxes) {
+        let (used, (total, available)) = (sandboxes.memory_used(), host_memory());
         self.used.store(used, Relaxed);
         self.host_is_short.store(available < total / 25, Relaxed);
     }
@@ -163,7 +163,7 @@ impl Engine {
             if !(can_ever_fit && self.make_room().await) {
                 break;
             }
-            self.admission.sample(self.backend.host());
+            self.admission.sample(&*self.backend);
         }
         Err(Error::Overloaded("the host has no memory for another sandbox").refused("memory"))
     }

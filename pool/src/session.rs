@@ -131,7 +131,7 @@ impl Session {
         command: Command,
         input: Option<mpsc::Receiver<Input>>,
     ) -> Result<Execution> {
-        let span = spans::Execution::begin(self.machine.process());
+        let span = spans::Execution::begin(self.machine.id());
         let start = async { Ok::<_, Error>(self.machine.agent().exec(command, input).await?) };
         let mut running = self.guard(start).await?;
         if !self.is_lasting() {
@@ -154,7 +154,8 @@ impl Session {
             unflushed += chunk.len() as u64;
             if self.is_lasting() && unflushed >= WRITEBACK_STEP {
                 unflushed = 0;
-                tokio::spawn(self.machine.process().release_disk_cache());
+                let machine = self.machine.clone();
+                tokio::spawn(async move { machine.release_disk_cache().await });
             }
         });
         self.guard(self.machine.agent().write_file(request, content)).await

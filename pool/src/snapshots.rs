@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use simmer_egress::Rules;
 use simmer_protocol::Env;
 use simmer_protocol::unix_ms;
-use simmer_runtime::saved::{self, Manifest};
+use simmer_runtime::saved;
 use simmer_runtime::{Scratch, blocking, disk};
 use simmer_snapshotter::Blob;
 use simmer_store::Document;
@@ -95,7 +95,7 @@ impl Engine {
     pub(crate) async fn capture(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<Scratch> {
         self.transition(sandbox, |engine, sandbox| async move {
             engine.bring_back(&sandbox).await?;
-            let draft = engine.backend.host().scratch();
+            let draft = engine.backend.scratch();
             std::fs::create_dir(&*draft).context("cannot create a folder")?;
             let (status, machine) = {
                 let state = sandbox.state.lock();
@@ -103,7 +103,7 @@ impl Engine {
             };
             let _closed = sandbox.close_as(status);
             let Some(machine) = machine else {
-                let dir = engine.backend.host().dir(&sandbox.id);
+                let dir = engine.backend.dir(&sandbox.id);
                 return Ok(
                     blocking(move || saved::snapshot_stopped(&dir, &draft).map(|()| draft)).await?
                 );
@@ -138,19 +138,16 @@ impl Engine {
             }
             let (draft, id) = (engine.capture(&sandbox).await?, new_id());
             let (dir, record) = (engine.snapshots_dir().join(&id), sandbox.view().record);
-            let manifest = Manifest::read(&draft)?.unwrap_or_default();
+            let files = engine.backend.saved_files(&draft);
+            let memory_preserved = files.fingerprint.is_some();
             let mut snapshot = Snapshot {
                 id,
                 team_id: record.team_id,
                 sandbox_id: record.id,
                 name,
                 created_ms: unix_ms(),
-                size_bytes: manifest
-                    .checksums
-                    .keys()
-                    .map(|file| disk::allocated_bytes(&draft.join(file)))
-                    .sum(),
-                memory_preserved: manifest.fingerprint.is_some(),
+                size_bytes: files.all().iter().map(|(_, path)| disk::allocated_bytes(path)).sum(),
+                memory_preserved,
                 pin: record.pin,
                 env_vars: record.env_vars,
                 network: record.network,
@@ -214,8 +211,7 @@ impl Engine {
                     "a rollback would undo writes to the workspace {name:?}"
                 )));
             }
-            let (from, staged) =
-                (self.verified_snapshot(&snapshot).await?, self.backend.host().scratch());
+            let (from, staged) = (self.verified_snapshot(&snapshot).await?, self.backend.scratch());
             blocking(move || saved::instantiate(&from, &staged).map(|()| staged)).await?
         };
         self.transition(sandbox, move |engine, sandbox| async move {
@@ -227,7 +223,7 @@ impl Engine {
                 state.unsent.mark();
             }
             engine.stop(&sandbox).await?;
-            let dir = engine.backend.host().dir(&sandbox.id);
+            let dir = engine.backend.dir(&sandbox.id);
             blocking(move || {
                 rustix::fs::renameat_with(CWD, &*staged, CWD, &dir, RenameFlags::EXCHANGE)?;
                 saved::sync_disks(&dir)

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use futures_util::future::LocalBoxFuture;
 use futures_util::{StreamExt, stream};
 use simmer_cluster::{Cluster, State};
 use simmer_egress::Egress;
-use simmer_runtime::{Backend, Host, disk};
+use simmer_runtime::{Backend, Sandboxes, disk};
 use simmer_snapshotter::{Catalog, Storage};
 use simmer_store::{AuditLog, Store, Transfer};
 use tokio_util::task::TaskTracker;
@@ -35,12 +36,18 @@ pub struct Parts {
 
 impl Engine {
     /// Adopts every sandbox that the store lists, sweeps the rest, and starts the pools.
-    pub async fn start(settings: Settings, parts: Parts) -> Result<Arc<Self>> {
+    ///
+    /// It is boxed so that the background tasks are compiled here, and not with the binary.
+    pub fn start(settings: Settings, parts: Parts) -> LocalBoxFuture<'static, Result<Arc<Self>>> {
+        Box::pin(Self::take_over(settings, parts))
+    }
+
+    async fn take_over(settings: Settings, parts: Parts) -> Result<Arc<Self>> {
         let Parts { backend, catalog, egress, store, audit, storage, cluster } = parts;
         let tasks = TaskTracker::new();
         let engine = Arc::new(Self {
             admission: Admission::new(&settings.memory),
-            reaper: Reaper::new(backend.host().clone(), tasks.clone()),
+            reaper: Reaper::new(tasks.clone()),
             disk_last_full: Default::default(),
             pools: Default::default(),
             sandboxes: Default::default(),
@@ -100,8 +107,8 @@ impl Engine {
         self.check_backend(sandboxes.len() + snapshots.len() + workspaces.len()).await?;
 
         let listed: HashSet<_> = sandboxes.iter().map(|record| &record.id).collect();
-        for id in self.backend.host().list()?.iter().filter(|id| !listed.contains(id)) {
-            if let Err(error) = self.backend.host().destroy(id).await {
+        for id in self.backend.list()?.iter().filter(|id| !listed.contains(id)) {
+            if let Err(error) = self.backend.destroy(id).await {
                 tracing::error!(
                     sandbox = id,
                     error = format!("{error:#}"),
@@ -166,24 +173,24 @@ impl Engine {
             );
             None
         });
-        let is_missing = record.stored.is_some() && !self.backend.host().dir(&record.id).exists();
+        let is_missing = record.stored.is_some() && !self.backend.dir(&record.id).exists();
         let phase = match machine {
             _ if record.is_away || is_missing => {
-                self.backend.host().destroy(&record.id).await?;
+                self.backend.destroy(&record.id).await?;
                 record.paused.get_or_insert(Paused::now(Reason::Host));
                 Phase::Away
             }
-            Some(machine) if machine.process().is_frozen() && record.paused.is_some() => {
+            Some(machine) if machine.is_frozen() && record.paused.is_some() => {
                 Phase::frozen(machine, Place::Memory)
             }
             Some(machine) => {
                 // It may have been frozen for a copy that the crash cut short.
-                machine.process().set_frozen(false)?;
+                machine.set_frozen(false)?;
                 record.paused = None;
                 Phase::active(machine, self.admission.admit_anyway(&record.pin.resources))
             }
             None => {
-                self.backend.host().clear(&record.id).await?;
+                self.backend.clear(&record.id).await?;
                 record.paused.get_or_insert(Paused::now(Reason::Host));
                 Phase::Stopped
             }
@@ -242,8 +249,9 @@ impl Engine {
             let _ = tokio::time::timeout(LAST_UPLOADS, uploads).await;
         }
         self.tasks.wait().await;
+        self.backend.shut_down().await;
         self.egress.log.flush().await;
-        self.backend.host().close();
+        self.backend.close();
     }
 }
 
@@ -266,16 +274,16 @@ pub async fn migrate(data_dir: &Path, url: &str) -> Result<usize> {
 
 /// Destroys every sandbox of a data folder that no gateway has open, and their records if there is
 /// a `store`. Returns how many.
-pub async fn purge(host: &Arc<Host>, store: Option<&Store>) -> Result<usize> {
+pub async fn purge(sandboxes: &dyn Sandboxes, store: Option<&Store>) -> Result<usize> {
     if let Some(store) = store {
         for record in store.all::<Record>().await? {
             store.remove(&record).await?;
         }
     }
-    let ids = host.list()?;
+    let ids = sandboxes.list()?;
     for id in &ids {
-        host.destroy(id).await?;
+        sandboxes.destroy(id).await?;
     }
-    host.close();
+    sandboxes.close();
     Ok(ids.len())
 }

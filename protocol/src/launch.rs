@@ -1,14 +1,20 @@
 //! Jobs that the agent binary does on the host, as a short-lived single-threaded helper.
 //!
 //! Forking the gateway itself would copy its page tables and stall its threads. The helper
-//! reads one [`Job`] from standard input and prints one [`Report`] per line.
+//! reads one [`Job`] from standard input and prints one [`Report`] per line. Its standard error is a
+//! socket, over which it gets the descriptors that the job names and gives back those that it makes.
 
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Prestart;
+
 /// How many user and group ids a namespace sandbox owns.
 pub const ID_RANGE: u32 = 65536;
+
+/// The host group that may start a process in a slot's cgroup. Only zygotes are in it.
+pub const ZYGOTE_GROUP: u32 = 0x7fff_0000;
 
 /// The folders of a blank disk: an upper and a work folder for each possible [`Layer`].
 pub const DISK_FOLDERS: [&str; 4] = ["root", "root.work", "usr", "usr.work"];
@@ -23,6 +29,38 @@ pub enum Job {
     Confine { cgroup: Placement, argv: Vec<String>, log: PathBuf },
     /// Mounts a workspace image in the namespace sandbox whose agent is `pid`.
     Attach { pid: i32, image: PathBuf },
+    /// Gives back a new user namespace. It is nested in the one that the job is given, if any.
+    Users(Users),
+    /// Mounts a slot's root and leaves its launcher running. Takes the slot's user namespace, and
+    /// the socket on which the launcher takes orders.
+    ///
+    /// An order is a [`crate::Renewal`] with a socket for the new agent and, if there is a zygote,
+    /// one to that. The agent sends [`Report::Ready`] on its socket, and then takes a connection
+    /// from each message there. The launcher answers once the sandbox has ended and the slot is
+    /// empty again, and exits if it cannot show that.
+    Launcher(Resident),
+    /// Starts a zygote. Takes the user namespace in which its slots' are nested, the socket on which
+    /// it takes orders, and a pipe for what it prints.
+    ///
+    /// It first sends `R` once it is ready, or `E` and the reason why it cannot be forked.
+    Zygote(Resident),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Users {
+    /// The user to whom the kernel charges the namespace's quotas, as the parent namespace sees it.
+    pub owner: u32,
+    /// For users and groups alike, in the format of `uid_map`.
+    pub map: String,
+    /// How many namespaces share the owner's quotas with this one. It gets an equal part.
+    pub shared_by: u32,
+}
+
+/// A process that outlasts the sandboxes that it starts.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Resident {
+    pub sandbox: Sandbox,
+    pub prestart: Prestart,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -82,5 +120,7 @@ pub enum Report {
     Pid(i32),
     /// A loop device that the job attached.
     Device(PathBuf),
+    /// Comes with a descriptor for the agent's process.
+    Ready,
     Failed(String),
 }

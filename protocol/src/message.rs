@@ -93,6 +93,12 @@ pub struct Prestart {
     pub languages: Vec<Language>,
     /// Python modules to import.
     pub preload: Vec<String>,
+    /// Whether each process may spend CPU time now, on a trial run, to answer sooner later.
+    #[serde(default)]
+    pub rehearse: bool,
+    /// Whether to leave out the process that waits for a command other than `languages`.
+    #[serde(default)]
+    pub only_languages: bool,
 }
 
 /// Who runs a program, where, and with which variables beyond the account's own.

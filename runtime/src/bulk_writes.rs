@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::Result;
 use simmer_sys::device::set_direct_io;
 
-use crate::{Host, blocking, disk, loop_disk};
+use crate::{Host, Sandboxes, blocking, disk, loop_disk};
 
 const TICK: Duration = Duration::from_millis(200);
 /// Devices are looked at each time that the host has written this much, so an idle one pays little.
@@ -58,8 +58,8 @@ fn written_by_loop_devices() -> HashMap<String, u64> {
     fs::read_to_string("/proc/diskstats").unwrap_or_default().lines().filter_map(written).collect()
 }
 
-fn go_direct(host: &Host, device: &Path) -> Result<()> {
-    let image = || loop_disk::image_of(device).map(|image| host.dir("").join(image));
+fn go_direct(host: &Arc<Host>, device: &Path) -> Result<()> {
+    let image = || loop_disk::image_of(device).map(|image| host.dir(&image.to_string_lossy()));
     // Another program's device is not so much as opened.
     if loop_disk::attribute(device, "dio")? == "1" || disk::allocated_bytes(&image()?) < BULK {
         return Ok(());

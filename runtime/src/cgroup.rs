@@ -9,12 +9,13 @@
 use std::collections::HashSet;
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
-use simmer_protocol::launch::Placement;
+use simmer_protocol::launch::{Placement, ZYGOTE_GROUP};
 
 use crate::Resources;
 
@@ -183,6 +184,18 @@ impl Cgroup {
             self.set_background(true)?;
         }
         Ok(Placement { unified: self.run(), legacy, oom_counter, background })
+    }
+
+    /// Lets a zygote start a process among this sandbox's. It needs the right to write both where
+    /// the process is born and where that cgroup and its own meet, which is the root.
+    pub fn admit_zygotes(&self) -> Result<()> {
+        for folder in [&*self.run(), self.unified.parent().context("it has no parent")?] {
+            let file = folder.join("cgroup.procs");
+            chown(&file, None, Some(ZYGOTE_GROUP))
+                .and_then(|()| fs::set_permissions(&file, fs::Permissions::from_mode(0o664)))
+                .with_context(|| format!("cannot delegate {file:?}"))?;
+        }
+        Ok(())
     }
 
     /// A background cgroup gets the CPU only when no other sandbox wants it.

@@ -1,36 +1,35 @@
 //! Running the agent binary as a helper on the host.
 
 use std::io::{Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow};
 use simmer_protocol::launch::{Job, Report};
-
-pub static AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/simmer-agent"));
-
-pub fn agent_version() -> &'static str {
-    static VERSION: std::sync::LazyLock<String> =
-        std::sync::LazyLock::new(|| format!("{:016x}", xxhash_rust::xxh64::xxh64(AGENT, 0)));
-    &VERSION
-}
+use simmer_sys::passing;
 
 #[derive(Default)]
 pub struct Outcome {
     /// Set even after a failure, since the child must still be reaped.
     pub pid: Option<i32>,
     pub device: Option<PathBuf>,
+    /// What the job gave back.
+    pub descriptor: Option<OwnedFd>,
     pub failure: Option<anyhow::Error>,
 }
 
 /// Blocks until the helper, and any sandbox that it starts, has finished setting up.
-pub fn run(agent: &Path, job: &Job) -> Result<Outcome> {
+pub fn run(agent: &Path, job: &Job, given: &[OwnedFd]) -> Result<Outcome> {
+    let (socket, theirs) = passing::pair()?;
+    passing::send(&socket, b"!", &given.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+    rustix::io::ioctl_fionbio(&socket, true)?;
     let mut helper = Command::new(agent);
     std::os::unix::process::CommandExt::arg0(&mut helper, "simmer-agent");
     // A process group of its own, so that Ctrl-C does not cut a start short.
     std::os::unix::process::CommandExt::process_group(&mut helper, 0);
-    let mut helper = (helper.env_clear().stdin(Stdio::piped()).stdout(Stdio::piped()).spawn())
-        .with_context(|| format!("cannot run {agent:?}"))?;
+    helper.env_clear().stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(theirs);
+    let mut helper = helper.spawn().with_context(|| format!("cannot run {agent:?}"))?;
     let mut reports = String::new();
     if let (Some(mut stdin), Some(stdout)) = (helper.stdin.take(), helper.stdout.take()) {
         // If either fails, the exit status says so.
@@ -39,11 +38,13 @@ pub fn run(agent: &Path, job: &Job) -> Result<Outcome> {
         let _ = stdout.take(64 << 10).read_to_string(&mut reports);
     }
     let status = helper.wait()?;
-    let mut outcome = Outcome::default();
+    let descriptor = passing::receive(&socket).ok().and_then(|mut it| it.descriptors.pop());
+    let mut outcome = Outcome { descriptor, ..Outcome::default() };
     for report in reports.lines().filter_map(|line| serde_json::from_str(line).ok()) {
         match report {
             Report::Pid(pid) => outcome.pid = Some(pid),
             Report::Device(device) => outcome.device = Some(device),
+            Report::Ready => {}
             Report::Failed(message) => drop(outcome.failure.get_or_insert(anyhow!(message))),
         }
     }

@@ -9,26 +9,33 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use async_trait::async_trait;
 use parking_lot::Mutex;
 use simmer_protocol::launch::{DISK_FOLDERS, Placement};
 
 use crate::cgroup::Cgroup;
 use crate::group::Group;
 use crate::ids::Ids;
+use crate::machine::and_stopped;
 use crate::rootless::tree::{self, Tree};
 use crate::rootless::{self, NeedsRoot};
-use crate::{Resources, Start, blocking, disk, helper, namespace, process, saved};
+use crate::{Resources, Sandboxes, Scratch, blocking, disk, namespace, process, saved};
 
 pub const SOCKET: &str = "agent.sock";
 pub const JAIL: &str = "jail";
+/// Starts the id of a launcher or a zygote, which holds a folder and a cgroup as a sandbox does.
+pub const RESIDENT_PREFIX: &str = "resident-";
 
 /// The few blocks of an empty disk that are not zero.
 type Blank = Arc<Vec<(u64, Vec<u8>)>>;
 
 pub struct Host {
+    /// Where the agent is installed, to be run as a helper.
     pub(crate) agent: PathBuf,
+    pub(crate) agent_binary: &'static [u8],
     sandboxes: PathBuf,
+    residents: PathBuf,
     scratch: PathBuf,
     powers: Powers,
     blanks: Mutex<HashMap<u32, Blank>>,
@@ -47,17 +54,21 @@ enum Powers {
 }
 
 impl Host {
-    /// `data_dir` is absolute, and locked by the caller.
-    pub fn open(data_dir: &Path, cgroup_parent: Option<&Path>) -> Result<Arc<Self>> {
+    pub fn open(
+        data_dir: &Path,
+        cgroup_parent: Option<&Path>,
+        agent_binary: &'static [u8],
+    ) -> Result<Arc<Self>> {
         rootless::check_data_dir(data_dir)?;
-        let (sandboxes, scratch) = (data_dir.join("sandboxes"), data_dir.join("scratch"));
+        let [sandboxes, residents, scratch] =
+            ["sandboxes", "residents", "scratch"].map(|name| data_dir.join(name));
         disk::remove(&scratch)?;
-        for folder in [&sandboxes, &scratch] {
+        for folder in [&sandboxes, &residents, &scratch] {
             fs::create_dir_all(folder).with_context(|| format!("cannot create {folder:?}"))?;
         }
         let agent = data_dir.join("simmer-agent");
-        if !fs::read(&agent).is_ok_and(|installed| installed == helper::AGENT) {
-            disk::write_atomically(&agent, helper::AGENT)?;
+        if !fs::read(&agent).is_ok_and(|installed| installed == agent_binary) {
+            disk::write_atomically(&agent, agent_binary)?;
         }
         fs::set_permissions(&agent, fs::Permissions::from_mode(0o700))?;
         let (agent, powers) = if rootless::is_entered() {
@@ -70,16 +81,8 @@ impl Host {
             let (cgroups, ids) = (Cgroup::open_root(data_dir, cgroup_parent)?, Ids::open()?);
             (agent, Powers::Root { cgroups, ids })
         };
-        Ok(Arc::new(Self { agent, sandboxes, scratch, powers, blanks: Mutex::default() }))
-    }
-
-    pub fn dir(&self, id: &str) -> PathBuf {
-        self.sandboxes.join(id)
-    }
-
-    /// An unused path on the data folder's file system.
-    pub fn scratch(&self) -> Scratch {
-        Scratch(self.scratch.join(uuid::Uuid::new_v4().to_string()))
+        let blanks = Mutex::default();
+        Ok(Arc::new(Self { agent, agent_binary, sandboxes, residents, scratch, powers, blanks }))
     }
 
     /// The parent of every sandbox's cgroup. `None` without root.
@@ -90,29 +93,40 @@ impl Host {
         }
     }
 
-    pub(crate) fn group(&self, id: &str) -> Group {
+    pub(crate) fn group(self: &Arc<Self>, id: &str) -> Group {
         match self.cgroups() {
             Some(cgroups) => Group::Cgroup(cgroups.child(id)),
             None => Group::Tree(Tree { dir: self.dir(id) }),
         }
     }
 
-    /// Leases user ids, and makes the cgroup.
-    pub(crate) fn reserve(
+    /// The first id of each of `count` ranges, which are `id`'s until it is cleared.
+    pub(crate) fn lease_ids(self: &Arc<Self>, id: &str, count: usize) -> Result<Vec<u32>> {
+        let Powers::Root { ids, .. } = &self.powers else { bail!(NeedsRoot("this backend")) };
+        (0..count).map(|index| ids.lease(&self.dir(id), index)).collect()
+    }
+
+    pub(crate) fn create_cgroup(
         &self,
         id: &str,
         limits: &Resources,
-        how: Start,
+        background: bool,
+    ) -> Result<Placement> {
+        self.cgroups().ok_or(NeedsRoot("this backend"))?.child(id).create(limits, background)
+    }
+
+    /// Leases user ids, and makes the cgroup.
+    pub(crate) fn reserve(
+        self: &Arc<Self>,
+        id: &str,
+        limits: &Resources,
+        background: bool,
     ) -> Result<(u32, Placement)> {
-        let Powers::Root { cgroups, ids } = &self.powers else {
-            return Err(NeedsRoot("this backend").into());
-        };
-        let id_base = ids.lease(&self.dir(id))?;
-        Ok((id_base, cgroups.child(id).create(limits, how == Start::Refill)?))
+        Ok((self.lease_ids(id, 1)?[0], self.create_cgroup(id, limits, background)?))
     }
 
     /// Makes a sandbox's folder, with an empty disk.
-    pub(crate) fn create(&self, id: &str, disk_mib: u32) -> Result<()> {
+    pub(crate) fn create(self: &Arc<Self>, id: &str, disk_mib: u32) -> Result<()> {
         let blank = self.blank(disk_mib)?;
         fs::create_dir(self.dir(id)).context("cannot create the sandbox's folder")?;
         let file = disk::create(&self.dir(id).join(saved::DISK))?;
@@ -121,7 +135,7 @@ impl Host {
         written.context("cannot write the sandbox's disk")
     }
 
-    pub(crate) fn blank(&self, disk_mib: u32) -> Result<Blank> {
+    pub(crate) fn blank(self: &Arc<Self>, disk_mib: u32) -> Result<Blank> {
         let mut blanks = self.blanks.lock();
         if let Some(blank) = blanks.get(&disk_mib) {
             return Ok(blank.clone());
@@ -140,87 +154,87 @@ impl Host {
         Ok(blanks.entry(disk_mib).or_insert(Arc::new(blocks)).clone())
     }
 
-    /// The bytes that all sandboxes hold and the kernel cannot simply drop.
-    pub fn memory_used(&self) -> u64 {
-        match self.cgroups() {
+    /// Runs a start of the new sandbox `id`, and leaves nothing of it if that fails.
+    pub(crate) async fn start_new<T>(
+        self: &Arc<Self>,
+        id: &str,
+        start: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        match start.await {
+            Ok(started) => Ok(started),
+            Err(cause) => Err(and_stopped(cause, self.destroy(id).await)),
+        }
+    }
+}
+
+/// Gives a backend its side of [`Sandboxes`].
+pub trait OnHost: Send + Sync {
+    fn host(&self) -> &Arc<Host>;
+}
+
+impl OnHost for Arc<Host> {
+    fn host(&self) -> &Arc<Host> {
+        self
+    }
+}
+
+#[async_trait]
+impl<T: OnHost> Sandboxes for T {
+    fn dir(&self, id: &str) -> PathBuf {
+        let host = self.host();
+        (if id.starts_with(RESIDENT_PREFIX) { &host.residents } else { &host.sandboxes }).join(id)
+    }
+
+    fn scratch(&self) -> Scratch {
+        Scratch::within(&self.host().scratch)
+    }
+
+    fn list(&self) -> Result<BTreeSet<String>> {
+        let host = self.host();
+        let folders = fs::read_dir(&host.sandboxes)?.chain(fs::read_dir(&host.residents)?);
+        let folders = folders.flatten().filter_map(|entry| entry.file_name().into_string().ok());
+        Ok(folders.chain(host.cgroups().into_iter().flat_map(Cgroup::children)).collect())
+    }
+
+    fn memory_used(&self) -> u64 {
+        let host = self.host();
+        match host.cgroups() {
             Some(cgroups) => cgroups.memory_used().unwrap_or(0),
-            None => tree::all_in(&self.sandboxes).filter_map(|it| Some(it.memory()?.0)).sum(),
+            None => tree::all_in(&host.sandboxes).filter_map(|it| Some(it.memory()?.0)).sum(),
         }
     }
 
-    /// Every id that has a folder or a cgroup.
-    pub fn list(&self) -> Result<BTreeSet<String>> {
-        let folders = fs::read_dir(&self.sandboxes)?.flatten();
-        let folders = folders.filter_map(|entry| entry.file_name().into_string().ok());
-        Ok(folders.chain(self.cgroups().into_iter().flat_map(Cgroup::children)).collect())
+    async fn clear(&self, id: &str) -> Result<()> {
+        let (host, id) = (self.host().clone(), id.to_owned());
+        blocking(move || clear(&host, &id)).await
     }
 
-    /// Ends whatever of a sandbox runs, and gives back all but its files.
-    pub async fn clear(self: &Arc<Self>, id: &str) -> Result<()> {
-        let (host, id) = (self.clone(), id.to_owned());
-        blocking(move || {
-            let (dir, group) = (host.dir(&id), host.group(&id));
-            let mut patience = 0..15_000;
-            while let Err(error) = group.remove() {
-                if error.kind() != ErrorKind::ResourceBusy || patience.next().is_none() {
-                    return Err(error).context("cannot end the sandbox's processes");
-                }
-                namespace::thaw_disks(&dir);
-                let _ = group.set_background(false);
-                group.kill();
-                std::thread::sleep(Duration::from_millis(2));
-            }
-            if let Powers::Root { ids, .. } = &host.powers {
-                ids.release(&dir);
-            }
-            [process::NOTE, SOCKET, JAIL].iter().try_for_each(|name| disk::remove(&dir.join(name)))
-        })
-        .await
+    async fn destroy(&self, id: &str) -> Result<()> {
+        let (host, id) = (self.host().clone(), id.to_owned());
+        blocking(move || clear(&host, &id).and_then(|()| disk::remove(&host.dir(&id)))).await
     }
 
-    /// Removes the files of a sandbox that has been stopped or cleared.
-    pub async fn remove(&self, id: &str) -> Result<()> {
-        let dir = self.dir(id);
-        blocking(move || disk::remove(&dir)).await
-    }
-
-    pub async fn destroy(self: &Arc<Self>, id: &str) -> Result<()> {
-        self.clear(id).await?;
-        self.remove(id).await
-    }
-
-    /// Removes the gateway's own cgroups, unless a sandbox lives on in them.
-    pub fn close(&self) {
-        self.cgroups().inspect(|cgroups| cgroups.remove_if_empty());
+    fn close(&self) {
+        if let Some(cgroups) = self.host().cgroups() {
+            cgroups.remove_if_empty();
+        }
     }
 }
 
-/// A path whose file or folder goes when this does, or at the next start.
-pub struct Scratch(PathBuf);
-
-impl Scratch {
-    /// Moves it to `path`, durably. It still goes when dropped, unless it is kept.
-    pub fn commit(mut self, path: PathBuf) -> Result<Self> {
-        disk::commit(&self.0, &path)?;
-        self.0 = path;
-        Ok(self)
+fn clear(host: &Arc<Host>, id: &str) -> Result<()> {
+    let (dir, group) = (host.dir(id), host.group(id));
+    let mut patience = 0..15_000;
+    while let Err(error) = group.remove() {
+        if error.kind() != ErrorKind::ResourceBusy || patience.next().is_none() {
+            return Err(error).context("cannot end the sandbox's processes");
+        }
+        namespace::thaw_disks(&dir);
+        let _ = group.set_background(false);
+        group.kill();
+        std::thread::sleep(Duration::from_millis(2));
     }
-
-    pub fn keep(mut self) {
-        self.0.clear();
+    if let Powers::Root { ids, .. } = &host.powers {
+        ids.release(&dir);
     }
-}
-
-impl std::ops::Deref for Scratch {
-    type Target = Path;
-
-    fn deref(&self) -> &Path {
-        &self.0
-    }
-}
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        let _ = disk::remove(&self.0);
-    }
+    [process::NOTE, SOCKET, JAIL].iter().try_for_each(|name| disk::remove(&dir.join(name)))
 }

@@ -6,17 +6,21 @@
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Context, Result, bail};
 use simmer_protocol::launch::ID_RANGE;
 
 const LEASES: &str = "/run/simmer/ids";
-const BACK_LINK: &str = "ids";
 /// Above what login users and container tools are given, and below 2^31, which trips old code.
 const FIRST_ID: u32 = 0x4000_0000;
 const RANGES: u32 = 0x3fff;
+
+/// A folder's leases are numbered from 0, without gaps.
+fn back_link(dir: &Path, index: usize) -> PathBuf {
+    dir.join(if index == 0 { "ids".into() } else { format!("ids.{index}") })
+}
 
 pub struct Ids {
     next: AtomicU32,
@@ -30,16 +34,16 @@ impl Ids {
     }
 
     /// The first id of a range that now belongs to the sandbox in `dir`.
-    pub fn lease(&self, dir: &Path) -> Result<u32> {
+    pub fn lease(&self, dir: &Path, index: usize) -> Result<u32> {
         for _ in 0..RANGES {
             let number = self.next.fetch_add(1, Ordering::Relaxed) % RANGES;
             let lease = Path::new(LEASES).join(number.to_string());
             // The way back comes first, so that a crash leaves no lease that cannot be found.
-            symlink(&lease, dir.join(BACK_LINK))?;
+            symlink(&lease, back_link(dir, index))?;
             match symlink(dir, &lease) {
                 Ok(()) => return Ok(FIRST_ID + number * ID_RANGE),
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                    fs::remove_file(dir.join(BACK_LINK))?;
+                    fs::remove_file(back_link(dir, index))?;
                 }
                 Err(error) => return Err(error).context("cannot lease user ids"),
             }
@@ -48,11 +52,13 @@ impl Ids {
     }
 
     pub fn release(&self, dir: &Path) {
-        let Ok(lease) = fs::read_link(dir.join(BACK_LINK)) else { return };
-        // After a reboot the number may be another sandbox's.
-        if fs::read_link(&lease).is_ok_and(|owner| owner == dir) {
-            let _ = fs::remove_file(lease);
+        let leases: Vec<_> = (0..).map_while(|at| fs::read_link(back_link(dir, at)).ok()).collect();
+        for (index, lease) in leases.iter().enumerate().rev() {
+            // After a reboot the number may be another sandbox's.
+            if fs::read_link(lease).is_ok_and(|owner| owner == dir) {
+                let _ = fs::remove_file(lease);
+            }
+            let _ = fs::remove_file(back_link(dir, index));
         }
-        let _ = fs::remove_file(dir.join(BACK_LINK));
     }
 }

@@ -69,14 +69,13 @@ impl Steering {
 
 impl Process {
     /// Readies the network ahead of a claim.
-    pub async fn wire(&self) -> Result<()> {
+    pub(crate) async fn wire(&self) -> Result<()> {
         let wiring = self.in_network(wire).await?;
         *self.wiring.lock() = Some(wiring);
         Ok(())
     }
 
-    /// Once for each gateway.
-    pub async fn open_network(&self) -> Result<Landing> {
+    pub(crate) async fn land(&self) -> Result<Landing> {
         let ready = self.wiring.lock().take();
         let Wiring { steering, connections, dns } = match ready {
             Some(wiring) => wiring,

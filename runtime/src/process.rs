@@ -1,14 +1,18 @@
 //! A sandbox's first process on the host, its agent or its VMM, with the group around it.
 
 use std::fs::{self, File};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use async_trait::async_trait;
+use rustix::event::{PollFd, PollFlags};
 use rustix::fs::Advice;
-use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions, pidfd_open, waitid};
+use rustix::process::{
+    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
+};
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 use serde::{Deserialize, Serialize};
 use simmer_protocol::launch::Job;
@@ -16,9 +20,10 @@ use tokio::io::unix::AsyncFd;
 
 use crate::cgroup::Cgroup;
 use crate::group::Group;
+use crate::machine::and_stopped;
 use crate::network::Wiring;
 use crate::saved::{DISK, WORKSPACE};
-use crate::{Host, blocking, helper};
+use crate::{Control, Host, Landing, Sandboxes, blocking, helper};
 
 /// Names a running sandbox for the next gateway. It need not survive a reboot.
 pub const NOTE: &str = "machine.json";
@@ -60,16 +65,30 @@ pub struct Process {
 impl Process {
     fn open(host: &Arc<Host>, id: &str, note: Note) -> Result<Self> {
         let pid = Pid::from_raw(note.pid).context("not a process id")?;
-        let pidfd = simmer_sys::watch(pidfd_open(pid, PidfdFlags::empty())?)?;
-        let (dir, group) = (host.dir(id), host.group(id));
+        Self::new(host, id, note, pidfd_open(pid, PidfdFlags::empty())?)
+    }
+
+    fn new(host: &Arc<Host>, id: &str, note: Note, pidfd: OwnedFd) -> Result<Self> {
+        let (dir, group, pidfd) = (host.dir(id), host.group(id), simmer_sys::watch(pidfd)?);
         let (host, note, wiring) = (host.clone(), note.into(), None.into());
         Ok(Self { host, id: id.into(), dir, group, note, wiring, pidfd })
     }
 
+    /// The sandbox `id`, which this process has started in its own folder and cgroup.
+    pub(crate) fn child(&self, id: &str, pidfd: OwnedFd) -> Result<Self> {
+        Ok(Self { id: id.into(), ..Self::new(&self.host, &self.id, Note::default(), pidfd)? })
+    }
+
     /// Runs a job that starts the sandbox `id`.
-    pub(crate) async fn launch(host: &Arc<Host>, id: &str, id_base: u32, job: Job) -> Result<Self> {
+    pub(crate) async fn launch(
+        host: &Arc<Host>,
+        id: &str,
+        id_base: u32,
+        job: Job,
+        given: Vec<OwnedFd>,
+    ) -> Result<Self> {
         let agent = host.agent.clone();
-        let outcome = blocking(move || helper::run(&agent, &job)).await?;
+        let outcome = blocking(move || helper::run(&agent, &job, &given)).await?;
         let note = |pid| Note { pid, id_base, disk: outcome.device, ..Note::default() };
         let process = outcome.pid.map(|pid| Self::open(host, id, note(pid))).transpose()?;
         match (process, outcome.failure) {
@@ -92,20 +111,6 @@ impl Process {
         blocking(move || note.write(&dir)).await
     }
 
-    pub fn has_ended(&self) -> bool {
-        let mut poll = [rustix::event::PollFd::new(&self.pidfd, rustix::event::PollFlags::IN)];
-        rustix::event::poll(&mut poll, Some(&Default::default())).is_ok_and(|ready| ready > 0)
-    }
-
-    pub async fn ended(&self) {
-        let _ = self.pidfd.readable().await;
-        // An adopted process is not our child, and has been reaped for us.
-        let _ = waitid(
-            WaitId::PidFd(self.pidfd.as_fd()),
-            WaitIdOptions::EXITED | WaitIdOptions::NOHANG,
-        );
-    }
-
     /// Runs `work` in the process's network namespace, on a thread that then ends, so that nothing
     /// else can find itself in there.
     pub(crate) async fn in_network<T: Send + 'static>(
@@ -119,35 +124,6 @@ impl Process {
             let _ = done.send(entered.map_err(Into::into).and_then(|()| work()));
         })?;
         result.await?.context("cannot set up the sandbox's network")
-    }
-
-    /// Starts writing out its disk images, and drops the host's copy of what is written already.
-    pub fn release_disk_cache(&self) -> impl Future<Output = Result<()>> + use<> {
-        let images = [DISK, WORKSPACE].map(|name| self.dir.join(name));
-        blocking(move || {
-            let mut images = images.iter().flat_map(File::open);
-            Ok(images
-                .try_for_each(|image| rustix::fs::fadvise(image, 0, None, Advice::DontNeed))?)
-        })
-    }
-
-    /// Stops or continues every process in the sandbox.
-    pub fn set_frozen(&self, frozen: bool) -> Result<()> {
-        self.group.set_frozen(frozen)
-    }
-
-    /// Bytes that the host has given it, and bytes of page cache beyond those.
-    pub fn memory(&self) -> Option<(u64, u64)> {
-        self.group.memory()
-    }
-
-    pub fn is_frozen(&self) -> bool {
-        self.group.is_frozen()
-    }
-
-    /// A background sandbox gets the CPU only when no other sandbox wants it.
-    pub fn set_background(&self, background: bool) -> Result<()> {
-        self.group.set_background(background)
     }
 
     /// Does `work` with the sandbox frozen or not, then leaves it as it was.
@@ -165,9 +141,76 @@ impl Process {
         result
     }
 
-    pub async fn until_still(&self) -> Result<()> {
+    /// Kills this process alone. If it is an agent, the kernel then kills the rest of its sandbox.
+    pub(crate) async fn kill(&self) -> Result<()> {
+        let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+        let Some(wiring) = self.wiring.lock().take() else { return Ok(()) };
+        // Detaching a BPF program waits for an RCU grace period.
+        Ok(tokio::task::spawn_blocking(|| drop(wiring)).await?)
+    }
+
+    /// Stops a sandbox that failed to start, and hands back the cause.
+    pub(crate) async fn abandon(&self, cause: anyhow::Error) -> anyhow::Error {
+        and_stopped(cause, self.stop().await)
+    }
+}
+
+/// Gives a machine its side of [`Control`].
+#[async_trait]
+pub trait InProcess: Send + Sync {
+    fn process(&self) -> &Process;
+
+    /// Ends the sandbox, and gives back all that it holds but perhaps its files.
+    async fn release(&self, keep_files: bool) -> Result<()> {
+        let process = self.process();
+        let (wiring, group) = (process.wiring.lock().take(), process.group.clone());
+        blocking(move || {
+            group.kill();
+            drop(wiring);
+            Ok(())
+        })
+        .await?;
+        process.ended().await;
+        let Process { host, id, .. } = process;
+        if keep_files { host.clear(id).await } else { host.destroy(id).await }
+    }
+}
+
+impl InProcess for Process {
+    fn process(&self) -> &Process {
+        self
+    }
+}
+
+#[async_trait]
+impl<T: InProcess> Control for T {
+    fn id(&self) -> &str {
+        &self.process().id
+    }
+
+    fn has_ended(&self) -> bool {
+        let mut poll = [PollFd::new(&self.process().pidfd, PollFlags::IN)];
+        rustix::event::poll(&mut poll, Some(&Default::default())).is_ok_and(|ready| ready > 0)
+    }
+
+    async fn ended(&self) {
+        let pidfd = &self.process().pidfd;
+        let _ = pidfd.readable().await;
+        // A process that was adopted, or that a launcher started, is not ours to reap.
+        let _ = waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
+    }
+
+    fn set_frozen(&self, frozen: bool) -> Result<()> {
+        self.process().group.set_frozen(frozen)
+    }
+
+    fn is_frozen(&self) -> bool {
+        self.process().group.is_frozen()
+    }
+
+    async fn until_still(&self) -> Result<()> {
         for _ in 0..10_000 {
-            if self.group.cgroup().is_none_or(Cgroup::is_still) {
+            if self.process().group.cgroup().is_none_or(Cgroup::is_still) {
                 return Ok(());
             }
             tokio::time::sleep(Duration::from_millis(1)).await;
@@ -175,25 +218,37 @@ impl Process {
         bail!("the sandbox did not freeze")
     }
 
-    /// Ends the sandbox, and keeps its files.
-    pub async fn stop(&self) -> Result<()> {
-        let wiring = self.wiring.lock().take();
-        let group = self.group.clone();
-        blocking(move || {
-            group.kill();
-            drop(wiring);
-            Ok(())
-        })
-        .await?;
-        self.ended().await;
-        self.host.clear(&self.id).await
+    fn set_background(&self, background: bool) -> Result<()> {
+        self.process().group.set_background(background)
     }
 
-    /// Stops a sandbox that failed to start, and hands back the cause.
-    pub(crate) async fn abandon(&self, cause: anyhow::Error) -> anyhow::Error {
-        match self.stop().await {
-            Ok(()) => cause,
-            Err(error) => cause.context(format!("and it would not stop: {error:#}")),
-        }
+    fn memory(&self) -> Option<(u64, u64)> {
+        self.process().group.memory()
+    }
+
+    async fn prepare_network(&self) -> Result<()> {
+        self.process().wire().await
+    }
+
+    async fn open_network(&self) -> Result<Landing> {
+        self.process().land().await
+    }
+
+    async fn release_disk_cache(&self) -> Result<()> {
+        let images = [DISK, WORKSPACE].map(|name| self.process().dir.join(name));
+        blocking(move || {
+            let mut images = images.iter().flat_map(File::open);
+            Ok(images
+                .try_for_each(|image| rustix::fs::fadvise(image, 0, None, Advice::DontNeed))?)
+        })
+        .await
+    }
+
+    async fn stop(&self) -> Result<()> {
+        self.release(true).await
+    }
+
+    async fn destroy(&self) -> Result<()> {
+        self.release(false).await
     }
 }

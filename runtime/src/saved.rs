@@ -14,17 +14,50 @@ use serde::{Deserialize, Serialize};
 
 use crate::{disk, rootless};
 
-pub const DISK: &str = "disk";
-pub const WORKSPACE: &str = "workspace";
-pub const STATE: &str = "state";
-pub const MEMORY: &str = "memory";
+pub(crate) const DISK: &str = "disk";
+pub(crate) const WORKSPACE: &str = "workspace";
+pub(crate) const STATE: &str = "state";
+pub(crate) const MEMORY: &str = "memory";
 /// A snapshot's memory, shared with its other clones until the sandbox first saves its own.
-pub const SHARED_MEMORY: &str = "memory.shared";
-pub const MANIFEST: &str = "manifest.json";
+pub(crate) const SHARED_MEMORY: &str = "memory.shared";
+pub(crate) const MANIFEST: &str = "manifest.json";
 
 #[derive(Debug, thiserror::Error)]
 #[error("the saved file {0:?} is damaged")]
 pub struct Damaged(pub String);
+
+/// A file's name in a folder or an upload, and its path.
+pub type NamedFile = (&'static str, PathBuf);
+
+/// The files of a stopped sandbox or a snapshot, by what they are for.
+pub struct SavedFiles {
+    pub disk: NamedFile,
+    /// Where a workspace's image is, or would be.
+    pub workspace: NamedFile,
+    /// Those that hold memory, and the manifest.
+    pub others: Vec<NamedFile>,
+    /// What that memory needs of the host. `None` if there is none, or if the manifest is damaged.
+    pub fingerprint: Option<String>,
+}
+
+impl SavedFiles {
+    pub(crate) fn read(dir: &Path) -> Self {
+        let file = |name| (name, dir.join(name));
+        let others = [STATE, MEMORY, SHARED_MEMORY, MANIFEST].map(file);
+        Self {
+            disk: file(DISK),
+            workspace: file(WORKSPACE),
+            others: others.into_iter().filter(|(_, path)| path.exists()).collect(),
+            fingerprint: Manifest::read(dir).ok().flatten().and_then(|saved| saved.fingerprint),
+        }
+    }
+
+    /// Every one that exists.
+    pub fn all(self) -> Vec<NamedFile> {
+        let disks = [self.disk, self.workspace].into_iter().filter(|(_, path)| path.exists());
+        disks.chain(self.others).collect()
+    }
+}
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Manifest {
@@ -73,18 +106,23 @@ pub fn verify(dir: &Path) -> Result<Manifest> {
 }
 
 /// Copies those of `names` that exist.
-pub fn copy_files(from: &Path, to: &Path, names: &[&str]) -> Result<()> {
+pub(crate) fn copy_files(from: &Path, to: &Path, names: &[&str]) -> Result<()> {
     copy_to(from, &names.iter().map(|name| (*name, to.join(name))).collect::<Vec<_>>())
 }
 
+/// Where each disk's copy goes in the folder `to`.
+pub(crate) fn disks_in(to: &Path) -> Vec<NamedFile> {
+    [DISK, WORKSPACE].map(|name| (name, to.join(name))).into()
+}
+
 /// Like `copy_files`, with a path for each.
-pub fn copy_to(from: &Path, targets: &[(&str, PathBuf)]) -> Result<()> {
+pub(crate) fn copy_to(from: &Path, targets: &[(&str, PathBuf)]) -> Result<()> {
     let mut present = targets.iter().filter(|(name, _)| from.join(name).exists());
     present.try_for_each(|(name, to)| disk::copy(&from.join(name), to))
 }
 
 /// Completes a snapshot whose files have been copied to `dir`.
-pub fn seal_snapshot(dir: &Path, manifest: Manifest) -> Result<()> {
+pub(crate) fn seal_snapshot(dir: &Path, manifest: Manifest) -> Result<()> {
     // Every clone's VMM maps it, and none may write it.
     if dir.join(MEMORY).exists() {
         chown(dir.join(MEMORY), Some(0), Some(0))?;
@@ -110,7 +148,7 @@ pub fn snapshot_stopped(from: &Path, to: &Path) -> Result<()> {
 }
 
 /// Gives the empty folder `to` the files of a verified snapshot, without flushing them.
-pub fn clone_files(snapshot: &Path, to: &Path) -> Result<()> {
+pub(crate) fn clone_files(snapshot: &Path, to: &Path) -> Result<()> {
     copy_files(snapshot, to, &[DISK, WORKSPACE, STATE])?;
     if snapshot.join(MEMORY).exists() {
         fs::hard_link(snapshot.join(MEMORY), to.join(SHARED_MEMORY))?;

@@ -1,12 +1,10 @@
 //! Spans for traces. They are below the level of the log, and cost nothing until `cli` exports them.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use simmer_protocol::Exit;
 use tracing::Span;
 use tracing::field::Empty;
-
-use crate::Process;
 
 pub const TARGET: &str = "traces";
 /// An event here, with `took_us`, stands for a span that has just ended.
@@ -35,11 +33,11 @@ pub fn activation(template: &str, source: &str, took: Duration, woken_from: Opti
 pub struct Execution(Open);
 
 impl Execution {
-    pub fn begin(process: &Process) -> Self {
+    pub fn begin(sandbox_id: &str) -> Self {
         Self(Open(tracing::debug_span!(
             target: TARGET,
             "execution",
-            simmer.sandbox_id = process.id,
+            simmer.sandbox_id = sandbox_id,
             simmer.prestarted = Empty,
             simmer.timed_out = Empty,
             simmer.out_of_memory = Empty,
@@ -53,5 +51,24 @@ impl Execution {
             .record("simmer.timed_out", exit.timed_out)
             .record("simmer.out_of_memory", exit.out_of_memory)
             .record("process.exit.code", exit.code);
+    }
+}
+
+/// Records how long each phase of a start takes.
+pub struct Phases<'a> {
+    template: &'a str,
+    since: Instant,
+}
+
+impl<'a> Phases<'a> {
+    pub fn new(template: &'a str) -> Self {
+        Self { template, since: Instant::now() }
+    }
+
+    pub fn finish(&mut self, phase: &'static str) {
+        let since = std::mem::replace(&mut self.since, Instant::now());
+        let template = self.template.to_owned();
+        metrics::histogram!("simmer_boot_seconds", "template" => template, "phase" => phase)
+            .record(self.since - since);
     }
 }

@@ -115,6 +115,8 @@ impl Settings {
             },
             languages: self.interpreters.clone().unwrap_or_else(both),
             preload: self.preload.clone().unwrap_or_default(),
+            rehearse: false,
+            only_languages: false,
         }
     }
 }

@@ -6,12 +6,13 @@ use std::os::fd::AsFd;
 use anyhow::{Context, Result};
 use rustix::mount::{self, MountFlags};
 use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid, getrlimit, setrlimit};
-use rustix::thread::{self, CapabilitySet, CapabilitySets};
+use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType};
 
 use super::mounts::PLAIN;
+use super::seccomp::{self, Setns};
 
 /// Enough to manage the sandbox's own files, users and processes, and no more.
-const KEPT: CapabilitySet = CapabilitySet::CHOWN
+pub const KEPT: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::DAC_OVERRIDE)
     .union(CapabilitySet::FOWNER)
     .union(CapabilitySet::FSETID)
@@ -26,22 +27,32 @@ const KEPT: CapabilitySet = CapabilitySet::CHOWN
 
 /// Takes `id` as user and group, and keeps every capability.
 pub fn become_user(id: u32) -> Result<()> {
+    take_ids(id, id, &[])
+}
+
+/// Keeps every capability.
+pub fn take_ids(uid: u32, gid: u32, groups: &[Gid]) -> Result<()> {
     let capabilities = thread::capabilities(None)?;
-    let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
     thread::set_keep_capabilities(true)?;
-    thread::set_thread_groups(&[])?;
+    thread::set_thread_groups(groups)?;
     thread::set_thread_res_gid(gid, gid, gid)?;
     thread::set_thread_res_uid(uid, uid, uid)?;
     thread::set_keep_capabilities(false)?;
     Ok(thread::set_capabilities(None, capabilities)?)
 }
 
-/// System V objects outlive their processes, so they must not be able to fill the memory limit.
-pub fn limit_ipc(namespace: &fs::File, memory_mib: u32) -> Result<()> {
-    thread::move_into_link_name_space(
-        namespace.as_fd(),
-        Some(thread::LinkNameSpaceType::InterProcessCommunication),
-    )?;
+pub fn join_users(namespace: impl AsFd) -> Result<()> {
+    thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::User))
+        .context("cannot join a user namespace")
+}
+
+/// Limits this process's IPC namespace. System V objects outlive their processes, so they must not
+/// be able to fill the memory limit.
+///
+/// Newer kernels take these limits from the namespace's root, and older ones only from the host's.
+/// The caller is one of the two, and becomes user 0, which is the other, if the kernel refuses.
+pub fn limit_ipc(memory_mib: u32) -> Result<()> {
     let quarter_in_pages = (memory_mib * 64).to_string();
     let limits = [("shmall", &*quarter_in_pages), ("msgmni", "16"), ("sem", "32000 32000 500 128")];
     let set = || {
@@ -49,7 +60,6 @@ pub fn limit_ipc(namespace: &fs::File, memory_mib: u32) -> Result<()> {
             .iter()
             .try_for_each(|(name, value)| fs::write(format!("/proc/sys/kernel/{name}"), value))
     };
-    // Newer kernels take these from the namespace's root, and older ones only from the host's.
     if set().is_err() {
         become_user(0)?;
         set().context("cannot limit System V IPC")?;
@@ -66,6 +76,10 @@ pub fn restrict_proc() -> Result<()> {
     mount::mount_bind("root/proc/sys", "root/proc/sys")?;
     let read_only = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOEXEC | PLAIN;
     mount::mount_remount("root/proc/sys", read_only, "")?;
+    cover_host_facts()
+}
+
+pub fn cover_host_facts() -> Result<()> {
     for about_the_host in ["root/proc/cmdline", "root/proc/keys"] {
         match mount::mount_bind("root/dev/null", about_the_host) {
             Ok(()) | Err(rustix::io::Errno::NOENT) => {}
@@ -75,17 +89,17 @@ pub fn restrict_proc() -> Result<()> {
     Ok(())
 }
 
-pub fn drop_privileges() -> Result<()> {
+pub fn drop_privileges(kept: CapabilitySet, setns: Setns) -> Result<()> {
     // A core pattern can pipe dumps to a program on the host. Only a limit of 1 stops that.
     let core = Some(getrlimit(Resource::Core).maximum.map_or(1, |most| most.min(1)));
     setrlimit(Resource::Core, Rlimit { current: core, maximum: core })?;
     let files = getrlimit(Resource::Nofile).maximum.map_or(65536, |most| most.min(65536));
     setrlimit(Resource::Nofile, Rlimit { current: Some(files), maximum: Some(files) })?;
-    simmer_sys::process::install_filter(&super::seccomp::filter())
+    simmer_sys::process::install_filter(&seccomp::filter(setns))
         .context("cannot install the seccomp filter")?;
     for bit in 0..64 {
         let capability = CapabilitySet::from_bits_retain(1 << bit);
-        if !KEPT.contains(capability) {
+        if !kept.contains(capability) {
             match thread::remove_capability_from_bounding_set(capability) {
                 Ok(()) => {}
                 // Past the last one that this kernel knows.
@@ -97,7 +111,7 @@ pub fn drop_privileges() -> Result<()> {
     let inheritable = CapabilitySet::empty();
     thread::set_capabilities(
         None,
-        CapabilitySets { effective: KEPT, permitted: KEPT, inheritable },
+        CapabilitySets { effective: kept, permitted: kept, inheritable },
     )?;
     // Keeps the sandbox's root out of the agent's memory and descriptors.
     Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)

@@ -7,28 +7,47 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use rustix::thread::UnshareFlags;
 use simmer_protocol::launch::{Job, Placement, Report};
+use simmer_sys::passing;
 use simmer_sys::process::{Fork, execve, fork, reset_signals};
 
-use super::{namespace, rootless};
+use super::{namespace, rootless, slot, users, zygote};
 
 pub fn run() -> ExitCode {
-    let job = serde_json::from_reader(io::stdin().lock()).context("cannot read the job");
-    let done = job.and_then(|job| match job {
+    match run_job() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            report_failure(&error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run_job() -> Result<()> {
+    let job = serde_json::from_reader(io::stdin().lock()).context("cannot read the job")?;
+    let mut given = passing::receive(io::stderr())?.descriptors;
+    match job {
         Job::Sandbox(sandbox) => namespace::launch(&sandbox),
         Job::Rootless(sandbox) => rootless::launch(&sandbox),
         Job::Confine { cgroup, argv, log } => confine(&cgroup, argv, &log),
         Job::Attach { pid, image } => namespace::attach(pid, &image),
-    });
-    match done {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            report(&Report::Failed(format!("{error:#}")));
-            ExitCode::FAILURE
+        Job::Users(users) => {
+            let made = users::create(&users, given.pop())?;
+            Ok(passing::send(io::stderr(), b"!", &[made.as_fd()])?)
         }
+        Job::Launcher(slot) => slot::launch(&slot, exactly(given)?),
+        Job::Zygote(zygote) => zygote::launch(&zygote, exactly(given)?),
     }
+}
+
+pub fn exactly<const N: usize>(descriptors: Vec<OwnedFd>) -> Result<[OwnedFd; N]> {
+    descriptors.try_into().map_err(|_| anyhow!("descriptors are missing"))
+}
+
+pub fn report_failure(error: &anyhow::Error) {
+    report(&Report::Failed(format!("{error:#}")));
 }
 
 pub fn report(report: &Report) {

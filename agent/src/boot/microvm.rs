@@ -15,7 +15,8 @@ use simmer_protocol::{OWN_ADDRESS, RESOLVER, VSOCK_PORT};
 use simmer_sys::netlink::{LOOPBACK, Netlink};
 
 use super::mounts::{self, PLAIN, mount};
-use super::{OwnCgroup, World};
+use super::{Listener, World};
+use crate::exec::Groups;
 
 /// Guest memory that programs cannot take from the kernel and the agent.
 const RESERVE_KIB: u64 = 12 * 1024;
@@ -27,7 +28,7 @@ pub fn boot() -> Result<World> {
     let flags = ["noinit_itable", "no_prefetch_block_bitmaps"];
     mounts::place(mounts::detached("ext4", Path::new("/dev/vdb"), &flags)?, "disk")?;
     fs::create_dir_all("root")?;
-    mounts::overlay("root", "base", mounts::Marks::Trusted)?;
+    mounts::overlay("root", "base", mounts::Kind::Lasting)?;
     rustix::mount::mount_move("/dev", "root/dev")?;
     mount("proc", "root/proc", PLAIN, "")?;
     mount("sysfs", "root/sys", PLAIN, "")?;
@@ -50,12 +51,11 @@ pub fn boot() -> Result<World> {
     fs::write(work.join("memory.max"), format!("{}K", available_kib.saturating_sub(RESERVE_KIB)))?;
     // The kernel hands the `name=value` words of its command line to init as variables.
     fs::write(work.join("pids.max"), std::env::var("SIMMER_PIDS")?)?;
+    let listener = simmer_sys::net::vsock_listen(VSOCK_PORT).context("cannot listen on vsock")?;
     Ok(World {
-        listener: simmer_sys::net::vsock_listen(VSOCK_PORT).context("cannot listen on vsock")?,
-        cgroup: Some(OwnCgroup {
-            folder: File::open(work)?.into(),
-            oom_counter: File::open(work.join("memory.events"))?,
-        }),
+        listener: Listener::Accepting(listener),
+        groups: Groups::cgroups(File::open(work)?.into(), File::open(work.join("memory.events"))?),
+        zygote: None,
         own_kernel: true,
     })
 }

@@ -7,22 +7,26 @@ mod mounts;
 mod namespace;
 mod rootless;
 mod seccomp;
+mod slot;
+mod users;
+mod zygote;
 
-use std::fs::File;
 use std::os::fd::OwnedFd;
+
+use crate::exec::{Groups, Zygote};
 
 /// What a booted agent serves with.
 pub struct World {
-    pub listener: OwnedFd,
-    /// `None` if the gateway has no root.
-    pub cgroup: Option<OwnCgroup>,
+    pub listener: Listener,
+    pub groups: Groups,
+    pub zygote: Option<Zygote>,
     /// Whether the kernel, and so the clock and the random pool, is the sandbox's own.
     pub own_kernel: bool,
 }
 
-pub struct OwnCgroup {
-    /// The cgroup v2 folder under which each exec gets a cgroup.
-    pub folder: OwnedFd,
-    /// Has an `oom_kill N` line.
-    pub oom_counter: File,
+/// Where the host's connections come from.
+pub enum Listener {
+    Accepting(OwnedFd),
+    /// Each message on this socket carries one. The sandbox ends when the host closes it.
+    Receiving(OwnedFd),
 }

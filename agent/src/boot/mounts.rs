@@ -2,18 +2,19 @@
 
 use std::ffi::CString;
 use std::fs::{self, File};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags, OpenTreeFlags,
     fsconfig_create, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen,
 };
 use simmer_protocol::WORKSPACE;
 use simmer_protocol::launch::Layer;
+use simmer_sys::mount::map_ids;
 
 use crate::identity::BOOT_ID;
 
@@ -30,12 +31,21 @@ pub const DEVICES: [(&str, u32, u32); 6] = [
     ("tty", 5, 0),
 ];
 
-/// The class of extended attributes in which an overlay keeps its marks.
+/// What an overlay is for, which decides its options.
 #[derive(Clone, Copy)]
-pub enum Marks {
-    Trusted,
-    /// The only one open to a user namespace. The kernel allows no redirects with it.
-    User,
+pub enum Kind {
+    Lasting,
+    Rootless,
+    /// Its changes are thrown away.
+    Volatile,
+}
+
+/// A layer whose lower folders are mounted.
+#[derive(Clone)]
+pub struct Overlay {
+    pub name: String,
+    /// As the option `lowerdir` takes them.
+    pub lowers: String,
 }
 
 pub fn mount(kind: &str, target: &str, flags: MountFlags, options: &str) -> Result<()> {
@@ -70,38 +80,91 @@ pub fn place(mount: impl AsFd, target: &str) -> Result<()> {
         .with_context(|| format!("cannot attach a mount on {target}"))
 }
 
+/// Shifts the ids of a detached mount into a user namespace, and attaches it on a new folder.
+///
+/// Files keep ids 0 to 65535 on disk, so one template serves every id range, and so does a copy of
+/// a disk.
+pub fn place_mapped(mount: OwnedFd, users: BorrowedFd, target: &str) -> Result<()> {
+    map_ids(mount.as_fd(), users)
+        .context("cannot map ids: needs Linux 5.19 and ext4, XFS or Btrfs")?;
+    place(mount, target)
+}
+
+pub fn overlay_target(name: &str) -> String {
+    if name == "root" { name.to_owned() } else { format!("root/{name}") }
+}
+
 /// Lays the folder `name` of the disk that is mounted at `disk` over `lowers`.
-pub fn overlay(name: &str, lowers: &str, marks: Marks) -> Result<()> {
-    let target = if name == "root" { name.to_owned() } else { format!("root/{name}") };
-    // Without redirects, renaming a folder of the template fails. The other two are stated
-    // because a kernel's defaults would change what a disk holds.
-    let marks = match marks {
-        Marks::Trusted => "redirect_dir=on",
-        Marks::User => "userxattr",
+pub fn overlay(name: &str, lowers: &str, kind: Kind) -> Result<()> {
+    let own = match kind {
+        // Without redirects, renaming a folder of the template fails.
+        Kind::Lasting => "redirect_dir=on",
+        // This is the only class of attributes that is open to a user namespace, and the kernel
+        // allows no redirects with it.
+        Kind::Rootless => "userxattr",
+        // Without `xino`, folders are numbered as they are first visited, which would tell a
+        // sandbox where an earlier one had looked.
+        Kind::Volatile => "redirect_dir=on,volatile,xino=on",
     };
+    // The last two are stated because a kernel's defaults would change what a disk holds.
     let options = format!(
         "lowerdir={lowers},upperdir=disk/{name},workdir=disk/{name}.work,\
-         {marks},index=off,metacopy=off"
+         {own},index=off,metacopy=off"
     );
-    mount("overlay", &target, MountFlags::NODEV, &options)
+    mount("overlay", &overlay_target(name), MountFlags::NODEV, &options)
 }
 
-/// Makes `root` of `layers`. `attach` mounts each lower folder under the name that it is given.
-pub fn stack(
+/// Makes the folder `root`. `attach` mounts each lower folder under the name that it is given.
+pub fn attach_lowers(
     layers: &[Layer],
-    marks: Marks,
     attach: impl Fn(&Path, &str) -> Result<()>,
-) -> Result<()> {
+) -> Result<Vec<Overlay>> {
     fs::create_dir("root")?;
-    layers.iter().try_for_each(|Layer { name, lowers }| {
+    let attach_all = |Layer { name, lowers }: &Layer| {
         let names: Vec<_> = (0..lowers.len()).map(|index| format!("{name}.{index}")).collect();
         lowers.iter().zip(&names).try_for_each(|(lower, name)| attach(lower, name))?;
-        overlay(name, &names.join(":"), marks)
-    })
+        Ok(Overlay { name: name.clone(), lowers: names.join(":") })
+    };
+    layers.iter().map(attach_all).collect()
 }
 
-pub fn empty_dev() -> Result<()> {
-    mount("tmpfs", "root/dev", MountFlags::NOSUID, "mode=755,size=64k,nr_inodes=256")
+pub fn attach_mapped_lowers(layers: &[Layer], users: BorrowedFd) -> Result<Vec<Overlay>> {
+    attach_lowers(layers, |lower, name| place_mapped(clone_folder(lower)?, users, name))
+}
+
+pub fn stack(overlays: &[Overlay], kind: Kind) -> Result<()> {
+    overlays.iter().try_for_each(|Overlay { name, lowers }| overlay(name, lowers, kind))
+}
+
+/// A detached mount for `/dev`.
+pub fn empty_dev() -> Result<OwnedFd> {
+    let attempt = || {
+        let context = fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+        let options = [("source", "tmpfs"), ("mode", "755"), ("size", "64k"), ("nr_inodes", "256")];
+        for (name, value) in options {
+            fsconfig_set_string(&context, name, value)?;
+        }
+        fsconfig_create(&context)?;
+        fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_NOSUID)
+    };
+    attempt().context("cannot mount /dev")
+}
+
+/// The same with its nodes, which only the host's root can make.
+pub fn dev_with_nodes() -> Result<OwnedFd> {
+    let dev = empty_dev()?;
+    let umask = rustix::process::umask(Mode::empty());
+    for (name, major, minor) in DEVICES {
+        let number = rustix::fs::makedev(major, minor);
+        rustix::fs::mknodat(&dev, name, FileType::CharacterDevice, Mode::from(0o666), number)?;
+    }
+    rustix::process::umask(umask);
+    Ok(dev)
+}
+
+pub fn place_dev(dev: OwnedFd) -> Result<()> {
+    mount::move_mount(dev, "", CWD, "root/dev", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
+        .context("cannot attach /dev")
 }
 
 /// Completes `root/dev`. `tty_group` is the owner of terminals as the caller sees it.

@@ -7,13 +7,13 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::chown;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
-use rustix::fs::{CWD, FileType, Mode};
+use anyhow::{Context, Result};
+use rustix::fs::Mode;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 use simmer_protocol::launch::{ID_RANGE, Report, Sandbox};
@@ -21,9 +21,11 @@ use simmer_sys::device::{LoopDevice, attach_loop};
 use simmer_sys::mount::map_ids;
 use simmer_sys::process::{Fork, fork, unshare};
 
-use super::helper::{enter, report};
-use super::mounts::{self, DEVICES, Marks, PLAIN, TTY_GROUP, mount};
-use super::{OwnCgroup, World, confine};
+use super::helper::{enter, exactly, report, report_failure};
+use super::mounts::{self, Kind, PLAIN, TTY_GROUP, mount};
+use super::seccomp::Setns;
+use super::{Listener, World, confine};
+use crate::exec::Groups;
 
 /// The sandbox's first process makes its other namespaces itself.
 pub const AT_BIRTH: UnshareFlags = UnshareFlags::NEWUSER
@@ -76,7 +78,9 @@ pub fn launch(sandbox: &Sandbox) -> Result<()> {
             .with_context(|| format!("cannot write {map}"))?;
     }
     build_root(sandbox, &disk, &File::open(format!("/proc/{pid}/ns/user"))?)?;
-    confine::limit_ipc(&File::open(format!("/proc/{pid}/ns/ipc"))?, sandbox.memory_mib)?;
+    let ipc = File::open(format!("/proc/{pid}/ns/ipc"))?;
+    rustix::thread::move_into_link_name_space(ipc.as_fd(), None)?;
+    confine::limit_ipc(sandbox.memory_mib)?;
     Ok(go.write_all(b"!")?)
 }
 
@@ -88,12 +92,12 @@ pub fn own_mounts() -> Result<()> {
 /// Covers `dir` with an empty working directory, in which to put the root together.
 pub fn enter_stage(dir: &Path) -> Result<()> {
     let stage = dir.to_str().context("the data folder's path is not UTF-8")?;
-    mount("tmpfs", stage, PLAIN, "mode=1777,size=4k")?;
+    mount("tmpfs", stage, PLAIN, "mode=1777,size=2m")?;
     Ok(std::env::set_current_dir(stage)?)
 }
 
 /// Attaches an image to a loop device, which keeps it locked until the last mount is gone.
-fn open_image(path: &Path) -> Result<LoopDevice> {
+pub fn open_image(path: &Path) -> Result<LoopDevice> {
     let image = File::options().read(true).write(true).open(path)?;
     // Two mounts of one image would corrupt it, and the last one may still be flushing.
     image.lock()?;
@@ -102,26 +106,17 @@ fn open_image(path: &Path) -> Result<LoopDevice> {
     Ok(device)
 }
 
-fn build_root(sandbox: &Sandbox, disk: &LoopDevice, users: &File) -> Result<()> {
-    // Files keep ids 0 to 65535 on disk and are shifted by the mount, so one template serves
-    // every id range, and so does a copy of a disk.
-    let place_mapped = |mount: OwnedFd, target: &str| {
-        map_ids(mount.as_fd(), users.as_fd())
-            .context("cannot map ids: needs Linux 5.19 and ext4, XFS or Btrfs")?;
-        mounts::place(mount, target)
-    };
+/// Mounts a disk at `disk`.
+pub fn place_disk(disk: &LoopDevice, users: BorrowedFd) -> Result<()> {
     // Most disks are thrown away. The gateway turns barriers on for those that are not.
     let flags = ["noinit_itable", "no_prefetch_block_bitmaps", "nobarrier"];
-    place_mapped(mounts::detached("ext4", &disk.path, &flags)?, "disk")?;
-    mounts::stack(&sandbox.layers, Marks::Trusted, |lower, name| {
-        place_mapped(mounts::clone_folder(lower)?, name)
-    })?;
-    mounts::empty_dev()?;
-    rustix::process::umask(Mode::empty());
-    for (name, major, minor) in DEVICES {
-        let (path, number) = (format!("root/dev/{name}"), rustix::fs::makedev(major, minor));
-        rustix::fs::mknodat(CWD, path, FileType::CharacterDevice, Mode::from(0o666), number)?;
-    }
+    mounts::place_mapped(mounts::detached("ext4", &disk.path, &flags)?, users, "disk")
+}
+
+fn build_root(sandbox: &Sandbox, disk: &LoopDevice, users: &File) -> Result<()> {
+    place_disk(disk, users.as_fd())?;
+    mounts::stack(&mounts::attach_mapped_lowers(&sandbox.layers, users.as_fd())?, Kind::Lasting)?;
+    mounts::place_dev(mounts::dev_with_nodes()?)?;
     mounts::finish_dev(sandbox.id_base + TTY_GROUP, sandbox.memory_mib.into())
 }
 
@@ -130,25 +125,26 @@ pub fn serve(entered: Result<Option<World>>) -> i32 {
     match entered {
         Ok(Some(world)) => drop(crate::server::serve(world)),
         Ok(None) => {}
-        Err(error) => report(&Report::Failed(format!("{error:#}"))),
+        Err(error) => report_failure(&error),
     }
     1
 }
 
 /// Returns `None` if the helper gave up; it has then reported why.
 fn enter_root(descriptors: Vec<OwnedFd>, sandbox: &Sandbox) -> Result<Option<World>> {
-    let [wait, listener, oom_counter] =
-        descriptors.try_into().map_err(|_| anyhow!("descriptors are missing"))?;
+    let [wait, listener, oom_counter] = exactly(descriptors)?;
     if !wait_for_root(wait, &sandbox.hostname)? {
         return Ok(None);
     }
     confine::become_user(0)?;
+    rebind_root()?;
     mount_proc()?;
     // A fresh mount has no ".." that leads to the host.
     let folder = mounts::detached("cgroup2", Path::new("cgroup2"), &[])?;
-    shut_in()?;
-    let cgroup = Some(OwnCgroup { folder, oom_counter: oom_counter.into() });
-    Ok(Some(World { listener, cgroup, own_kernel: false }))
+    shut_in(Setns::Denied)?;
+    let groups = Groups::cgroups(folder, oom_counter.into());
+    let listener = Listener::Accepting(listener);
+    Ok(Some(World { listener, groups, zygote: None, own_kernel: false }))
 }
 
 /// Makes the remaining namespaces. Returns whether the helper has built the root.
@@ -165,21 +161,29 @@ pub fn wait_for_root(wait: OwnedFd, hostname: &str) -> Result<bool> {
     Ok(true)
 }
 
+/// Inherited mounts are locked in place, and only a fresh one can become the root.
+pub fn rebind_root() -> Result<()> {
+    Ok(mount::mount_bind_recursive("root", "root")?)
+}
+
 pub fn mount_proc() -> Result<()> {
-    // Inherited mounts are locked in place, and only a fresh one can become the root.
-    mount::mount_bind_recursive("root", "root")?;
     mount("proc", "root/proc", PLAIN | MountFlags::NOEXEC, "")?;
     confine::restrict_proc()?;
     mounts::cover_boot_id()
 }
 
-/// Leaves the host's files and all privileges behind.
-pub fn shut_in() -> Result<()> {
-    std::env::set_current_dir("root")?;
+/// Makes the mount at `folder` the root, and lets go of every mount outside it.
+pub fn pivot(folder: &str) -> Result<()> {
+    std::env::set_current_dir(folder)?;
     rustix::process::pivot_root(".", ".").context("cannot enter the new root")?;
     mount::unmount(".", UnmountFlags::DETACH)?;
-    std::env::set_current_dir("/")?;
-    confine::drop_privileges()?;
+    Ok(std::env::set_current_dir("/")?)
+}
+
+/// Leaves the host's files and all privileges behind.
+pub fn shut_in(setns: Setns) -> Result<()> {
+    pivot("root")?;
+    confine::drop_privileges(confine::KEPT, setns)?;
 
     // Closing the report pipe tells the gateway that the sandbox is up.
     let null = File::options().read(true).write(true).open("/dev/null")?;

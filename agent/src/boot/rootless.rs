@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use rustix::fs::Mode;
 use rustix::mount;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -18,9 +18,11 @@ use simmer_protocol::launch::{Report, Rootless};
 use simmer_sys::process::{Fork, fork};
 use simmer_sys::procfs::birth_mark;
 
-use super::helper::report;
-use super::mounts::{self, DEVICES, Marks};
-use super::{World, namespace};
+use super::helper::{exactly, report};
+use super::mounts::{self, DEVICES, Kind};
+use super::seccomp::Setns;
+use super::{Listener, World, namespace};
+use crate::exec::Groups;
 
 pub fn launch(sandbox: &Rootless) -> Result<()> {
     rustix::process::umask(Mode::from(0o022));
@@ -55,12 +57,13 @@ pub fn launch(sandbox: &Rootless) -> Result<()> {
 
 fn build_root(sandbox: &Rootless, files: OwnedFd) -> Result<()> {
     mounts::place(files, "disk")?;
-    mounts::stack(&sandbox.layers, Marks::User, |lower, name| {
+    let overlays = mounts::attach_lowers(&sandbox.layers, |lower, name| {
         // The kernel will not let us uncover what a mount of the host's hides.
         let tree = mounts::clone_folder(lower).context("without root, no mount may lie below it");
         mounts::place(tree?, name)
     })?;
-    mounts::empty_dev()?;
+    mounts::stack(&overlays, Kind::Rootless)?;
+    mounts::place_dev(mounts::empty_dev()?)?;
     for (name, ..) in DEVICES {
         let (node, target) = (format!("/dev/{name}"), format!("root/dev/{name}"));
         File::create(&target)?;
@@ -70,17 +73,18 @@ fn build_root(sandbox: &Rootless, files: OwnedFd) -> Result<()> {
 }
 
 fn enter_root(descriptors: Vec<OwnedFd>, sandbox: &Rootless) -> Result<Option<World>> {
-    let [wait, listener] =
-        descriptors.try_into().map_err(|_| anyhow!("descriptors are missing"))?;
+    let [wait, listener] = exactly(descriptors)?;
     if !namespace::wait_for_root(wait, &sandbox.hostname)? {
         return Ok(None);
     }
+    namespace::rebind_root()?;
     namespace::mount_proc()?;
     // The kernel counts processes for each user namespace apart, so this limits only the sandbox.
     let most =
         Some(getrlimit(Resource::Nproc).maximum.unwrap_or(u64::MAX).min(sandbox.pids.into()));
     setrlimit(Resource::Nproc, Rlimit { current: most, maximum: most })?;
     crate::account::allow_only_root();
-    namespace::shut_in()?;
-    Ok(Some(World { listener, cgroup: None, own_kernel: false }))
+    namespace::shut_in(Setns::Denied)?;
+    let (listener, groups) = (Listener::Accepting(listener), Groups::marks());
+    Ok(Some(World { listener, groups, zygote: None, own_kernel: false }))
 }

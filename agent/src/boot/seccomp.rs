@@ -58,6 +58,15 @@ const ALLOWED: &[c_long] = &[
     SYS_utimensat, SYS_utimes, SYS_vfork, SYS_wait4, SYS_waitid, SYS_write, SYS_writev,
 ];
 
+/// A zygote's child joins its sandbox with `setns`, and cannot shed the filter that it is born with.
+/// So every process in such a sandbox has that filter, and the kernel refuses the call instead, since
+/// none has `CAP_SYS_ADMIN`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Setns {
+    Denied,
+    LeftToKernel,
+}
+
 /// Calls newer than this get `ENOSYS`, which makes C libraries fall back to older ones.
 const NEWEST_KNOWN: c_long = SYS_fchmodat2;
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
@@ -88,8 +97,11 @@ fn jump(test: u32, value: impl Into<c_long>, jt: u8, jf: u8) -> sock_filter {
     sock_filter { code: (BPF_JMP | test) as u16, jt, jf, k: value.into() as u32 }
 }
 
-fn ranges() -> Vec<(c_long, c_long)> {
+fn ranges(setns: Setns) -> Vec<(c_long, c_long)> {
     let mut numbers = ALLOWED.to_vec();
+    if setns == Setns::LeftToKernel {
+        numbers.push(SYS_setns);
+    }
     numbers.sort_unstable();
     numbers.chunk_by(|a, b| a + 1 == *b).map(|run| (run[0], run[run.len() - 1])).collect()
 }
@@ -122,7 +134,7 @@ fn sockets() -> Vec<sock_filter> {
     .concat()
 }
 
-pub fn filter() -> Vec<sock_filter> {
+pub fn filter(setns: Setns) -> Vec<sock_filter> {
     let sockets = sockets();
     let mut filter = vec![
         load(ARCH),
@@ -136,7 +148,7 @@ pub fn filter() -> Vec<sock_filter> {
         jump(BPF_JEQ, SYS_socketpair, 0, sockets.len() as u8),
     ];
     filter.extend(sockets);
-    let ranges = ranges();
+    let ranges = ranges(setns);
     for (index, (first, last)) in ranges.iter().enumerate() {
         let after = 2 * (ranges.len() - index - 1) as u8;
         filter.push(jump(BPF_JGT, *last, 1, 0));
@@ -151,7 +163,7 @@ mod tests {
     use super::*;
 
     fn verdict(arch: u32, number: c_long, [family, kind, protocol]: [c_int; 3]) -> u32 {
-        let (filter, mut at, mut value) = (filter(), 0, 0);
+        let (filter, mut at, mut value) = (filter(Setns::Denied), 0, 0);
         loop {
             let sock_filter { code, jt, jf, k } = filter[at];
             at += 1;

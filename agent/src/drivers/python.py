@@ -2,6 +2,9 @@
 
 The arguments name modules to import first. Only modules that every interpreter has at its
 start are imported besides, and everything stays local to `main`.
+
+A zygote's source is `zygote.py` followed by this file. It stops after the imports, and each of its
+children carries on from there.
 """
 
 
@@ -23,11 +26,6 @@ def main() -> None:
         __import__(name)
     preloaded = {name.partition(".")[0] for name in modules if name not in at_start}
 
-    # A high number leaves the program the descriptors that it would otherwise get.
-    channel = os.dup2(3, 255, inheritable=False)
-    os.close(3)
-    identity = os.fstat(channel).st_ino
-
     def new_main() -> "dict[str, object]":
         module = type(sys)("__main__")
         module.__loader__ = modules["__main__"].__loader__
@@ -48,12 +46,23 @@ def main() -> None:
             data += os.read(channel, length - len(data)) or os._exit(0)
         return bytes(data)
 
-    # A rehearsal, so that the request finds the compiler's and the printer's pages mapped.
-    exec("import sys\nfor n in range(2): print(f'{n + 1}'[:0], end='', flush=True)", new_main())
-    gc.freeze()
-    scope = new_main()
-    flush_files()
+    def rehearse() -> None:
+        """Lets the request find the compiler's and the printer's pages mapped."""
+        exec("import sys\nfor n in range(2): print(f'{n + 1}'[:0], end='', flush=True)", new_main())
+        flush_files()
+
+    rehearse()
     gc.collect()
+    gc.freeze()
+    fork_into_sandboxes = globals().get("fork_into_sandboxes")
+    if fork_into_sandboxes and fork_into_sandboxes():
+        rehearse()
+
+    # A high number leaves the program the descriptors that it would otherwise get.
+    channel = os.dup2(3, 255, inheritable=False)
+    os.close(3)
+    identity = os.fstat(channel).st_ino
+    scope = new_main()
     known, pid, threads = len(modules), os.getpid(), _thread._count()
     os.write(channel, b"R")
 
@@ -73,11 +82,13 @@ def main() -> None:
     sys.orig_argv = ["python3", "-c", code]
     sys.path_importer_cache.pop(os.getcwd(), None)
 
-    # Clones of one snapshot would otherwise draw the same numbers.
+    # Clones of one snapshot or zygote would otherwise draw the same numbers.
     if "random" in modules:
         modules["random"].seed()
     if "numpy.random" in modules:
         modules["numpy.random"].seed(memoryview(os.urandom(16)).cast("I").tolist())
+    if "torch" in modules:
+        modules["torch"].default_generator.seed()
     if "_ssl" in modules:
         modules["_ssl"].RAND_add(os.urandom(32), 32.0)
 

@@ -41,19 +41,20 @@ pub struct Child {
 
 impl Child {
     pub fn fork(groups: &Groups, reaper: &Reaper, size: Option<WindowSize>) -> io::Result<Self> {
-        let (theirs, [stdin, stdout, stderr]) = size.map_or_else(pipes, terminal)?;
-        let (channel, their_channel) = std::os::unix::net::UnixStream::pair()?;
-        channel.set_nonblocking(true)?;
-        let channel = UnixStream::from_std(channel)?;
-        let [input, output, errors] = theirs.each_ref().map(AsFd::as_fd);
-        let (descriptors, terminal) =
-            (&[input, output, errors, their_channel.as_fd()], size.is_some());
+        let (theirs, ours) = Ends::open(size)?;
+        let (descriptors, terminal) = (&theirs.each_ref().map(AsFd::as_fd), size.is_some());
         let (group, pid) = groups.start(|cgroup| {
             let options =
                 Fork { namespaces: UnshareFlags::empty(), sibling: false, cgroup, descriptors };
             fork(options, launch::wait_and_run, &terminal)
         })?;
-        Ok(Self { pid, group, exit: reaper.watch(pid), channel, terminal, stdin, stdout, stderr })
+        Ok(Self::new(pid, group, ours, reaper))
+    }
+
+    /// `pid` is a child of the agent's that has not been reaped.
+    pub fn new(pid: Pid, group: u64, ends: Ends, reaper: &Reaper) -> Self {
+        let Ends { channel, terminal, streams: [stdin, stdout, stderr] } = ends;
+        Self { pid, group, exit: reaper.watch(pid), channel, terminal, stdin, stdout, stderr }
     }
 
     pub fn is_alive(&self) -> bool {
@@ -81,6 +82,25 @@ impl Child {
     pub async fn send(&mut self, message: &[u8]) -> io::Result<()> {
         let header = format!("{:08}", message.len());
         self.channel.write_all_buf(&mut bytes::Buf::chain(header.as_bytes(), message)).await
+    }
+}
+
+/// Our ends of a child's descriptors.
+pub struct Ends {
+    pub channel: UnixStream,
+    terminal: bool,
+    streams: [Option<Port>; 3],
+}
+
+impl Ends {
+    /// Also gives the child's descriptors 0 to 3.
+    pub fn open(size: Option<WindowSize>) -> io::Result<([OwnedFd; 4], Self)> {
+        let ([input, output, errors], streams) = size.map_or_else(pipes, terminal)?;
+        let (channel, their_channel) = std::os::unix::net::UnixStream::pair()?;
+        channel.set_nonblocking(true)?;
+        let ours =
+            Self { channel: UnixStream::from_std(channel)?, terminal: size.is_some(), streams };
+        Ok(([input, output, errors, their_channel.into()], ours))
     }
 }
 

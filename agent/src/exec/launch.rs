@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::ffi::CString;
 use std::io::{self, Read, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use rustix::io::FdFlags;
@@ -11,13 +11,15 @@ use rustix::process::{DumpableBehavior, Gid, Uid};
 use rustix::{stdio, thread};
 use serde::{Deserialize, Serialize};
 use simmer_protocol::{
-    BuildTask, Context, Env, Exec, Failure, FailureKind, Language, MAX_ARGUMENT, Program,
+    BuildTask, Context, Env, Exec, Failure, FailureKind, Language, MAX_ARGUMENT, Prestart, Program,
 };
 use simmer_sys::process::{execve, reset_signals};
 
 use super::archive::{complain, pack, unpack};
 use crate::account::{Account, has_only_root};
 use crate::failure::{Explain, Result};
+
+const PYTHON_DRIVER: &str = include_str!("../drivers/python.py");
 
 #[derive(Serialize, Deserialize)]
 pub struct Launch {
@@ -86,12 +88,27 @@ impl Launch {
     pub fn driver(language: Language, preload: &[String], context: &Context) -> Result<Self> {
         let argv = match language {
             Language::Python | Language::Ipython => {
-                [command(language, include_str!("../drivers/python.py")), preload.to_vec()].concat()
+                [command(language, PYTHON_DRIVER), preload.to_vec()].concat()
             }
             Language::Javascript => command(language, include_str!("../drivers/node.js")),
             Language::Bash => return Err(Failure::invalid("bash code must fit one argument")),
         };
         Self::new(Action::Run(argv), context, true)
+    }
+
+    /// Python's driver, made to fork a child for each sandbox once it has done its imports.
+    pub fn zygote(Prestart { preload, context, .. }: &Prestart) -> Result<Self> {
+        let source = [include_str!("../drivers/zygote.py"), PYTHON_DRIVER].concat();
+        let argv = [command(Language::Python, &source), preload.clone()].concat();
+        Self::new(Action::Run(argv), context, true)
+    }
+
+    /// Replaces this process with the program. A driver keeps `channel`.
+    pub fn exec(&self, channel: BorrowedFd) -> Result<Infallible> {
+        match &self.action {
+            Action::Run(argv) => run(argv, self, channel),
+            _ => Err(Failure::invalid("there is no program to run")),
+        }
     }
 
     /// An interpreter that runs cell after cell.
@@ -124,7 +141,7 @@ pub fn wait_and_run(mut descriptors: Vec<OwnedFd>, terminal: &bool) -> i32 {
     let failure = match (settle(&launch), &launch.action) {
         (Err(failure), _) => failure,
         (Ok(()), Action::Run(argv)) => {
-            let Err(failure) = run(argv, &launch, &channel);
+            let Err(failure) = run(argv, &launch, channel.as_fd());
             failure
         }
         (Ok(()), action) => {
@@ -177,7 +194,7 @@ fn settle(launch: &Launch) -> Result<()> {
     std::env::set_current_dir(folder).or_cannot(format_args!("enter working_dir {folder:?}"))
 }
 
-fn run(argv: &[String], launch: &Launch, channel: &UnixStream) -> Result<Infallible> {
+fn run(argv: &[String], launch: &Launch, channel: BorrowedFd) -> Result<Infallible> {
     let program = &argv[0];
     let attempt = || -> io::Result<Infallible> {
         if launch.uses_driver {

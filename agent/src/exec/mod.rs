@@ -13,6 +13,7 @@ mod launch;
 mod reaper;
 mod relay;
 mod spares;
+mod zygote;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,12 +25,12 @@ use rustix::process::{Pid, Signal};
 use simmer_protocol::{Exec, Exit, Failure, FailureKind, Language, Prestart, Reply};
 
 use self::child::Child;
-use self::groups::Groups;
-use self::launch::Launch;
+pub use self::groups::Groups;
+pub use self::launch::Launch;
 use self::reaper::Reaper;
 pub use self::relay::Stream;
 use self::spares::Spares;
-use crate::boot::OwnCgroup;
+pub use self::zygote::Zygote;
 use crate::failure::{Explain, Result};
 use crate::server::{Reader, Writer};
 
@@ -50,11 +51,11 @@ pub struct Processes {
 }
 
 impl Processes {
-    pub fn new(cgroup: Option<OwnCgroup>) -> io::Result<Rc<Self>> {
+    pub fn new(groups: Groups, zygote: Option<Zygote>) -> io::Result<Rc<Self>> {
         Ok(Rc::new(Self {
-            groups: Groups::new(cgroup),
+            groups,
             reaper: Reaper::start()?,
-            spares: Spares::default(),
+            spares: Spares::new(zygote),
             starting: RefCell::default(),
             running: RefCell::default(),
             jobs: RefCell::default(),
@@ -121,7 +122,7 @@ impl Processes {
     async fn start(&self, exec: &Exec) -> Result<(Child, bool)> {
         let launch = Launch::plan(exec)?;
         if !exec.rehearsal
-            && let Some(child) = self.spares.serve(exec, &launch).await
+            && let Some(child) = self.spares.serve(exec, &launch, &self.reaper).await
         {
             return Ok((child, true));
         }

@@ -14,6 +14,7 @@ use super::child::Child;
 use super::groups::Groups;
 use super::launch::Launch;
 use super::reaper::Reaper;
+use super::zygote::Zygote;
 use crate::failure::{Explain, Result};
 use crate::trust;
 
@@ -64,10 +65,16 @@ struct Interpreter {
 pub struct Spares {
     blank: RefCell<Option<Child>>,
     interpreters: RefCell<Vec<Interpreter>>,
+    /// Given up at the first exec, so that no program runs beside an agent that can reach it.
+    zygote: RefCell<Option<Zygote>>,
     stale: Cell<bool>,
 }
 
 impl Spares {
+    pub fn new(zygote: Option<Zygote>) -> Self {
+        Self { zygote: zygote.into(), ..Self::default() }
+    }
+
     /// Starts what is missing. A language that the template lacks is no error.
     pub async fn fill(&self, wanted: &Prestart, groups: &Groups, reaper: &Reaper) -> Result<()> {
         let fork = || Child::fork(groups, reaper, None).or_cannot("start a process");
@@ -80,6 +87,13 @@ impl Spares {
                 continue;
             }
             let launch = Launch::driver(language, &wanted.preload, &wanted.context)?;
+            let zygote = self.zygote.borrow_mut().take_if(|_| language == Language::Python);
+            if let Some(zygote) = zygote
+                && let Ok(child) = zygote.fork(&launch.account, wanted.rehearse, reaper).await
+            {
+                self.interpreters.borrow_mut().push(Interpreter { language, launch, child });
+                continue;
+            }
             let mut child = fork()?;
             match child.start(&launch).await {
                 Ok(()) => {
@@ -92,7 +106,7 @@ impl Spares {
                 Err(_) => {}
             }
         }
-        if self.blank.borrow().is_none() {
+        if !wanted.only_languages && self.blank.borrow().is_none() {
             self.blank.replace(Some(fork()?));
         }
         Ok(())
@@ -103,25 +117,26 @@ impl Spares {
     }
 
     /// Hands the exec's code to a waiting interpreter, if one can run it as a new one would.
-    pub async fn serve(&self, exec: &Exec, fresh: &Launch) -> Option<Child> {
-        let Program::Code { language, .. } = exec.program else {
-            self.stale.set(true);
-            return None;
-        };
-        if self.stale.replace(true) || exec.terminal.is_some() {
+    pub async fn serve(&self, exec: &Exec, fresh: &Launch, reaper: &Reaper) -> Option<Child> {
+        let (zygote, was_stale) = (self.zygote.take(), self.stale.replace(true));
+        let Program::Code { language, .. } = exec.program else { return None };
+        if was_stale || exec.terminal.is_some() {
             return None;
         }
-        let index = self.interpreters.borrow().iter().position(|s| s.language == language)?;
-        let changed: Vec<_> = {
-            let started = &self.interpreters.borrow()[index].launch;
-            let changed =
-                fresh.env.iter().filter(|(name, new)| started.env.get(*name) != Some(new));
-            let same = started.account == fresh.account
-                && !changed.clone().any(|(name, _)| is_read_at_start(language, name))
-                && Path::new(&fresh.working_dir).is_dir();
-            same.then(|| changed.map(|(name, value)| format!("{name}={value}")).collect())?
+        let index = self.interpreters.borrow().iter().position(|s| s.language == language);
+        let (mut child, changed) = match (index, zygote) {
+            (Some(index), _) => {
+                let mut waiting = self.interpreters.borrow_mut();
+                let changed = changed_variables(language, &waiting[index].launch, fresh)?;
+                (waiting.swap_remove(index).child, changed)
+            }
+            (None, Some(zygote)) if language == Language::Python => {
+                let started = Launch::driver(language, &[], &zygote.prestart.context).ok()?;
+                let changed = changed_variables(language, &started, fresh)?;
+                (zygote.fork(&started.account, false, reaper).await.ok()?, changed)
+            }
+            _ => return None,
         };
-        let mut child = self.interpreters.borrow_mut().swap_remove(index).child;
         if !exec.stdin {
             child.stdin = None;
         }
@@ -142,7 +157,7 @@ impl Spares {
         if self.stale.get() {
             let interpreters = self.interpreters.take().into_iter().map(|spare| spare.child);
             for child in interpreters.chain(self.blank.take()) {
-                groups.kill(child.group);
+                groups.kill_spare(child.group, child.is_alive().then_some(child.pid));
                 let _ = child.exit.await;
             }
         }
@@ -152,6 +167,15 @@ impl Spares {
         self.stale.set(true);
         self.drop_stale(groups).await;
     }
+}
+
+/// The `NAME=value` entries that would make `started` like `fresh`. `None` if more than that differs.
+fn changed_variables(language: Language, started: &Launch, fresh: &Launch) -> Option<Vec<String>> {
+    let changed = fresh.env.iter().filter(|(name, new)| started.env.get(*name) != Some(new));
+    let same = started.account == fresh.account
+        && !changed.clone().any(|(name, _)| is_read_at_start(language, name))
+        && Path::new(&fresh.working_dir).is_dir();
+    same.then(|| changed.map(|(name, value)| format!("{name}={value}")).collect())
 }
 
 pub fn is_read_at_start(language: Language, name: &str) -> bool {

@@ -27,11 +27,16 @@ pub struct Pool {
     max: usize,
     /// Why the last refill failed.
     error: Option<String>,
+    /// Why each sandbox starts its own Python, and is not forked one that has done its imports.
+    no_zygote: Option<String>,
 }
 
 impl From<PoolStatus> for Pool {
-    fn from(PoolStatus { template, ready, starting, target, min, max, error }: PoolStatus) -> Self {
-        Self { template: template.image.name.clone(), ready, starting, target, min, max, error }
+    fn from(status: PoolStatus) -> Self {
+        let PoolStatus { template, ready, starting, target, min, max, error, zygote_obstacle } =
+            status;
+        let template = template.image.name.clone();
+        Self { template, ready, starting, target, min, max, error, no_zygote: zygote_obstacle }
     }
 }
 

@@ -55,8 +55,8 @@ impl Engine {
             return Ok(false);
         };
         // First, so that no crash can leave old files looking like the latest.
-        if self.backend.host().dir(id).exists() {
-            self.backend.host().destroy(id).await?;
+        if self.backend.dir(id).exists() {
+            self.backend.destroy(id).await?;
         }
         let Some(mut record) = self.store.take(&seen, beat).await? else { return Ok(false) };
         record.pin.in_use = self.catalog.in_use(&record.pin.template, &record.pin.version);
@@ -149,7 +149,7 @@ impl Engine {
             || self.sandboxes.get(&sandbox.id).is_some_and(|it| Arc::ptr_eq(&it, sandbox));
         // A transition that waits for the frozen machine would never give up its turn.
         if let Some(machine) = machine {
-            machine.process().stop().await?;
+            machine.stop().await?;
         }
         let turn = sandbox.turn.lock().await;
         if !is_indexed() {
@@ -157,7 +157,7 @@ impl Engine {
         }
         tracing::warn!(sandbox = sandbox.id, "another host has taken a sandbox over");
         self.stop(sandbox).await?;
-        self.backend.host().destroy(&sandbox.id).await?;
+        self.backend.destroy(&sandbox.id).await?;
         drop(turn);
         let record = sandbox.view().record;
         if let Some(Ok(workspace)) =

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use futures_util::future::join_all;
 use simmer_protocol::{Env, Language, unix_ms};
-use simmer_runtime::{Start, blocking, saved};
+use simmer_runtime::{Lifetime, blocking, saved};
 
 use super::{Changes, Phase, Pin, Record, Sandbox};
 use crate::stored::Stored;
@@ -151,10 +151,12 @@ impl Engine {
         // It must be where its workspace is.
         let spill = if workspace.is_some() { Spill::Never } else { owner.spill };
         let (language, secrets) = (new.language, new.settings.secrets.is_some());
-        let wants = Wants { language, network: true, secrets, lasting: true };
+        let wants =
+            Wants { language, network: true, secrets, lifetime: Lifetime::Lasting, durable: true };
         let (member, source) =
             self.claim(&Owner { spill, ..owner.clone() }, template, wants).await?;
-        let mut record = new.record(member.id.clone(), owner, Pin::from(&*member.template));
+        let mut record =
+            new.record(member.machine.id().into(), owner, Pin::from(&*member.template));
         record.stored = self.storage.as_ref().map(|_| Stored::from_template(unix_ms()));
         record.check()?;
         let _motion = self.moving.try_begin(&record.id);
@@ -171,7 +173,7 @@ impl Engine {
         };
         if let Err(error) = make_lasting.await {
             // The workspace must be unmounted before anyone else may have it.
-            machine.process().stop().await?;
+            machine.stop().await?;
             self.dismiss(&record.id);
             return Err(self.explain_refusal(error, &record, owner.max_sandboxes).await);
         }
@@ -267,10 +269,10 @@ impl Engine {
         }
         if let Some(failure) = failure {
             for machine in started.iter().filter_map(|(phase, _)| phase.machine()) {
-                machine.process().stop().await?;
+                machine.stop().await?;
             }
             for record in &records {
-                self.backend.host().destroy(&record.id).await?;
+                self.backend.destroy(&record.id).await?;
                 self.dismiss(&record.id);
             }
             return Err(failure);
@@ -292,12 +294,11 @@ impl Engine {
     ) -> Result<(Phase, bool)> {
         let _turn = self.admission.turn_to_start().await?;
         let ticket = self.admit(&record.pin.resources).await?;
-        let (from, to) = (snapshot.to_owned(), self.backend.host().dir(&record.id));
+        let (from, to) = (snapshot.to_owned(), self.backend.dir(&record.id));
         blocking(move || saved::instantiate(&from, &to)).await?;
         let image = self.image(&record.pin).await?;
         self.guard(&record.id)?;
-        let started =
-            self.backend.start(&record.id, &image, Start::Again).await.map_err(Error::starting)?;
+        let started = self.backend.restore(&record.id, &image).await.map_err(Error::starting)?;
         record.warning = started.warning;
         Ok((Phase::active(started.machine, ticket), started.memory_preserved))
     }

@@ -58,7 +58,7 @@ impl State {
         let has_passed = |since: Instant, limit: Duration| now.duration_since(since) >= limit;
         match &self.phase {
             Phase::Active { machine, since, .. } => {
-                if machine.process().has_ended() {
+                if machine.has_ended() {
                     return Some(Chore::Bury);
                 }
                 let timeout = self.record.timers.timeout_seconds.map(Duration::from_secs);
@@ -125,7 +125,7 @@ pub async fn keep_house(engine: Arc<Engine>) {
         }
         if now - last_sample >= Duration::from_secs(1) {
             last_sample = now;
-            engine.admission.sample(engine.backend.host());
+            engine.admission.sample(&*engine.backend);
             if engine.admission.is_under_pressure()
                 && let Ok(lane) = lanes.clone().try_acquire_owned()
             {
@@ -137,7 +137,7 @@ pub async fn keep_house(engine: Arc<Engine>) {
 
 async fn relieve(engine: Arc<Engine>) {
     while engine.admission.is_under_pressure() && engine.step_down_least_recent().await {
-        engine.admission.sample(engine.backend.host());
+        engine.admission.sample(&*engine.backend);
     }
 }
 

@@ -210,7 +210,7 @@ impl Engine {
             std::mem::replace(&mut state.phase, Phase::Stopped)
         };
         match phase.machine() {
-            Some(machine) => Ok(machine.process().stop().await?),
+            Some(machine) => Ok(machine.stop().await?),
             None => Ok(()),
         }
     }
@@ -243,7 +243,7 @@ impl Engine {
         let doubts_disk = sandbox.state.lock().is_disk_in_doubt()
             && !simmer_runtime::disk::is_nearly_full(&self.settings.data_dir);
         sandbox.state.lock().doubts_disk &= !doubts_disk;
-        if machine.process().has_ended() {
+        if machine.has_ended() {
             tracing::warn!(sandbox = sandbox.id, "a sandbox has died");
         } else if doubts_disk && machine.has_failed_disk().await {
             let warning =
@@ -253,7 +253,7 @@ impl Engine {
         } else {
             return Ok(());
         }
-        machine.process().stop().await?;
+        machine.stop().await?;
         let mut state = sandbox.state.lock();
         state.phase = Phase::Stopped;
         state.unsent.mark();

@@ -55,9 +55,9 @@ impl Engine {
             } else if !was_active {
                 machine.flush().await?;
             } else {
-                machine.process().set_frozen(true)?;
+                machine.set_frozen(true)?;
                 if let Err(error) = machine.flush().await {
-                    machine.process().set_frozen(false)?;
+                    machine.set_frozen(false)?;
                     return Err(error.into());
                 }
                 sandbox.state.lock().phase = Phase::frozen(machine, Place::Memory);
@@ -94,7 +94,7 @@ impl Engine {
             if !still_idle(&state) {
                 return Ok(false);
             }
-            machine.process().set_frozen(true)?;
+            machine.set_frozen(true)?;
             state.phase = Phase::frozen(machine.clone(), Place::Memory);
         }
         record_pause(Place::Memory, began);

@@ -72,6 +72,6 @@ impl Engine {
         if let Some(name) = sandbox.view().record.workspace {
             self.workspace(&sandbox.team_id, &name)?.detach();
         }
-        Ok(self.backend.host().remove(&sandbox.id).await?)
+        Ok(self.backend.destroy(&sandbox.id).await?)
     }
 }

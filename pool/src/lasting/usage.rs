@@ -48,7 +48,7 @@ impl Sandbox {
         let asking = machine.agent().ask(Service::Measure, None);
         let Measure { cpu_us, memory, disk_used, disk_total } =
             tokio::time::timeout(PATIENCE, asking).await.ok()?.ok()?;
-        let (memory_used, memory_cached) = memory.or_else(|| machine.process().memory())?;
+        let (memory_used, memory_cached) = memory.or_else(|| machine.memory())?;
         let (state, at_ms) = (&mut *self.state.lock(), unix_ms());
         let History { samples, cpu_us: before } = &mut state.usage;
         let since_ms = samples.back().map_or(state.record.created_us / 1000, |last| last.at_ms);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use simmer_egress::Egress;
-use simmer_runtime::{Image, Start};
+use simmer_runtime::Image;
 
 use super::{Call, NewSandbox, Phase, Pin, Sandbox, Status};
 use crate::session::Hold;
@@ -17,7 +17,7 @@ impl Sandbox {
     fn try_enter(self: &Arc<Self>, egress: &Egress, arrived: Instant) -> Result<Option<Session>> {
         let state = &mut *self.state.lock();
         let Phase::Active { machine, interrupt, .. } = &state.phase else { return Ok(None) };
-        if state.deleted || state.closed_as.is_some() || machine.process().has_ended() {
+        if state.deleted || state.closed_as.is_some() || machine.has_ended() {
             return Ok(None);
         }
         if state.calls >= MAX_CALLS {
@@ -161,7 +161,7 @@ impl Engine {
         sandbox.state.lock().unsent.mark();
         let woken = match frozen {
             Some(machine) => {
-                machine.process().set_frozen(false).map(|()| (machine, true)).map_err(Error::from)
+                machine.set_frozen(false).map(|()| (machine, true)).map_err(Error::from)
             }
             None => self.start_stopped(sandbox).await,
         };
@@ -199,10 +199,10 @@ impl Engine {
         let image = self.image(&sandbox.view().record.pin).await?;
         let _turn = self.admission.turn_to_start().await?;
         self.check_lease().await?;
-        let started = match self.backend.start(&sandbox.id, &image, Start::Again).await {
+        let started = match self.backend.restore(&sandbox.id, &image).await {
             Ok(started) => started,
             Err(error) => {
-                self.backend.host().clear(&sandbox.id).await?;
+                self.backend.clear(&sandbox.id).await?;
                 return Err(Error::starting(error));
             }
         };

@@ -65,7 +65,7 @@ impl Engine {
                 (state.phase, state.record.is_away) = (Phase::Away, true);
             }
             self.save(sandbox, |_| {}).await?;
-            self.backend.host().remove(&sandbox.id).await?;
+            self.backend.destroy(&sandbox.id).await?;
         }
         let is_bound = self.cluster.is_none() || sandbox.view().record.is_bound();
         if let Some(workspace) = workspace {
@@ -91,7 +91,7 @@ impl Engine {
     }
 
     async fn empty_workspace(&self, workspace: Held, give_up: bool) -> Result<()> {
-        let (dir, doomed) = (workspace.dir.clone(), self.backend.host().scratch());
+        let (dir, doomed) = (workspace.dir.clone(), self.backend.scratch());
         blocking(move || if dir.exists() { disk::commit(&dir, &doomed) } else { Ok(()) }).await?;
         if give_up { self.release_workspace(workspace).await } else { Ok(()) }
     }

@@ -4,8 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use simmer_runtime::saved::{self, MANIFEST, MEMORY, SHARED_MEMORY, STATE, WORKSPACE};
-use simmer_runtime::{Start, blocking, disk};
+use simmer_runtime::saved::SavedFiles;
+use simmer_runtime::{Lifetime, Spawn, blocking, disk};
 use simmer_snapshotter::Blob;
 use simmer_store::AuditEntry;
 
@@ -20,7 +20,7 @@ impl Engine {
         if !matches!(sandbox.state.lock().phase, Phase::Away) {
             return Ok(());
         }
-        let (record, host) = (sandbox.view().record, self.backend.host());
+        let (record, host) = (sandbox.view().record, &self.backend);
         let never =
             || Error::Unavailable("the sandbox's host was lost before its first upload".into());
         let stored = record.stored.clone().ok_or_else(never)?;
@@ -62,16 +62,17 @@ impl Engine {
 
     /// Gives the new folder `to` the disk that a sandbox of the record's template begins with.
     async fn make_anew(&self, record: &Record, to: &Path) -> Result<()> {
-        let (image, id) = (self.image(&record.pin).await?, crate::new_id());
+        let image = self.image(&record.pin).await?;
         fs::create_dir(to).context("cannot create a folder")?;
         let copy = async {
-            self.backend.prepare(&image).await?;
-            let machine = self.backend.start(&id, &image, Start::Cold).await?.machine;
-            let copied = machine.copy_disks(vec![(saved::DISK, to.join(saved::DISK))]).await;
-            copied.and(machine.process().stop().await)?;
-            disk::sync(&to.join(saved::DISK))
+            let how = Spawn { lifetime: Lifetime::Lasting, background: false, python: false };
+            let prepared = self.backend.clone().prepare(&image).await?;
+            let machine = prepared.spawn(&crate::new_id(), how).await?;
+            machine.copy_disks(to).await.and(machine.destroy().await)?;
+            let (_, copied) = self.backend.saved_files(to).disk;
+            blocking(move || disk::sync(&copied)).await
         };
-        copy.await.and(self.backend.host().destroy(&id).await).map_err(Error::starting)
+        copy.await.map_err(Error::starting)
     }
 
     async fn rejoin_workspace(
@@ -81,15 +82,13 @@ impl Engine {
         dir: &Path,
     ) -> Result<()> {
         let image = workspace.record().image;
+        let SavedFiles { workspace: (_, link), others, .. } = self.backend.saved_files(dir);
         // A host can be lost between recording the one upload and the other.
         if image != stored.workspace {
-            [MANIFEST, STATE, MEMORY, SHARED_MEMORY]
-                .iter()
-                .try_for_each(|name| disk::remove(&dir.join(name)))?;
+            others.iter().try_for_each(|(_, memory)| disk::remove(memory))?;
         }
         self.fetch_workspace_file(workspace, workspace.image(), image).await?;
-        Ok(fs::hard_link(workspace.image(), dir.join(WORKSPACE))
-            .context("cannot attach the workspace")?)
+        Ok(fs::hard_link(workspace.image(), link).context("cannot attach the workspace")?)
     }
 
     /// Downloads a workspace's image or one of its versions, unless that is here.
@@ -101,7 +100,7 @@ impl Engine {
     ) -> Result<()> {
         let _fetching = workspace.fetching.lock().await;
         let Some(stored) = stored.filter(|_| !path.exists()) else { return Ok(()) };
-        let (draft, dir) = (self.backend.host().scratch(), workspace.dir.clone());
+        let (draft, dir) = (self.backend.scratch(), workspace.dir.clone());
         self.storage()?.download(&stored, &draft).await?;
         Ok(blocking(move || commit_file(&draft.join(IMAGE), &dir, &path)).await?)
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use simmer_egress::secrets::create_key_file;
-use simmer_runtime::{Host, disk};
+use simmer_runtime::{Sandboxes, disk};
 use simmer_snapshotter::Storage;
 use simmer_snapshotter::storage::Upload;
 use simmer_store::Store;
@@ -22,7 +22,12 @@ async fn upload(storage: &Arc<Storage>, file: &Path) -> Result<Upload> {
     storage.upload("keys/secrets", vec![(KEYRING, file.into())], None).await
 }
 
-async fn fetch(store: &Store, storage: &Arc<Storage>, host: &Host, file: &Path) -> Result<()> {
+async fn fetch(
+    store: &Store,
+    storage: &Arc<Storage>,
+    host: &dyn Sandboxes,
+    file: &Path,
+) -> Result<()> {
     let (blob, draft) =
         (store.setting(KEYRING).await?.context("it was never stored")?, host.scratch());
     storage.download(&serde_json::from_str(&blob)?, &draft).await?;
@@ -33,7 +38,7 @@ async fn fetch(store: &Store, storage: &Arc<Storage>, host: &Host, file: &Path) 
 pub async fn share_key_file(
     store: &Store,
     storage: &Arc<Storage>,
-    host: &Host,
+    host: &dyn Sandboxes,
     file: &Path,
 ) -> Result<()> {
     if store.setting(KEYRING).await?.is_none() {
@@ -54,7 +59,7 @@ impl Engine {
             return Ok(());
         }
         let fetch = |file: std::path::PathBuf| async move {
-            fetch(&self.store, storage, self.backend.host(), &file).await
+            fetch(&self.store, storage, &*self.backend, &file).await
         };
         self.egress.vault.replace_keys(fetch).await
     }

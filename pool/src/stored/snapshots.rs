@@ -5,11 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use simmer_runtime::saved::{DISK, MANIFEST, MEMORY, STATE, WORKSPACE};
 use simmer_runtime::{blocking, disk};
 use simmer_snapshotter::Blob;
 
-use super::upload::files_in;
 use crate::{Engine, Result, Snapshot};
 
 const EVERY: Duration = Duration::from_secs(60);
@@ -32,7 +30,7 @@ impl Engine {
         dir: &Path,
     ) -> Result<Option<Blob>> {
         let Some(storage) = &self.storage else { return Ok(None) };
-        let files = files_in(dir, &[DISK, WORKSPACE, STATE, MEMORY, MANIFEST]);
+        let files = self.backend.saved_files(dir).all();
         Ok(Some(storage.upload(&snapshot.scope(), files, None).await?.blob))
     }
 
@@ -41,7 +39,7 @@ impl Engine {
         let dir = self.snapshots_dir().join(&snapshot.id);
         let is_here = File::open(&dir).and_then(|dir| dir.set_modified(SystemTime::now())).is_ok();
         if let Some(stored) = snapshot.stored.as_ref().filter(|_| !is_here) {
-            let (draft, to) = (self.backend.host().scratch(), dir.clone());
+            let (draft, to) = (self.backend.scratch(), dir.clone());
             self.storage()?.download(stored, &draft).await?;
             blocking(move || disk::commit_once(&draft, &to)).await?;
         }
@@ -76,7 +74,7 @@ impl Engine {
                 .is_some_and(|after| used.elapsed().is_ok_and(|idle| idle >= after))
                 && let Ok(_alone) = self.snapshot_files.try_write()
             {
-                let doomed = self.backend.host().scratch();
+                let doomed = self.backend.scratch();
                 blocking(move || disk::commit(&dir, &doomed)).await?;
             }
         }

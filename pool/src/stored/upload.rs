@@ -1,24 +1,19 @@
 //! Uploading a sandbox, with its workspace, and a workspace that is not attached.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Context;
 use simmer_protocol::unix_ms;
 use simmer_runtime::Scratch;
-use simmer_runtime::saved::{DISK, MANIFEST, MEMORY, Manifest, SHARED_MEMORY, STATE, WORKSPACE};
+use simmer_runtime::saved::SavedFiles;
 use simmer_snapshotter::storage::Upload;
 
 use super::Stored;
 use crate::lasting::Phase;
 use crate::workspaces::{Held, IMAGE, Workspace};
 use crate::{Engine, Result, Sandbox};
-
-/// Those of `names` that are in `dir`.
-pub fn files_in(dir: &Path, names: &[&'static str]) -> Vec<(&'static str, PathBuf)> {
-    names.iter().map(|name| (*name, dir.join(name))).filter(|(_, path)| path.exists()).collect()
-}
 
 /// A sandbox's files at one instant.
 pub struct Still {
@@ -56,11 +51,9 @@ impl Engine {
             )
         };
         if let Some(machine) = machine {
-            let copy = self.backend.host().scratch();
+            let copy = self.backend.scratch();
             std::fs::create_dir(&*copy).context("cannot create a folder")?;
-            machine
-                .copy_disks([DISK, WORKSPACE].map(|name| (name, copy.join(name))).into())
-                .await?;
+            machine.copy_disks(&copy).await?;
             still.copy = Some(copy);
         }
         Ok(Some(still))
@@ -73,22 +66,19 @@ impl Engine {
         still: Option<Still>,
     ) -> Result<()> {
         let (Some(still), storage) = (still, self.storage()?) else { return Ok(()) };
-        let dir =
-            still.copy.as_deref().map_or_else(|| self.backend.host().dir(&sandbox.id), Into::into);
+        let dir = still.copy.as_deref().map_or_else(|| self.backend.dir(&sandbox.id), Into::into);
         // A damaged manifest is for the next wake to report.
-        let fingerprint = Manifest::read(&dir).ok().flatten().and_then(|saved| saved.fingerprint);
-        let mut files = files_in(&dir, &[WORKSPACE, STATE, MEMORY, SHARED_MEMORY, MANIFEST]);
-        files.retain(
-            |(name, _)| {
-                if *name == WORKSPACE { workspace.is_none() } else { fingerprint.is_some() }
-            },
-        );
-        files.push((DISK, dir.join(DISK)));
+        let SavedFiles { disk, workspace: image, others, fingerprint } =
+            self.backend.saved_files(&dir);
+        let mut files = vec![disk];
+        // A workspace that was copied from a snapshot has no name, and goes with the sandbox.
+        files.extend((workspace.is_none() && image.1.exists()).then(|| image.clone()));
+        files.extend(others.into_iter().filter(|_| fingerprint.is_some()));
         let base = sandbox.view().record.stored.and_then(|stored| stored.files);
         let uploads = async {
             let own = storage.upload(&sandbox.scope(), files, base.as_ref()).await?;
             let attached = match workspace {
-                Some(workspace) => Some(self.upload_image(workspace, dir.join(WORKSPACE)).await?),
+                Some(workspace) => Some(self.upload_image(workspace, image.1).await?),
                 None => None,
             };
             Result::Ok((own, attached))

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use simmer_protocol::{BuildTask, Program, unix_ms};
 use simmer_runtime::agent::Command;
 use simmer_runtime::agent::service::CommandFailed;
-use simmer_runtime::{Start, blocking};
+use simmer_runtime::{Lifetime, Spawn, blocking};
 use simmer_snapshotter::{Built, Template};
 
 use super::steps::Draft;
@@ -121,10 +121,8 @@ impl Job {
             cancel.run_until_cancelled(layers).await.ok_or_else(cancelled)??;
 
         self.build.record.lock().status = BuildStatus::Snapshotting;
-        let built = Built {
-            team_id: Some(self.template.team_id.clone()).filter(|team| team != SYSTEM),
-            stack,
-        };
+        let team_id = Some(self.template.team_id.clone()).filter(|team| team != SYSTEM);
+        let built = Built { by_admin: self.is_admin && team_id.is_some(), team_id, stack };
         let (catalog, key) = (engine.catalog.clone(), self.key.clone());
         let template = blocking(move || catalog.add_built(&key, &built, &settings)).await;
         let template = Arc::new(template.or_fail("build_failed")?);
@@ -157,11 +155,10 @@ impl Job {
         let (engine, image) = (&self.engine, &template.image);
         self.build.log.say("starting a sandbox from the result");
         let ticket = engine.admit(&image.resources).await.or_fail("boot_failed")?;
-        engine.backend.prepare(image).await.or_fail("snapshot_failed")?;
-        let member = engine
-            .start_member(template.clone(), ticket, Start::Refill)
-            .await
-            .or_fail("boot_failed")?;
+        let prepared = engine.backend.clone().prepare(image).await.or_fail("snapshot_failed")?;
+        let how = Spawn { lifetime: Lifetime::Lasting, background: true, python: false };
+        let member = engine.start_member(template.clone(), &*prepared, ticket, how).await;
+        let member = member.or_fail("boot_failed")?;
         let (agent, context) = (member.machine.agent(), image.prestart.context.clone());
         agent.warm(&image.prestart, None).await.or_fail("boot_failed")?;
         // This needs no shell. It is refused if the user is missing, and else does nothing.

@@ -131,7 +131,7 @@ impl Engine {
         let Some(log) = build.view().log.filter(|_| !build.log.path.exists()) else {
             return Ok(());
         };
-        let (draft, path) = (self.backend.host().scratch(), build.log.path.clone());
+        let (draft, path) = (self.backend.scratch(), build.log.path.clone());
         self.storage()?.download(&log, &draft).await?;
         Ok(blocking(move || disk::commit(&draft.join(LOG), &path)).await?)
     }

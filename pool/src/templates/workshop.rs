@@ -9,15 +9,15 @@ use simmer_egress::{Gate, Rules};
 use simmer_protocol::{BuildTask, CHUNK, Context, Program};
 use simmer_runtime::agent::service::Tail;
 use simmer_runtime::agent::{Command, Event, Input, Running};
-use simmer_runtime::{Scratch, Start};
+use simmer_runtime::{Lifetime, Scratch};
 use simmer_snapshotter::{Settings, Stack, TooLarge};
 use tokio::sync::mpsc;
 
 use super::LogStream;
 use super::build::Job;
 use super::steps::Action;
-use crate::Error;
 use crate::warm::Member;
+use crate::{Error, new_id};
 
 pub struct Workshop {
     member: Member,
@@ -26,18 +26,20 @@ pub struct Workshop {
 
 impl Workshop {
     pub async fn open(job: &Job, stack: &Stack, settings: &Settings) -> Result<Self> {
-        let derived = job.engine.backend.host().scratch();
+        let derived = job.engine.backend.scratch();
         let template = Arc::new(job.engine.catalog.unfinished(&job.key, &derived, stack, settings));
         let start = |engine: Arc<crate::Engine>| async move {
             let ticket = engine.admit(&template.image.resources).await?;
-            let member = engine.start_member(template, ticket, Start::Build).await;
-            Ok(Self { member: member.map_err(Error::starting)?, _derived: derived })
+            let machine = engine.backend.start_build(&new_id(), &template.image).await;
+            let (machine, reaper) = (machine.map_err(Error::starting)?, engine.reaper.clone());
+            let member = Member::new(machine, Lifetime::Lasting, template, ticket, reaper);
+            Ok(Self { member, _derived: derived })
         };
         let this = job.engine.finish(start).await?;
-        let Member { id, machine, .. } = &this.member;
-        machine.process().set_background(true)?;
+        let machine = &this.member.machine;
+        machine.set_background(true)?;
         let rules = Rules { policy: job.template.recipe.network.clone(), ..Rules::default() };
-        Gate::new(&job.engine.egress, id, rules, false).open(machine).await?;
+        Gate::new(&job.engine.egress, machine.id(), rules, false).open(machine).await?;
         Ok(this)
     }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use simmer_egress::{Gate, Rules};
 use simmer_protocol::Language;
-use simmer_runtime::Start;
+use simmer_runtime::{Lifetime, Spawn};
 use tokio_util::sync::CancellationToken;
 
 use super::{Member, Pool, Wants};
@@ -19,6 +19,21 @@ impl Engine {
         owner: &Owner,
         template: Option<&str>,
         language: Option<Language>,
+        network: Rules,
+        arrived: Instant,
+    ) -> Result<Session> {
+        let is_cheaper = self.backend.has_one_call_sandboxes();
+        let lifetime = if is_cheaper { Lifetime::OneCall } else { Lifetime::Lasting };
+        self.run_as(lifetime, owner, template, language, network, arrived).await
+    }
+
+    /// Like `run`, for a call that may need what only a lasting sandbox can do.
+    pub(crate) async fn run_as(
+        self: &Arc<Self>,
+        lifetime: Lifetime,
+        owner: &Owner,
+        template: Option<&str>,
+        language: Option<Language>,
         mut network: Rules,
         arrived: Instant,
     ) -> Result<Session> {
@@ -27,7 +42,8 @@ impl Engine {
             language,
             network: !network.policy.allow_out.is_empty(),
             secrets: !network.secrets.is_empty(),
-            lasting: false,
+            lifetime,
+            durable: false,
         };
         let (member, source) = self.claim(owner, template, wants).await?;
         let image = &member.template.image;
@@ -38,7 +54,9 @@ impl Engine {
         if wants.network {
             // With nothing denied, `allow_out` is all that it reaches.
             network.policy.deny_out.clear();
-            Gate::new(&self.egress, &member.id, network, false).open(&member.machine).await?;
+            Gate::new(&self.egress, member.machine.id(), network, false)
+                .open(&member.machine)
+                .await?;
         }
         if let Some(script) = &member.template.settings.claim_cmd {
             let ran = member.machine.agent().run_claim_cmd(script, &defaults).await;
@@ -62,35 +80,33 @@ impl Engine {
         template: Option<&str>,
         wants: Wants,
     ) -> Result<(Member, Source)> {
-        let (pool, language) = (self.pool(&owner.team_id, template).await?, wants.language);
+        let pool = self.pool(&owner.team_id, template).await?;
         if self.is_draining() {
             self.spill_if_warm(owner, &pool).and_then(|()| self.spill_if_room(owner))?;
         }
         pool.note_demand(wants);
-        if let Some(member) = pool.take(language) {
+        if let Some(member) = pool.take(wants) {
             return Ok((member, Source::Warm));
         }
         self.spill_if_warm(owner, &pool)?;
-        match self.start_cold(pool, language).await {
+        match self.start_cold(pool, wants).await {
             Err(full @ Error::Overloaded(_)) => self.spill_if_room(owner).and(Err(full)),
             started => Ok((started?, Source::Cold)),
         }
     }
 
-    async fn start_cold(
-        self: &Arc<Self>,
-        pool: Arc<Pool>,
-        language: Option<Language>,
-    ) -> Result<Member> {
+    async fn start_cold(self: &Arc<Self>, pool: Arc<Pool>, wants: Wants) -> Result<Member> {
         let _turn = self.admission.turn_to_start().await?;
         // The pool may have caught up meanwhile, but this request has waited all the same.
         let start = |engine: Arc<Self>| async move {
-            if let Some(member) = pool.take(language) {
+            if let Some(member) = pool.take(wants) {
                 return Ok(member);
             }
-            let template = engine.prepared(&pool).await.map_err(Error::starting)?;
+            let (template, prepared) = engine.prepared(&pool).await.map_err(Error::starting)?;
             let ticket = engine.admit(&template.image.resources).await?;
-            engine.start_member(template, ticket, Start::Cold).await.map_err(Error::starting)
+            let python = wants.language == Some(Language::Python);
+            let how = Spawn { lifetime: wants.lifetime, background: false, python };
+            engine.start_member(template, &*prepared, ticket, how).await.map_err(Error::starting)
         };
         self.finish(start).await
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use simmer_protocol::Language;
-use simmer_runtime::{Host, Machine};
+use simmer_runtime::{Lifetime, Machine};
 use simmer_snapshotter::Template;
 use tokio::sync::Notify;
 use tokio_util::task::TaskTracker;
@@ -16,6 +16,10 @@ use crate::admission::{Ticket, cores};
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Extras {
     pub languages: Vec<Language>,
+    /// Whether a process waits to run a command.
+    pub shell: bool,
+    /// Whether it has made a trial run.
+    pub rehearsed: bool,
     pub network: bool,
     /// Whether it trusts the authority that secrets need.
     pub secrets: bool,
@@ -25,8 +29,8 @@ pub struct Extras {
 
 /// Destroyed when dropped, so that no path through a request can leak one or use it twice.
 pub struct Member {
-    pub id: String,
     pub machine: Arc<dyn Machine>,
+    pub lifetime: Lifetime,
     pub template: Arc<Template>,
     pub extras: Extras,
     ticket: Option<Ticket>,
@@ -35,14 +39,21 @@ pub struct Member {
 
 impl Member {
     pub fn new(
-        id: String,
         machine: Arc<dyn Machine>,
+        lifetime: Lifetime,
         template: Arc<Template>,
         ticket: Ticket,
         reaper: Arc<Reaper>,
     ) -> Self {
         reaper.members.fetch_add(1, Relaxed);
-        Self { id, machine, template, extras: Extras::default(), ticket: Some(ticket), reaper }
+        Self {
+            machine,
+            lifetime,
+            template,
+            extras: Extras::default(),
+            ticket: Some(ticket),
+            reaper,
+        }
     }
 
     /// Hands the sandbox over to a lasting owner.
@@ -55,14 +66,13 @@ impl Drop for Member {
     fn drop(&mut self) {
         self.reaper.members.fetch_sub(1, Relaxed);
         if let Some(ticket) = self.ticket.take() {
-            self.reaper.retire(std::mem::take(&mut self.id), self.machine.clone(), ticket);
+            self.reaper.retire(self.machine.clone(), ticket);
         }
     }
 }
 
 /// Destroys members, behind requests.
 pub struct Reaper {
-    host: Arc<Host>,
     tasks: TaskTracker,
     members: AtomicUsize,
     backlog: AtomicUsize,
@@ -70,29 +80,25 @@ pub struct Reaper {
 }
 
 impl Reaper {
-    pub fn new(host: Arc<Host>, tasks: TaskTracker) -> Arc<Self> {
+    pub fn new(tasks: TaskTracker) -> Arc<Self> {
         let (members, backlog) = Default::default();
-        Arc::new(Self { host, tasks, members, backlog, progress: Notify::new() })
+        Arc::new(Self { tasks, members, backlog, progress: Notify::new() })
     }
 
     pub fn members(&self) -> usize {
         self.members.load(Relaxed)
     }
 
-    fn retire(self: &Arc<Self>, id: String, machine: Arc<dyn Machine>, ticket: Ticket) {
+    fn retire(self: &Arc<Self>, machine: Arc<dyn Machine>, ticket: Ticket) {
         let (this, backlog) = (self.clone(), self.backlog.fetch_add(1, Relaxed));
         self.tasks.spawn(async move {
             // The reply goes first.
             tokio::time::sleep(Duration::from_millis(1)).await;
             // Teardown yields the CPU, but not so much that it falls behind.
-            let _ = machine.process().set_background(backlog < 2 * cores());
-            let destroyed = async {
-                machine.process().stop().await?;
-                this.host.remove(&id).await
-            };
-            if let Err(error) = destroyed.await {
+            let _ = machine.set_background(backlog < 2 * cores());
+            if let Err(error) = machine.destroy().await {
                 tracing::error!(
-                    sandbox = id,
+                    sandbox = machine.id(),
                     error = format!("{error:#}"),
                     "cannot destroy a sandbox"
                 );

@@ -2,10 +2,13 @@
 
 mod claim;
 mod member;
+mod mix;
 mod refill;
 #[cfg(test)]
 mod replay;
 mod sizer;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -14,12 +17,13 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use simmer_protocol::Language;
-use simmer_runtime::{Phases, Start};
+use simmer_runtime::{Lifetime, Phases, Prepared, Spawn};
 use simmer_snapshotter::{Settings, Template};
 use tokio::sync::{Notify, OnceCell};
 use tokio_util::sync::CancellationToken;
 
 pub use self::member::{Member, Reaper};
+use self::mix::{Demand, Mix};
 use self::sizer::Sizer;
 use crate::admission::{Ticket, cores};
 use crate::{Engine, Result, new_id};
@@ -39,19 +43,55 @@ pub struct Pool {
 struct State {
     template: Arc<Template>,
     /// Set once the backend has prepared the template.
-    prepared: Arc<OnceCell<()>>,
+    prepared: Arc<OnceCell<Arc<dyn Prepared>>>,
     ready: VecDeque<Member>,
-    starting: usize,
+    lasting: Supply,
+    one_call: Supply,
     min: usize,
     max: usize,
-    sizer: Sizer,
     last_claim: Option<Instant>,
     last_asked: BTreeMap<Language, Instant>,
     last_networked: Option<Instant>,
     last_with_secrets: Option<Instant>,
-    last_lasting: Option<Instant>,
+    last_durable: Option<Instant>,
     has_filled: bool,
     trouble: Option<Trouble>,
+}
+
+/// The members of one lifetime.
+struct Supply {
+    starting: usize,
+    sizer: Sizer,
+}
+
+impl Supply {
+    fn new() -> Self {
+        Self { starting: 0, sizer: Sizer::new(cores()) }
+    }
+}
+
+impl State {
+    fn supply(&mut self, lifetime: Lifetime) -> &mut Supply {
+        match lifetime {
+            Lifetime::Lasting => &mut self.lasting,
+            Lifetime::OneCall => &mut self.one_call,
+        }
+    }
+
+    fn starting(&self) -> usize {
+        self.lasting.starting + self.one_call.starting
+    }
+
+    fn count_ready(&self, lifetime: Lifetime) -> usize {
+        self.ready.iter().filter(|member| member.lifetime == lifetime).count()
+    }
+
+    /// What the pool should hold. `now` is the time since its epoch.
+    fn target(&mut self, now: Duration) -> Mix {
+        let (lasting, one_call) = (self.lasting.sizer.needed(now), self.one_call.sizer.needed(now));
+        let total = (lasting + one_call).min(self.max).max(self.min);
+        Mix::of(total, Demand { lasting, one_call }, self.is_quiet())
+    }
 }
 
 /// What a claim is about to use.
@@ -60,7 +100,9 @@ pub struct Wants {
     pub language: Option<Language>,
     pub network: bool,
     pub secrets: bool,
-    pub lasting: bool,
+    pub lifetime: Lifetime,
+    /// Whether it will be kept beyond the call.
+    pub durable: bool,
 }
 
 struct Trouble {
@@ -77,6 +119,7 @@ pub struct PoolStatus {
     pub min: usize,
     pub max: usize,
     pub error: Option<String>,
+    pub zygote_obstacle: Option<String>,
 }
 
 impl Pool {
@@ -89,11 +132,12 @@ impl Pool {
         PoolStatus {
             template: state.template.clone(),
             ready: state.ready.len(),
-            starting: state.starting,
-            target: state.sizer.target(self.epoch.elapsed(), state.min, state.max),
+            starting: state.starting(),
+            target: state.target(self.epoch.elapsed()).total(),
             min: state.min,
             max: state.max,
             error: state.trouble.as_ref().map(|trouble| trouble.error.clone()),
+            zygote_obstacle: state.prepared.get().and_then(|it| it.zygote_obstacle()),
         }
     }
 
@@ -108,26 +152,33 @@ impl Pool {
         Ok(())
     }
 
-    fn note_demand(&self, Wants { language, network, secrets, lasting }: Wants) {
+    fn note_demand(&self, Wants { language, network, secrets, lifetime, durable }: Wants) {
         let (state, now) = (&mut *self.state.lock(), Instant::now());
-        state.sizer.claimed(now - self.epoch, state.max);
+        let max = state.max;
+        state.supply(lifetime).sizer.claimed(now - self.epoch, max);
         state.last_claim = Some(now);
         state.last_with_secrets = secrets.then_some(now).or(state.last_with_secrets);
-        state.last_lasting = lasting.then_some(now).or(state.last_lasting);
+        state.last_durable = durable.then_some(now).or(state.last_durable);
         state.last_networked = network.then_some(now).or(state.last_networked);
-        state.last_asked.extend(language.map(|language| (language, now)));
+        state.last_asked.insert(language.unwrap_or(Language::Bash), now);
     }
 
-    /// Takes the longest-waiting member, preferring one that has `language` started.
-    fn take(&self, language: Option<Language>) -> Option<Member> {
+    /// Takes the longest-waiting member that will do, preferring one that has the language started.
+    fn take(&self, Wants { language, lifetime, .. }: Wants) -> Option<Member> {
         let mut state = self.state.lock();
         self.changed.notify_one();
+        let target = state.target(self.epoch.elapsed());
         loop {
-            let suits =
-                |member: &Member| language.is_some_and(|l| member.extras.languages.contains(&l));
-            let index = state.ready.iter().position(suits).unwrap_or(0);
+            let takes_any = lifetime == Lifetime::OneCall
+                && target.spares_a_lasting(state.count_ready(Lifetime::Lasting));
+            let fits = |member: &Member| takes_any || member.lifetime == lifetime;
+            let suits = |member: &Member| {
+                fits(member) && language.is_some_and(|it| member.extras.languages.contains(&it))
+            };
+            let first = || state.ready.iter().position(fits);
+            let index = state.ready.iter().position(suits).or_else(first)?;
             let member = state.ready.remove(index)?;
-            if !member.machine.process().has_ended() {
+            if !member.machine.has_ended() {
                 return Some(member);
             }
         }
@@ -162,15 +213,15 @@ impl Engine {
             template,
             prepared: Arc::default(),
             ready: VecDeque::new(),
-            starting: 0,
+            lasting: Supply::new(),
+            one_call: Supply::new(),
             min,
             max,
-            sizer: Sizer::new(cores()),
             last_claim: None,
             last_asked: BTreeMap::new(),
             last_networked: None,
             last_with_secrets: None,
-            last_lasting: None,
+            last_durable: None,
             has_filled: false,
             trouble: None,
         };
@@ -221,28 +272,26 @@ impl Engine {
         retired && self.reaper.wait_for_one().await
     }
 
-    async fn prepared(&self, pool: &Pool) -> anyhow::Result<Arc<Template>> {
+    async fn prepared(&self, pool: &Pool) -> anyhow::Result<(Arc<Template>, Arc<dyn Prepared>)> {
         let (template, prepared) = {
             let state = pool.state.lock();
             (state.template.clone(), state.prepared.clone())
         };
-        prepared.get_or_try_init(|| self.backend.prepare(&template.image)).await?;
-        Ok(template)
+        let prepare = || self.backend.clone().prepare(&template.image);
+        let prepared = prepared.get_or_try_init(prepare).await?.clone();
+        Ok((template, prepared))
     }
 
     pub(crate) async fn start_member(
         &self,
         template: Arc<Template>,
+        prepared: &dyn Prepared,
         ticket: Ticket,
-        how: Start,
+        how: Spawn,
     ) -> anyhow::Result<Member> {
-        let (id, mut whole) = (new_id(), Phases::new(&template.image.name));
-        match self.backend.start(&id, &template.image, how).await {
-            Ok(started) => {
-                whole.finish("total");
-                Ok(Member::new(id, started.machine, template, ticket, self.reaper.clone()))
-            }
-            Err(error) => self.backend.host().destroy(&id).await.and(Err(error)),
-        }
+        let mut whole = Phases::new(&template.image.name);
+        let machine = prepared.spawn(&new_id(), how).await?;
+        whole.finish("total");
+        Ok(Member::new(machine, how.lifetime, template, ticket, self.reaper.clone()))
     }
 }

@@ -35,7 +35,7 @@ fn replay(arrivals: &[f64], fixed: Option<usize>) -> (usize, f64) {
     let (mut now, mut member_seconds, mut arrivals) = (0.0, 0.0, arrivals.iter().peekable());
     while let Some(&&arrival) = arrivals.peek() {
         let clock = Duration::from_secs_f64(now);
-        let target = fixed.unwrap_or_else(|| sizer.target(clock, MIN, MAX));
+        let target = fixed.unwrap_or_else(|| sizer.needed(clock).clamp(MIN, MAX));
         ready = ready.min(target);
         while starting.len() < LANES && ready + starting.len() < target {
             starting.push(now + REFILL);
@@ -89,6 +89,6 @@ fn a_daily_cycle_misses_less_than_a_fixed_pool() {
 fn a_quiet_pool_shrinks_to_its_minimum() {
     let mut sizer = Sizer::new(LANES);
     (0..50).for_each(|_| sizer.claimed(Duration::ZERO, 20));
-    assert_eq!(sizer.target(Duration::from_secs(1), 2, 20), 20);
-    assert_eq!(sizer.target(Duration::from_secs(301), 2, 20), 2);
+    assert!(sizer.needed(Duration::from_secs(1)) >= 20);
+    assert_eq!(sizer.needed(Duration::from_secs(301)), 0);
 }

@@ -49,9 +49,9 @@ impl Sizer {
         self.peaks.push_back((depth, now));
     }
 
-    pub fn target(&mut self, now: Duration, min: usize, max: usize) -> usize {
+    pub fn needed(&mut self, now: Duration) -> usize {
         while self.peaks.pop_front_if(|(_, at)| *at + MEMORY < now).is_some() {}
         let needed = self.peaks.front().map_or(0.0, |(depth, _)| *depth as f64 * HEADROOM + 1.0);
-        (needed.ceil() as usize).min(max).max(min)
+        needed.ceil() as usize
     }
 }

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use simmer_protocol::{Context, Program, Request, WORKSPACE};
-use simmer_runtime::Scratch;
 use simmer_runtime::agent::{Command, Event, Input};
+use simmer_runtime::{Lifetime, Scratch};
 use tokio::sync::mpsc;
 
 use crate::{Engine, Error, Execution, Owner, Result, Session};
@@ -22,7 +22,8 @@ impl Engine {
     async fn open_copy(self: &Arc<Self>, owner: &Owner, copy: &Scratch) -> Result<Session> {
         // A team at its quota must still be able to get its data out.
         let owner = Owner { max_sandboxes: None, spill: crate::Spill::Never, ..owner.clone() };
-        let session = self.run(&owner, None, None, Default::default(), Instant::now()).await?;
+        let (rules, now) = (Default::default(), Instant::now());
+        let session = self.run_as(Lifetime::Lasting, &owner, None, None, rules, now).await?;
         session.machine.attach_workspace(copy).await?;
         Ok(session)
     }
@@ -75,7 +76,7 @@ impl Engine {
             let machine = &unpacking.session.machine;
             let flushed = machine.agent().call(&Request::Sync, Duration::from_secs(600)).await;
             flushed.map_err(Error::from)?;
-            machine.process().stop().await?;
+            machine.stop().await?;
             engine.replace_image(held, copy).await
         };
         Ok(self.finish(commit).await?)

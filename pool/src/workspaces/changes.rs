@@ -39,14 +39,14 @@ impl Engine {
                     engine.copy_of(&source, version).await?
                 }
                 None => {
-                    let image = engine.backend.host().scratch();
+                    let image = engine.backend.scratch();
                     blocking(move || disk::format_journaled(&image, size_mib, None).map(|()| image))
                         .await?
                 }
             };
             let (id, created_ms) = (new_id(), unix_ms());
             let dir = engine.workspaces_dir().join(&id);
-            let draft = engine.backend.host().scratch();
+            let draft = engine.backend.scratch();
             let files = blocking(move || {
                 std::fs::create_dir(&*draft).context("cannot create the workspace's folder")?;
                 disk::commit(&image, &draft.join(IMAGE))?;

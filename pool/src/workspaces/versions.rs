@@ -64,7 +64,7 @@ impl Engine {
 
     /// A private copy of a version, or of the workspace as it is now, attached or not.
     pub(super) async fn copy_of(&self, workspace: &Held, version: Option<u32>) -> Result<Scratch> {
-        let copy = self.backend.host().scratch();
+        let copy = self.backend.scratch();
         if let Some(number) = version {
             let (version, file) = (workspace.version(number)?, workspace.version_file(number));
             self.fetch_workspace_file(workspace, file.clone(), version.stored).await?;
@@ -82,10 +82,8 @@ impl Engine {
         if let Some(sandbox) = &writer {
             _turn = Some(sandbox.turn.lock().await);
             let machine = sandbox.state.lock().phase.machine();
-            if let Some(machine) = machine.filter(|machine| !machine.process().has_ended()) {
-                machine
-                    .copy_disks(vec![(simmer_runtime::saved::WORKSPACE, copy.to_path_buf())])
-                    .await?;
+            if let Some(machine) = machine.filter(|machine| !machine.has_ended()) {
+                machine.copy_workspace(&copy).await?;
                 return Ok(copy);
             }
         }

@@ -1,20 +1,25 @@
 //! Connecting to an agent.
 
+use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
-use std::path::Path;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 use simmer_protocol::{FrameReader, FrameWriter, MAX_REPLY, VSOCK_PORT};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use simmer_sys::passing;
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Transport {
-    Unix,
-    /// Through the Unix socket behind which Firecracker keeps a guest's vsock ports.
-    Vsock,
+/// Where an agent takes connections.
+pub enum Endpoint {
+    Unix(PathBuf),
+    /// The Unix socket behind which Firecracker keeps a guest's vsock ports.
+    Vsock(PathBuf),
+    /// A socket over which it is handed each one. That needs no file, and leaves none.
+    Passing(AsyncFd<File>),
 }
 
 pub type Reader = FrameReader<OwnedReadHalf>;
@@ -27,9 +32,18 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub async fn open(socket: &Path, transport: Transport, era: u64) -> io::Result<Self> {
-        let mut stream = connect_unix(socket).await?;
-        if transport == Transport::Vsock {
+    pub async fn open(endpoint: &Endpoint, era: u64) -> io::Result<Self> {
+        let mut stream = match endpoint {
+            Endpoint::Unix(socket) | Endpoint::Vsock(socket) => connect_unix(socket).await?,
+            Endpoint::Passing(socket) => {
+                let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+                ours.set_nonblocking(true).and(theirs.set_nonblocking(true))?;
+                let send = |socket: &File| passing::send(socket, b"!", &[theirs.as_fd()]);
+                socket.async_io(Interest::WRITABLE, send).await?;
+                UnixStream::from_std(ours)?
+            }
+        };
+        if let Endpoint::Vsock(_) = endpoint {
             stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;
             // "OK <port>\n", after which nothing comes until we ask.
             let mut answer = [0; 32];

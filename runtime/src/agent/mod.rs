@@ -9,7 +9,6 @@ mod feed;
 mod files;
 pub mod service;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -20,15 +19,15 @@ use simmer_protocol::{
 };
 
 use self::connection::Connection;
-pub use self::connection::{Transport, connect_unix};
+pub(crate) use self::connection::{Endpoint, connect_unix};
 pub use self::exec::{Command, Event, Input, Running, Signaller};
 pub use self::feed::{Feed, Piece};
 pub use self::files::Download;
 
 /// How long an agent may take to answer, which a full disk or a spinning neighbour stretches.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 /// Importing large libraries takes minutes on a loaded host.
-const PRESTART_PATIENCE: Duration = Duration::from_secs(600);
+pub(crate) const PRESTART_PATIENCE: Duration = Duration::from_secs(600);
 
 #[derive(Debug, thiserror::Error)]
 pub enum AgentError {
@@ -47,8 +46,7 @@ impl From<std::io::Error> for AgentError {
 type Result<T> = std::result::Result<T, AgentError>;
 
 pub struct Agent {
-    socket: PathBuf,
-    transport: Transport,
+    endpoint: Endpoint,
     idle: Mutex<Idle>,
     doubts_disk: AtomicBool,
 }
@@ -64,6 +62,17 @@ pub(crate) fn hostname(id: &str) -> String {
     format!("sandbox-{}", &id[..8])
 }
 
+/// `same_boot` keeps the boot id that the sandbox had when its memory was last restored.
+pub(crate) fn renewal(id: &str, same_boot: bool) -> Renewal {
+    Renewal {
+        hostname: hostname(id),
+        machine_id: id.replace('-', ""),
+        boot_id: if same_boot { id.into() } else { uuid::Uuid::new_v4().to_string() },
+        entropy: rand::random(),
+        unix_ms: unix_ms(),
+    }
+}
+
 async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
     let late = |_| AgentError::Lost(format!("no answer in {limit:?}"));
     tokio::time::timeout(limit, work).await.map_err(late)?
@@ -74,8 +83,8 @@ fn nonsense() -> AgentError {
 }
 
 impl Agent {
-    pub(crate) fn new(socket: PathBuf, transport: Transport) -> Arc<Self> {
-        Arc::new(Self { socket, transport, idle: Mutex::default(), doubts_disk: false.into() })
+    pub(crate) fn new(endpoint: Endpoint) -> Arc<Self> {
+        Arc::new(Self { endpoint, idle: Mutex::default(), doubts_disk: false.into() })
     }
 
     /// The error for a frame that is not the one expected.
@@ -110,7 +119,7 @@ impl Agent {
         };
         let mut connection = match idle {
             Some(connection) => connection,
-            None => Connection::open(&self.socket, self.transport, era).await?,
+            None => Connection::open(&self.endpoint, era).await?,
         };
         connection.writer.message(request).await?;
         Ok(connection)
@@ -149,20 +158,12 @@ impl Agent {
         self.call(request, PATIENCE).await.map(drop)
     }
 
-    /// `same_boot` keeps the boot id that the sandbox had when its memory was last restored.
     pub(crate) async fn renew(&self, id: &str, same_boot: bool) -> Result<()> {
         // Connecting first keeps its time out of the clock that we send.
-        if self.transport == Transport::Vsock {
+        if let Endpoint::Vsock(_) = self.endpoint {
             self.tell(&Request::Ping).await?;
         }
-        self.tell(&Request::Renew(Renewal {
-            hostname: hostname(id),
-            machine_id: id.replace('-', ""),
-            boot_id: if same_boot { id.into() } else { uuid::Uuid::new_v4().to_string() },
-            entropy: rand::random(),
-            unix_ms: unix_ms(),
-        }))
-        .await
+        self.tell(&Request::Renew(renewal(id, same_boot))).await
     }
 
     pub(crate) async fn prestart(&self, prestart: &Prestart) -> Result<()> {
@@ -170,12 +171,13 @@ impl Agent {
     }
 
     /// Readies a pool member. A new sandbox has looked up no path and touched none of the
-    /// agent's code, so a rehearsal pays for that before a request would.
-    /// It also installs `trust`.
+    /// agent's code, so a rehearsal pays for that before a request would. It also installs `trust`.
     pub async fn warm(self: &Arc<Self>, prestart: &Prestart, trust: Option<String>) -> Result<()> {
-        let command =
-            Command::new(Program::Shell(":".into()), Context { trust, ..prestart.context.clone() });
-        self.try_out(Command { rehearsal: true, ..command }).await?;
+        if prestart.rehearse || trust.is_some() {
+            let context = Context { trust, ..prestart.context.clone() };
+            let command = Command::new(Program::Shell(":".into()), context);
+            self.try_out(Command { rehearsal: true, ..command }).await?;
+        }
         self.prestart(prestart).await
     }
 

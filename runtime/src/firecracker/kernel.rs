@@ -10,7 +10,6 @@ use anyhow::{Context, Result, bail};
 
 use super::Tools;
 use crate::compression::decompress;
-use crate::helper::AGENT;
 
 pub const KERNEL: &str = "vmlinux";
 pub const INITRAMFS: &str = "initramfs";
@@ -27,7 +26,7 @@ const MODULES: [&str; 8] = [
     "vmgenid",
 ];
 
-pub fn unpack(tools: &Tools, folder: &Path) -> Result<()> {
+pub fn unpack(tools: &Tools, agent: &[u8], folder: &Path) -> Result<()> {
     let image =
         fs::read(&tools.kernel).with_context(|| format!("cannot read {:?}", tools.kernel))?;
     let kernel = elf(image).with_context(|| format!("{:?} is not a kernel", tools.kernel))?;
@@ -39,7 +38,7 @@ pub fn unpack(tools: &Tools, folder: &Path) -> Result<()> {
     MODULES.iter().try_for_each(|name| collect(name, &mut available, &mut modules))?;
 
     fs::create_dir(folder)?;
-    for (name, contents) in [(KERNEL, kernel), (INITRAMFS, initramfs(&modules))] {
+    for (name, contents) in [(KERNEL, kernel), (INITRAMFS, initramfs(agent, &modules))] {
         fs::write(folder.join(name), contents)?;
         fs::set_permissions(folder.join(name), fs::Permissions::from_mode(0o444))?;
     }
@@ -99,7 +98,7 @@ fn collect(
 }
 
 /// A cpio archive in the kernel's "newc" format.
-fn initramfs(modules: &[(String, Vec<u8>)]) -> Vec<u8> {
+fn initramfs(agent: &[u8], modules: &[(String, Vec<u8>)]) -> Vec<u8> {
     let mut archive = Vec::new();
     let mut add = |name: &str, mode: usize, [major, minor]: [usize; 2], data: &[u8]| {
         let fields =
@@ -113,7 +112,7 @@ fn initramfs(modules: &[(String, Vec<u8>)]) -> Vec<u8> {
     };
     add("dev", 0o040_755, [0, 0], b"");
     add("dev/console", 0o020_600, [5, 1], b"");
-    add("init", 0o100_755, [0, 0], AGENT);
+    add("init", 0o100_755, [0, 0], agent);
     add("modules", 0o040_755, [0, 0], b"");
     for (order, (name, module)) in modules.iter().enumerate() {
         add(&format!("modules/{order:02}-{name}"), 0o100_644, [0, 0], module);

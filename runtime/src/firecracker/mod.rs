@@ -18,10 +18,14 @@ use tokio::sync::OnceCell;
 
 pub use self::support::{Settings, Tools};
 use self::vm::Vm;
+use crate::host::OnHost;
 use crate::saved::{self, Damaged, MANIFEST, MEMORY, Manifest, SHARED_MEMORY, STATE};
-use crate::{Backend, Host, Image, Machine, Phases, Process, Start, Started, blocking, disk};
+use crate::{
+    Backend, Host, Image, Machine, Phases, Prepared, Process, Sandboxes, Spawn, Started, blocking,
+    disk,
+};
 
-pub struct Firecracker {
+pub(crate) struct Firecracker {
     host: Arc<Host>,
     tools: Arc<Tools>,
     /// The folder with the unpacked kernel and its initramfs.
@@ -36,7 +40,8 @@ impl Firecracker {
 
     async fn boot_files(&self) -> Result<PathBuf> {
         let (tools, folder) = (self.tools.clone(), self.host.scratch());
-        let unpack = || blocking(move || kernel::unpack(&tools, &folder).map(|()| folder));
+        let agent = self.host.agent_binary;
+        let unpack = || blocking(move || kernel::unpack(&tools, agent, &folder).map(|()| folder));
         Ok(self.boot_files.get_or_try_init(unpack).await?.to_path_buf())
     }
 
@@ -51,14 +56,20 @@ impl Firecracker {
             disk::sync(&dir)
         })
         .await?;
-        let vm = Vm::launch(self, id, image, Start::Again, Some(boot_files)).await?;
+        let vm = Vm::launch(self, id, image, false, Some(boot_files)).await?;
         match vm.boot(&image.resources, &self.tools.boot_args).await {
             Ok(()) => Ok(vm),
             Err(error) => Err(vm.abandon(error).await),
         }
     }
 
-    async fn clone_template(&self, id: &str, image: &Image, how: Start, from: &Path) -> Result<Vm> {
+    async fn clone_template(
+        &self,
+        id: &str,
+        image: &Image,
+        background: bool,
+        from: &Path,
+    ) -> Result<Vm> {
         let mut phases = Phases::new(&image.name);
         let (dir, snapshot) = (self.host.dir(id), from.to_owned());
         blocking(move || {
@@ -67,10 +78,10 @@ impl Firecracker {
         })
         .await?;
         phases.finish("disk");
-        let vm = Vm::launch(self, id, image, how, None).await?;
+        let vm = Vm::launch(self, id, image, background, None).await?;
         let restore = async {
             vm.load().await?;
-            if how == Start::Refill {
+            if background {
                 vm.preload(from).await?;
             }
             phases.finish("launch");
@@ -96,7 +107,7 @@ impl Firecracker {
         }
         // Reading the memory to check it also brings it into the page cache.
         let check = blocking(move || manifest.check(&dir));
-        let (checked, vm) = tokio::join!(check, Vm::launch(self, id, image, Start::Again, None));
+        let (checked, vm) = tokio::join!(check, Vm::launch(self, id, image, false, None));
         let vm = match (vm, checked) {
             (Ok(vm), Ok(())) => vm,
             (Ok(vm), Err(error)) => return Err(vm.abandon(error).await),
@@ -138,7 +149,7 @@ impl Firecracker {
             Err(error) => return Err(error),
         };
         let machine = Arc::new(self.boot(id, image).await?);
-        let started = Started::with_service(machine, image, Start::Again).await?;
+        let started = Started::from_files(machine, image).await;
         Ok(Started { warning: warning.or(started.warning), ..started })
     }
 
@@ -162,6 +173,27 @@ enum Woken {
     Rejected(anyhow::Error),
 }
 
+struct Template {
+    backend: Arc<Firecracker>,
+    image: Image,
+    snapshot: PathBuf,
+}
+
+#[async_trait]
+impl Prepared for Template {
+    async fn spawn(&self, id: &str, how: Spawn) -> Result<Arc<dyn Machine>> {
+        let Self { backend, image, snapshot } = self;
+        let clone = backend.clone_template(id, image, how.background, snapshot);
+        Ok(Arc::new(backend.host.start_new(id, clone).await?))
+    }
+}
+
+impl OnHost for Firecracker {
+    fn host(&self) -> &Arc<Host> {
+        &self.host
+    }
+}
+
 #[async_trait]
 impl Backend for Firecracker {
     fn name(&self) -> &'static str {
@@ -180,23 +212,18 @@ impl Backend for Firecracker {
         false
     }
 
-    fn host(&self) -> &Arc<Host> {
-        &self.host
+    async fn prepare(self: Arc<Self>, image: &Image) -> Result<Arc<dyn Prepared>> {
+        template::prepare(&self, image).await?;
+        let snapshot = template::snapshot_dir(&self, image);
+        Ok(Arc::new(Template { backend: self, image: image.clone(), snapshot }))
     }
 
-    async fn prepare(&self, image: &Image) -> Result<()> {
-        template::prepare(self, image).await
+    async fn start_build(&self, id: &str, image: &Image) -> Result<Arc<dyn Machine>> {
+        Ok(Arc::new(self.host.start_new(id, template::boot_blank(self, id, image)).await?))
     }
 
-    async fn start(&self, id: &str, image: &Image, how: Start) -> Result<Started> {
-        if how == Start::Again {
-            return self.start_again(id, image).await;
-        }
-        let vm = match how {
-            Start::Build => template::boot_blank(self, id, image).await?,
-            _ => self.clone_template(id, image, how, &template::snapshot_dir(self, image)).await?,
-        };
-        Ok(Started { machine: Arc::new(vm), memory_preserved: false, warning: None })
+    async fn restore(&self, id: &str, image: &Image) -> Result<Started> {
+        self.start_again(id, image).await
     }
 
     async fn adopt(&self, id: &str) -> Result<Option<Arc<dyn Machine>>> {

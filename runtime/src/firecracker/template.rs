@@ -11,10 +11,10 @@ use super::vm::Vm;
 use super::{Firecracker, Tools, pages};
 use crate::agent::Command;
 use crate::agent::service::FIRST_START;
-use crate::helper::agent_version;
 use crate::overlay::{MERGED, with_overlay};
+use crate::process::InProcess;
 use crate::saved::{self, Manifest};
-use crate::{Image, Machine, Start, blocking, disk};
+use crate::{Control, Image, Machine, Sandboxes, blocking, disk};
 
 /// Built once for a version and never again, because saved memory caches its blocks.
 pub fn base_drive(image: &Image) -> PathBuf {
@@ -28,6 +28,10 @@ pub fn snapshot_dir(backend: &Firecracker, image: &Image) -> PathBuf {
         (&image.resources, in_snapshot(&image.prestart), &image.service, kernel, boot_args);
     let hash = xxhash_rust::xxh64::xxh64(&serde_json::to_vec(&settings).unwrap_or_default(), 0);
     image.dir.join(format!("firecracker/{hash:016x}"))
+}
+
+fn agent_version(backend: &Firecracker) -> String {
+    format!("{:016x}", xxhash_rust::xxh64::xxh64(backend.host.agent_binary, 0))
 }
 
 /// Node cannot be made to reseed its generators, so each clone starts its own.
@@ -68,7 +72,7 @@ pub async fn prepare(backend: &Firecracker, image: &Image) -> Result<()> {
     let existing = target.clone();
     let fits = |manifest: Manifest| {
         manifest.fingerprint.as_ref() == Some(&backend.tools.fingerprint)
-            && manifest.agent.as_deref() == Some(agent_version())
+            && manifest.agent == Some(agent_version(backend))
     };
     if blocking(move || saved::verify(&existing)).await.is_ok_and(fits) {
         return Ok(());
@@ -92,9 +96,8 @@ pub async fn prepare(backend: &Firecracker, image: &Image) -> Result<()> {
 
 pub(super) async fn try_restore(backend: &Firecracker, image: &Image) -> Result<()> {
     let from = &snapshot_dir(backend, image);
-    let restore = async |id: String| {
-        backend.clone_template(&id, image, Start::Cold, from).await?.process().stop().await
-    };
+    let restore =
+        async |id: String| backend.clone_template(&id, image, false, from).await?.stop().await;
     prepare(backend, image).await?;
     in_new_sandbox(backend, restore).await
 }
@@ -144,13 +147,13 @@ async fn take_snapshot(backend: &Firecracker, id: String, image: &Image, to: &Pa
 
         vm.snapshot(to).await?;
         let manifest = Manifest::read(to)?.context("no manifest")?;
-        Manifest { agent: Some(agent_version().into()), ..manifest }.seal(to, &[])
+        Manifest { agent: Some(agent_version(backend)), ..manifest }.seal(to, &[])
     };
-    take.await.and(vm.process().stop().await)
+    take.await.and(vm.stop().await)
 }
 
 async fn record_pages(backend: &Firecracker, id: String, image: &Image, of: &Path) -> Result<()> {
-    let vm = backend.clone_template(&id, image, Start::Cold, of).await?;
+    let vm = backend.clone_template(&id, image, false, of).await?;
     let record = async {
         let Prestart { context, languages, .. } = in_snapshot(&image.prestart);
         for program in languages.into_iter().map(trial).chain([Program::Shell("echo".into())]) {
@@ -158,5 +161,5 @@ async fn record_pages(backend: &Firecracker, id: String, image: &Image, of: &Pat
         }
         pages::record(vm.process().note.lock().pid, of)
     };
-    record.await.and(vm.process().stop().await)
+    record.await.and(vm.stop().await)
 }

@@ -16,17 +16,28 @@ use simmer_protocol::launch::{self, Job};
 
 pub(crate) use self::user_namespace::{check_data_dir, read_only};
 pub use self::user_namespace::{enter, is_entered};
-use crate::agent::{Agent, Transport, hostname};
-use crate::host::SOCKET;
+use crate::agent::{Agent, Endpoint, hostname};
+use crate::backend::with_service;
+use crate::host::{OnHost, SOCKET};
+use crate::process::InProcess;
 use crate::saved::{self, Manifest};
-use crate::{Backend, Host, Image, Machine, Phases, Process, Start, Started, blocking, disk};
+use crate::{
+    Backend, Host, Image, Machine, Phases, Prepared, Process, Sandboxes, Spawn, Started, blocking,
+    disk,
+};
 
 /// A refusal of something that only a gateway with root can do.
 #[derive(Debug, thiserror::Error)]
 #[error("{0} needs a gateway that runs as root")]
 pub struct NeedsRoot(pub &'static str);
 
-pub struct Rootless(pub Arc<Host>);
+pub(crate) struct Rootless(pub Arc<Host>);
+
+impl OnHost for Rootless {
+    fn host(&self) -> &Arc<Host> {
+        &self.0
+    }
+}
 
 #[async_trait]
 impl Backend for Rootless {
@@ -42,30 +53,60 @@ impl Backend for Rootless {
         true
     }
 
-    /// An image's files have many owners, and we have one id.
     fn check_takes_images(&self) -> Result<()> {
-        bail!(NeedsRoot("building or importing a template"))
+        bail!(NO_IMAGES)
     }
 
     fn check_takes_workspaces(&self) -> Result<()> {
         bail!(NO_WORKSPACES)
     }
 
-    fn host(&self) -> &Arc<Host> {
-        &self.0
+    async fn prepare(self: Arc<Self>, image: &Image) -> Result<Arc<dyn Prepared>> {
+        Ok(Arc::new(Template { backend: self, image: image.clone() }))
     }
 
-    async fn prepare(&self, _: &Image) -> Result<()> {
-        Ok(())
+    async fn start_build(&self, _: &str, _: &Image) -> Result<Arc<dyn Machine>> {
+        bail!(NO_IMAGES)
     }
 
-    async fn start(&self, id: &str, image: &Image, how: Start) -> Result<Started> {
+    async fn restore(&self, id: &str, image: &Image) -> Result<Started> {
+        Ok(Started::from_files(self.start(id, image, files::reopen).await?, image).await)
+    }
+
+    async fn adopt(&self, id: &str) -> Result<Option<Arc<dyn Machine>>> {
+        Ok(Process::adopt(&self.0, id).map(|process| Arc::new(Container::new(process)) as _))
+    }
+}
+
+struct Template {
+    backend: Arc<Rootless>,
+    image: Image,
+}
+
+#[async_trait]
+impl Prepared for Template {
+    async fn spawn(&self, id: &str, _: Spawn) -> Result<Arc<dyn Machine>> {
+        let Self { backend, image } = self;
+        let start =
+            async { with_service(backend.start(id, image, files::create).await?, image).await };
+        backend.0.start_new(id, start).await
+    }
+
+    fn zygote_obstacle(&self) -> Option<String> {
+        Some(NeedsRoot("a zygote").to_string())
+    }
+}
+
+impl Rootless {
+    async fn start(
+        &self,
+        id: &str,
+        image: &Image,
+        ready_files: fn(&Path) -> Result<()>,
+    ) -> Result<Arc<dyn Machine>> {
         let mut phases = Phases::new(&image.name);
         let dir = self.0.dir(id);
-        blocking(
-            move || if how == Start::Again { files::reopen(&dir) } else { files::create(&dir) },
-        )
-        .await?;
+        blocking(move || ready_files(&dir)).await?;
         phases.finish("disk");
         let job = Job::Rootless(launch::Rootless {
             dir: self.0.dir(id),
@@ -77,20 +118,18 @@ impl Backend for Rootless {
             memory_mib: image.resources.memory_mib,
             pids: image.resources.pids,
         });
-        let container = Container::new(Process::launch(&self.0, id, 0, job).await?);
+        let container = Container::new(Process::launch(&self.0, id, 0, job, Vec::new()).await?);
         phases.finish("launch");
         if let Err(error) = container.finish_start().await {
             return Err(container.process.abandon(error).await);
         }
         phases.finish("agent");
-        Started::with_service(Arc::new(container), image, how).await
-    }
-
-    async fn adopt(&self, id: &str) -> Result<Option<Arc<dyn Machine>>> {
-        Ok(Process::adopt(&self.0, id).map(|process| Arc::new(Container::new(process)) as _))
+        Ok(Arc::new(container))
     }
 }
 
+/// An image's files have many owners, and we have one id.
+const NO_IMAGES: NeedsRoot = NeedsRoot("building or importing a template");
 /// They are disk images, which only root can mount.
 const NO_WORKSPACES: NeedsRoot = NeedsRoot("a workspace");
 
@@ -101,7 +140,7 @@ struct Container {
 
 impl Container {
     fn new(process: Process) -> Self {
-        Self { agent: Agent::new(process.dir.join(SOCKET), Transport::Unix), process }
+        Self { agent: Agent::new(Endpoint::Unix(process.dir.join(SOCKET))), process }
     }
 
     async fn finish_start(&self) -> Result<()> {
@@ -110,14 +149,16 @@ impl Container {
     }
 }
 
+impl InProcess for Container {
+    fn process(&self) -> &Process {
+        &self.process
+    }
+}
+
 #[async_trait]
 impl Machine for Container {
     fn agent(&self) -> &Arc<Agent> {
         &self.agent
-    }
-
-    fn process(&self) -> &Process {
-        &self.process
     }
 
     async fn make_durable(&self) -> Result<()> {
@@ -145,7 +186,11 @@ impl Machine for Container {
         blocking(move || saved::seal_snapshot(&to, Manifest::default())).await
     }
 
-    async fn copy_disks(&self, _: Vec<(&'static str, std::path::PathBuf)>) -> Result<()> {
+    async fn copy_disks(&self, _: &Path) -> Result<()> {
+        bail!(NeedsRoot("copying a sandbox's disk"))
+    }
+
+    async fn copy_workspace(&self, _: &Path) -> Result<()> {
         bail!(NO_WORKSPACES)
     }
 }

@@ -20,7 +20,7 @@ impl Catalog {
     ) -> Result<Template> {
         let (_in_use, dir) = (self.in_use(name, version), self.folder(name).join(version));
         if !dir.exists() {
-            let draft = self.backend.host().scratch();
+            let draft = self.backend.scratch();
             fs::create_dir(&*draft)?;
             fill(&draft)?;
             fs::write(draft.join(SETTINGS), serde_json::to_vec(settings)?)?;
@@ -68,7 +68,7 @@ impl Catalog {
             this.add_version(&owned_name, &version, &settings, import)
         })
         .await?;
-        if let Err(error) = self.backend.prepare(&template.image).await {
+        if let Err(error) = self.backend.clone().prepare(&template.image).await {
             let dir = template.image.dir;
             blocking(move || disk::remove(&dir)).await?;
             return Err(error);

@@ -27,7 +27,7 @@ impl Catalog {
         for name in self.names()? {
             for entry in fs::read_dir(self.folder(&name)).into_iter().flatten().flatten() {
                 // Dropped last, so that the files are removed after the lock is released.
-                let (doomed, mut users) = (self.backend.host().scratch(), self.users.lock());
+                let (doomed, mut users) = (self.backend.scratch(), self.users.lock());
                 let is_used = users.get(&entry.path()).and_then(Weak::upgrade).is_some();
                 let version = entry.file_name().to_string_lossy().into_owned();
                 if !is_used && version != CURRENT && self.current(&name) != Some(version) {

@@ -53,6 +53,9 @@ pub struct Built {
     /// `None` for one that every team may use.
     pub team_id: Option<String>,
     pub stack: Stack,
+    /// Whether an admin's key asked for the build.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub by_admin: bool,
 }
 
 impl Template {
@@ -133,7 +136,8 @@ impl Catalog {
             (HOST, None) => host::layers(&dir.join(ROOTFS)),
             (_, None) => root_of(vec![dir.join(ROOTFS)]),
         };
-        let image = self.image(name, dir, layers, &settings);
+        let is_admins = built.as_ref().is_none_or(|it| it.team_id.is_none() || it.by_admin);
+        let image = Image { is_admins, ..self.image(name, dir, layers, &settings) };
         Ok(Template {
             version: version.into(),
             created_ms: created_s as u64 * 1000,
@@ -151,7 +155,7 @@ impl Catalog {
         let service =
             Service { start_cmd, ready_cmd, ready_within, give_up: self.closing.child_token() };
         let (resources, prestart) = (settings.resources(), settings.prestart());
-        Image { name: name.into(), dir, layers, resources, prestart, service }
+        Image { name: name.into(), dir, layers, resources, prestart, service, is_admins: false }
     }
 
     /// The image that an existing sandbox was made from.
@@ -163,7 +167,7 @@ impl Catalog {
         if self.current(name).as_deref() == Some(version) {
             return Ok(());
         }
-        let link = self.backend.host().scratch();
+        let link = self.backend.scratch();
         symlink(version, &*link)?;
         fs::rename(&*link, self.folder(name).join(CURRENT))?;
         disk::sync(&self.folder(name))

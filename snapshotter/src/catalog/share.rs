@@ -53,7 +53,7 @@ impl Catalog {
         extra: Vec<String>,
         known: impl Fn(&str) -> Option<Blob>,
     ) -> Result<Parcel> {
-        let (dir, host) = (self.folder(name).join(version), self.backend.host());
+        let dir = self.folder(name).join(version);
         let stack = read_built(&dir)?.into_iter().flat_map(|built| built.stack);
         let mut layers = BTreeMap::new();
         for key in
@@ -62,11 +62,14 @@ impl Catalog {
             let (scope, folder) = (format!("layers/{key}"), self.layers.folder(&key));
             let blob = match known(&key) {
                 Some(blob) => blob,
-                None => storage.upload_tree(&scope, &folder, host.scratch()).await?,
+                None => storage.upload_tree(&scope, &folder, self.backend.scratch()).await?,
             };
             layers.insert(key, blob);
         }
-        Ok(Parcel { folder: storage.upload_tree(scope, &dir, host.scratch()).await?, layers })
+        Ok(Parcel {
+            folder: storage.upload_tree(scope, &dir, self.backend.scratch()).await?,
+            layers,
+        })
     }
 
     /// Fetches what this host lacks of a version. Layers must not be collected meanwhile.
@@ -76,14 +79,14 @@ impl Catalog {
         (name, version): (&str, &str),
         parcel: &Parcel,
     ) -> Result<Template> {
-        let (_in_use, host) = (self.in_use(name, version), self.backend.host());
+        let _in_use = self.in_use(name, version);
         let layers = parcel.layers.iter().map(|(key, blob)| (self.layers.folder(key), blob));
         let own = (self.folder(name).join(version), &parcel.folder);
         fs::create_dir_all(self.folder(name))?;
         for (place, blob) in layers.chain([own]).collect::<Vec<_>>() {
             if !place.exists() {
-                let draft = host.scratch();
-                storage.download_tree(blob, &draft, host.scratch()).await?;
+                let draft = self.backend.scratch();
+                storage.download_tree(blob, &draft, self.backend.scratch()).await?;
                 blocking(move || disk::commit_once(&draft, &place)).await?;
             }
         }

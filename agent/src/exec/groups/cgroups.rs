@@ -4,21 +4,19 @@ use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
 
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 pub struct Cgroups {
     root: OwnedFd,
-    oom_counter: File,
     next: Cell<u64>,
     existing: RefCell<Vec<u64>>,
 }
 
 impl Cgroups {
-    pub fn new(root: OwnedFd, oom_counter: File) -> Self {
-        Self { root, oom_counter, next: Cell::new(0), existing: RefCell::default() }
+    pub fn new(root: OwnedFd) -> Self {
+        Self { root, next: Cell::new(0), existing: RefCell::default() }
     }
 
     fn open(&self, path: &str, flags: OFlags) -> io::Result<File> {
@@ -53,20 +51,7 @@ impl Cgroups {
         });
     }
 
-    pub fn oom_kills(&self) -> u64 {
-        counter(&self.oom_counter, "oom_kill ").unwrap_or(0)
+    pub fn cpu_counter(&self) -> io::Result<File> {
+        self.open("cpu.stat", OFlags::RDONLY)
     }
-
-    pub fn cpu_us(&self) -> io::Result<u64> {
-        counter(&self.open("cpu.stat", OFlags::RDONLY)?, "usage_usec ")
-    }
-}
-
-fn counter(file: &File, prefix: &str) -> io::Result<u64> {
-    let mut buffer = [0; 512];
-    let length = file.read_at(&mut buffer, 0)?;
-    String::from_utf8_lossy(&buffer[..length])
-        .lines()
-        .find_map(|line| line.strip_prefix(prefix)?.parse().ok())
-        .ok_or_else(|| io::ErrorKind::InvalidData.into())
 }

@@ -7,7 +7,7 @@ mod save;
 mod start;
 
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,9 +19,10 @@ use simmer_protocol::Request;
 use super::Tools;
 use super::api::Api;
 use super::jail::{API_SOCKET, Jail, VSOCK};
-use crate::agent::{Agent, AgentError, Transport};
-use crate::saved::{self, WORKSPACE};
-use crate::{Machine, Process, blocking};
+use crate::agent::{Agent, AgentError, Endpoint};
+use crate::process::InProcess;
+use crate::saved::{self, NamedFile, WORKSPACE};
+use crate::{Control, Machine, Process, blocking};
 
 /// A guest that takes longer to flush is saved as a power cut would leave it.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(20);
@@ -42,13 +43,23 @@ impl Vm {
         let fingerprint =
             process.note.lock().fingerprint.get_or_insert(tools.fingerprint.clone()).clone();
         Self {
-            agent: Agent::new(jail.root.join(VSOCK), Transport::Vsock),
+            agent: Agent::new(Endpoint::Vsock(jail.root.join(VSOCK))),
             api: Api(jail.root.join(API_SOCKET)),
             fingerprint,
             log: None,
             jail,
             process,
         }
+    }
+
+    async fn copy(&self, targets: Vec<NamedFile>) -> Result<()> {
+        self.flush_guest().await;
+        let dir = self.process.dir.clone();
+        let copy = async {
+            self.process.until_still().await?;
+            blocking(move || saved::copy_to(&dir, &targets)).await
+        };
+        self.process.with_frozen(true, copy).await
     }
 
     /// Has the guest write out its caches, unless it is frozen: it did so before that.
@@ -61,14 +72,16 @@ impl Vm {
     }
 }
 
+impl InProcess for Vm {
+    fn process(&self) -> &Process {
+        &self.process
+    }
+}
+
 #[async_trait]
 impl Machine for Vm {
     fn agent(&self) -> &Arc<Agent> {
         &self.agent
-    }
-
-    fn process(&self) -> &Process {
-        &self.process
     }
 
     async fn make_durable(&self) -> Result<()> {
@@ -104,13 +117,11 @@ impl Machine for Vm {
         self.process.with_frozen(false, self.save_copy(to)).await
     }
 
-    async fn copy_disks(&self, targets: Vec<(&'static str, PathBuf)>) -> Result<()> {
-        self.flush_guest().await;
-        let dir = self.process.dir.clone();
-        let copy = async {
-            self.process.until_still().await?;
-            blocking(move || saved::copy_to(&dir, &targets)).await
-        };
-        self.process.with_frozen(true, copy).await
+    async fn copy_disks(&self, to: &Path) -> Result<()> {
+        self.copy(saved::disks_in(to)).await
+    }
+
+    async fn copy_workspace(&self, to: &Path) -> Result<()> {
+        self.copy(vec![(WORKSPACE, to.into())]).await
     }
 }

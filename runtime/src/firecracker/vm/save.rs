@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::Vm;
 use crate::saved::{self, DISK, MEMORY, Manifest, SHARED_MEMORY, STATE, WORKSPACE};
-use crate::{blocking, disk};
+use crate::{Control, Sandboxes, blocking, disk};
 
 /// Exists while a save is unfinished. After one that failed, the dirty marks cannot be trusted.
 const UNFINISHED: &str = "memory.unfinished";

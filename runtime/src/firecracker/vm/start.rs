@@ -20,7 +20,7 @@ use crate::firecracker::kernel::{INITRAMFS, KERNEL};
 use crate::firecracker::{Firecracker, pages, template};
 use crate::network::TAP;
 use crate::saved::{DISK, MANIFEST, MEMORY, SHARED_MEMORY, STATE, WORKSPACE};
-use crate::{Image, Process, Resources, Start, blocking, disk};
+use crate::{Control, Image, Process, Resources, Sandboxes, blocking, disk};
 
 /// The watchdogs are off because a frozen guest sees its clock leap. Huge pages would make
 /// every first touch, and so every snapshot, 512 times as large.
@@ -65,7 +65,7 @@ impl Vm {
         backend: &Firecracker,
         id: &str,
         image: &Image,
-        how: Start,
+        background: bool,
         boot_files: Option<PathBuf>,
     ) -> Result<Self> {
         let (host, tools, name) = (backend.host.clone(), backend.tools.clone(), id.to_owned());
@@ -73,7 +73,7 @@ impl Vm {
         let limits =
             Resources { memory_mib: guest.memory_mib + VMM_MEMORY_MIB, pids: 128, ..guest };
         let (uid, cgroup, argv) = blocking(move || {
-            let (uid, cgroup) = host.reserve(&name, &limits, how)?;
+            let (uid, cgroup) = host.reserve(&name, &limits, background)?;
             let dir = host.dir(&name);
             let jail = Jail::at(&dir, &name, &tools, uid);
             furnish(&jail, &dir, &base, boot_files.as_deref())?;
@@ -83,7 +83,7 @@ impl Vm {
         let log = bounded_log()?;
         let path = format!("/proc/{}/fd/{}", std::process::id(), log.as_raw_fd());
         let job = Job::Confine { cgroup, argv, log: path.into() };
-        let process = Process::launch(&backend.host, id, uid, job).await?;
+        let process = Process::launch(&backend.host, id, uid, job, Vec::new()).await?;
         let vm = Self { log: Some(log), ..Self::new(process, &backend.tools) };
         let listening = vm.wait_for("the VMM", 1, || vm.api.is_listening());
         match vm.process.add_tap().and_then(|()| listening).await {

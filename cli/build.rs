@@ -1,4 +1,4 @@
-//! Builds the static agent that this crate embeds.
+//! Builds the static agent that the binary embeds.
 
 use std::env;
 use std::path::PathBuf;

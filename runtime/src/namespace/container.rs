@@ -1,4 +1,4 @@
-//! Sandboxes that share the host's kernel. The agent's `boot::namespace` builds them.
+//! A namespace sandbox that can last: it has a disk, a cgroup and a range of ids of its own.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -9,93 +9,76 @@ use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
 use rustix::io::Errno;
 use rustix::mount::{self, FsPickFlags};
-use simmer_protocol::launch::{Job, Sandbox};
+use simmer_protocol::launch::{Job, Placement, Sandbox};
 use simmer_sys::mount::{probe, set_frozen};
 
-use crate::agent::{Agent, Transport, hostname};
+use crate::agent::{Agent, Endpoint, hostname};
 use crate::cgroup::Cgroup;
 use crate::disk::LostWrite;
 use crate::host::SOCKET;
 use crate::loop_disk::open_mounted;
-use crate::process::Note;
-use crate::saved::{self, DISK, Manifest, WORKSPACE};
-use crate::{Backend, Host, Image, Machine, Phases, Process, Start, Started, blocking, helper};
+use crate::process::{InProcess, Note};
+use crate::saved::{self, DISK, Manifest, NamedFile, WORKSPACE};
+use crate::{Control, Host, Image, Machine, Phases, Process, Sandboxes, blocking, helper};
 
-pub struct Namespace(pub Arc<Host>);
-
-#[async_trait]
-impl Backend for Namespace {
-    fn name(&self) -> &'static str {
-        "namespace"
-    }
-
-    fn saves_memory(&self) -> bool {
-        false
-    }
-
-    fn shares_host_files(&self) -> bool {
-        true
-    }
-
-    fn host(&self) -> &Arc<Host> {
-        &self.0
-    }
-
-    async fn prepare(&self, image: &Image) -> Result<()> {
-        let (host, disk_mib) = (self.0.clone(), image.resources.disk_mib);
-        blocking(move || host.blank(disk_mib).map(drop)).await
-    }
-
-    async fn start(&self, id: &str, image: &Image, how: Start) -> Result<Started> {
-        let mut phases = Phases::new(&image.name);
-        let (host, name, limits) = (self.0.clone(), id.to_owned(), image.resources);
-        let (id_base, cgroup) = blocking(move || {
-            if how != Start::Again {
-                host.create(&name, limits.disk_mib)?;
-            }
-            host.reserve(&name, &limits, how)
-        })
-        .await?;
-        phases.finish("disk");
-        let job = Job::Sandbox(Sandbox {
-            dir: self.0.dir(id),
-            disk: DISK.into(),
-            socket: SOCKET.into(),
-            layers: image.layers.clone(),
-            hostname: hostname(id),
-            id_base,
-            memory_mib: limits.memory_mib,
-            cgroup,
-        });
-        let container = Container::new(Process::launch(&self.0, id, id_base, job).await?);
-        phases.finish("launch");
-        if let Err(error) = container.finish_start(how).await {
-            return Err(container.process.abandon(error).await);
-        }
-        phases.finish("agent");
-        Started::with_service(Arc::new(container), image, how).await
-    }
-
-    async fn adopt(&self, id: &str) -> Result<Option<Arc<dyn Machine>>> {
-        let Some(process) = Process::adopt(&self.0, id) else { return Ok(None) };
-        thaw_disks(&process.dir);
-        Ok(Some(Arc::new(Container::new(process))))
-    }
-
-    async fn tend(&self) {
-        let Some(cgroups) = self.0.cgroups() else { return };
-        tokio::join!(crate::bulk_writes::watch(&self.0), crate::spare_core::watch(cgroups));
+/// What the helper needs to know of the sandbox `id`.
+pub fn describe(
+    host: &Arc<Host>,
+    id: &str,
+    image: &Image,
+    id_base: u32,
+    cgroup: Placement,
+) -> Sandbox {
+    Sandbox {
+        dir: host.dir(id),
+        disk: DISK.into(),
+        socket: SOCKET.into(),
+        layers: image.layers.clone(),
+        hostname: hostname(id),
+        id_base,
+        memory_mib: image.resources.memory_mib,
+        cgroup,
     }
 }
 
-struct Container {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Start {
+    New {
+        background: bool,
+    },
+    /// From the disks in the sandbox's folder.
+    Again,
+}
+
+pub struct Container {
     process: Process,
     agent: Arc<Agent>,
 }
 
 impl Container {
-    fn new(process: Process) -> Self {
-        Self { agent: Agent::new(process.dir.join(SOCKET), Transport::Unix), process }
+    pub fn new(process: Process) -> Self {
+        Self { agent: Agent::new(Endpoint::Unix(process.dir.join(SOCKET))), process }
+    }
+
+    pub async fn start(host: &Arc<Host>, id: &str, image: &Image, how: Start) -> Result<Arc<Self>> {
+        let mut phases = Phases::new(&image.name);
+        let (own_host, name, limits) = (host.clone(), id.to_owned(), image.resources);
+        let (id_base, cgroup) = blocking(move || {
+            if how != Start::Again {
+                own_host.create(&name, limits.disk_mib)?;
+            }
+            own_host.reserve(&name, &limits, how == Start::New { background: true })
+        })
+        .await?;
+        phases.finish("disk");
+        let job = Job::Sandbox(describe(host, id, image, id_base, cgroup));
+        let container = Self::new(Process::launch(host, id, id_base, job, Vec::new()).await?);
+        phases.finish("launch");
+        if let Err(error) = container.finish_start(how).await {
+            return Err(container.process.abandon(error).await);
+        }
+        phases.finish("agent");
+        Ok(Arc::new(container))
     }
 
     async fn finish_start(&self, how: Start) -> Result<()> {
@@ -113,7 +96,7 @@ impl Container {
         let pid = self.process.note.lock().pid;
         let job = Job::Attach { pid, image: self.process.dir.join(WORKSPACE) };
         let agent = self.process.host.agent.clone();
-        let outcome = blocking(move || helper::run(&agent, &job)).await?;
+        let outcome = blocking(move || helper::run(&agent, &job, &[])).await?;
         self.process.note.lock().workspace = outcome.device;
         outcome.failure.map_or(Ok(()), Err)
     }
@@ -132,16 +115,39 @@ impl Container {
     async fn on_disks(&self, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
         blocking(work).await.inspect_err(|_| self.agent.doubt_disk())
     }
+
+    /// Copies the named images with every file system at rest.
+    async fn copy(&self, targets: Vec<NamedFile>) -> Result<()> {
+        let (dir, devices) = (self.process.dir.clone(), self.devices());
+        let copy = self.on_disks(move || {
+            let roots = devices.iter().map(|(name, device)| open_mounted(&dir.join(name), device));
+            let roots = roots.collect::<Result<Vec<_>>>()?;
+            let copied = (|| {
+                roots
+                    .iter()
+                    .try_for_each(|root| set_frozen(root.as_fd(), true))
+                    .map_err(explain)?;
+                saved::copy_to(&dir, &targets)
+            })();
+            for root in roots {
+                let _ = set_frozen(root.as_fd(), false);
+            }
+            copied
+        });
+        self.process.with_frozen(true, copy).await
+    }
+}
+
+impl InProcess for Container {
+    fn process(&self) -> &Process {
+        &self.process
+    }
 }
 
 #[async_trait]
 impl Machine for Container {
     fn agent(&self) -> &Arc<Agent> {
         &self.agent
-    }
-
-    fn process(&self) -> &Process {
-        &self.process
     }
 
     async fn make_durable(&self) -> Result<()> {
@@ -181,30 +187,17 @@ impl Machine for Container {
     }
 
     async fn snapshot(&self, to: &Path) -> Result<()> {
-        self.copy_disks([DISK, WORKSPACE].map(|name| (name, to.join(name))).into()).await?;
+        self.copy_disks(to).await?;
         let to = to.to_owned();
         blocking(move || saved::seal_snapshot(&to, Manifest::default())).await
     }
 
-    /// Copies the named images with every file system at rest.
-    async fn copy_disks(&self, targets: Vec<(&'static str, PathBuf)>) -> Result<()> {
-        let (dir, devices) = (self.process.dir.clone(), self.devices());
-        let copy = self.on_disks(move || {
-            let roots = devices.iter().map(|(name, device)| open_mounted(&dir.join(name), device));
-            let roots = roots.collect::<Result<Vec<_>>>()?;
-            let copied = (|| {
-                roots
-                    .iter()
-                    .try_for_each(|root| set_frozen(root.as_fd(), true))
-                    .map_err(explain)?;
-                saved::copy_to(&dir, &targets)
-            })();
-            for root in roots {
-                let _ = set_frozen(root.as_fd(), false);
-            }
-            copied
-        });
-        self.process.with_frozen(true, copy).await
+    async fn copy_disks(&self, to: &Path) -> Result<()> {
+        self.copy(saved::disks_in(to)).await
+    }
+
+    async fn copy_workspace(&self, to: &Path) -> Result<()> {
+        self.copy(vec![(WORKSPACE, to.into())]).await
     }
 }
 
@@ -221,7 +214,7 @@ fn devices(note: Note) -> Vec<(&'static str, PathBuf)> {
 }
 
 /// Undoes the freeze of a copy that a crash cut short.
-pub(crate) fn thaw_disks(dir: &Path) {
+pub fn thaw_disks(dir: &Path) {
     for (name, device) in Note::read(dir).map(devices).unwrap_or_default() {
         if let Ok(root) = open_mounted(&dir.join(name), &device) {
             let _ = set_frozen(root.as_fd(), false);

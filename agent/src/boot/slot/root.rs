@@ -1,0 +1,123 @@
+//! A slot's root file system, and emptying it between sandboxes.
+//!
+//! An overlay keeps every change in its upper folder, and the first one alters that folder's times.
+//! So a root whose upper folders still have their times is as it was mounted, and serves again with
+//! its paths already looked up. Any other is unmounted, and its disk is emptied.
+
+use std::fs::{self, File};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileExt, MetadataExt, chown};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use rustix::mount::{UnmountFlags, unmount};
+use rustix::time::{ClockId, clock_gettime};
+use simmer_protocol::Renewal;
+use simmer_sys::mount::probe_journal;
+
+use crate::boot::mounts::{self, Kind, Overlay};
+use crate::files::read_config;
+use crate::identity;
+
+/// A layer above the template's, with the files that name a sandbox. The agent would otherwise
+/// write them, and no root would ever be unchanged.
+const NAMES: &str = "names";
+/// A new disk is cheaper than removing more files than this, and their depth is then bounded too.
+const MAX_LEFTOVERS: u64 = 900;
+
+#[derive(Clone)]
+pub struct Root {
+    overlays: Vec<Overlay>,
+    /// The template's `/etc/hosts`. `None` if the agent is left to write the names.
+    hosts: Option<String>,
+    /// Of the disk when nothing is mounted on it.
+    free_inodes: u64,
+    mounted: State,
+}
+
+#[derive(Clone, Default, PartialEq)]
+struct State {
+    /// When each upper folder was last changed, and last read.
+    times: Vec<[i64; 4]>,
+    /// A file that has no name shows only here.
+    free_inodes: u64,
+}
+
+fn free_inodes() -> Result<u64> {
+    Ok(rustix::fs::statvfs("disk")?.f_ffree)
+}
+
+impl Root {
+    /// Mounts `overlays` at `root`, over the blank disk at `disk`.
+    pub fn mount(overlays: Vec<Overlay>) -> Result<Self> {
+        let mut root =
+            Self { overlays, hosts: None, free_inodes: free_inodes()?, mounted: State::default() };
+        mounts::stack(&root.overlays, Kind::Volatile)?;
+        let etc = fs::symlink_metadata("root/etc").ok().filter(|etc| etc.is_dir());
+        // A link would be followed among the host's files.
+        let is_plain = |hosts: fs::Metadata| hosts.is_file() && hosts.len() < identity::MAX_HOSTS;
+        if let Some(etc) = etc
+            && fs::symlink_metadata("root/etc/hosts").is_ok_and(is_plain)
+        {
+            root.hosts = Some(read_config("root/etc/hosts"));
+            let own = format!("{NAMES}/etc");
+            fs::create_dir_all(&own)?;
+            chown(&own, Some(etc.uid()), Some(etc.gid()))?;
+            fs::set_permissions(&own, etc.permissions())?;
+            root.overlays[0].lowers.insert_str(0, &format!("{NAMES}:"));
+        }
+        root.remount()?;
+        Ok(root)
+    }
+
+    /// Every sandbox's names have the same length, so the files change in place under the overlay.
+    pub fn name(&self, renewal: &Renewal) -> Result<()> {
+        let Some(hosts) = &self.hosts else { return Ok(()) };
+        for (path, text) in identity::files(renewal, Some(hosts)) {
+            let path = format!("{NAMES}{path}");
+            let file = File::options().write(true).create(true).truncate(false).open(path)?;
+            file.write_all_at(text.as_bytes(), 0)?;
+        }
+        Ok(())
+    }
+
+    /// Fails unless nothing is left of the sandbox that has just ended.
+    pub fn empty(&mut self) -> Result<()> {
+        probe_journal(File::open("disk")?.as_fd())?;
+        if self.state()? == self.mounted { Ok(()) } else { self.remount() }
+    }
+
+    fn state(&self) -> Result<State> {
+        let mut state = State { times: Vec::new(), free_inodes: free_inodes()? };
+        for Overlay { name, .. } in &self.overlays {
+            let upper = fs::metadata(format!("disk/{name}"))?;
+            state.times.push([
+                upper.ctime(),
+                upper.ctime_nsec(),
+                upper.atime(),
+                upper.atime_nsec(),
+            ]);
+        }
+        Ok(state)
+    }
+
+    fn remount(&mut self) -> Result<()> {
+        ensure!(self.free_inodes <= free_inodes()? + MAX_LEFTOVERS, "too many files are left");
+        unmount("root", UnmountFlags::DETACH)?;
+        for Overlay { name, .. } in &self.overlays {
+            for folder in [format!("disk/{name}"), format!("disk/{name}.work")] {
+                fs::remove_dir_all(&folder)?;
+                fs::create_dir(&folder)?;
+            }
+        }
+        ensure!(free_inodes()? == self.free_inodes, "a file is still open");
+        mounts::stack(&self.overlays, Kind::Volatile)?;
+        self.mounted = self.state()?;
+        // Before Linux 6.13, a change within the same clock tick would leave the times as they are.
+        let tick = clock_gettime(ClockId::RealtimeCoarse);
+        while clock_gettime(ClockId::RealtimeCoarse) == tick {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! One slot, and the gateway's side of the talk with its launcher.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use simmer_protocol::launch::{self, Job, Report};
+use simmer_sys::passing::{self, Message};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::group::{Group, Seat};
+use super::resident::Resident;
+use crate::agent::{Agent, Endpoint, PATIENCE, renewal};
+use crate::namespace::container::describe;
+use crate::saved::DISK;
+use crate::{Control, Process, Resources, Sandboxes, blocking, disk};
+
+/// What has once reached a disk's image keeps its room there, so one that has grown is replaced.
+/// The journal alone comes to half of this.
+const MAX_IMAGE_BYTES: u64 = 64 << 20;
+
+pub struct Slot {
+    seat: Arc<Seat>,
+    launcher: Resident,
+    orders: AsyncFd<File>,
+}
+
+/// A pair of sockets, of which ours is watched.
+fn channel() -> Result<(AsyncFd<File>, OwnedFd)> {
+    let (ours, theirs) = passing::pair()?;
+    rustix::io::ioctl_fionbio(&ours, true)?;
+    Ok((simmer_sys::watch(ours)?, theirs))
+}
+
+async fn receive(socket: &AsyncFd<File>) -> Result<Message> {
+    let message = socket.async_io(Interest::READABLE, |socket| passing::receive(socket));
+    Ok(tokio::time::timeout(PATIENCE, message).await.context("the launcher does not answer")??)
+}
+
+impl Slot {
+    pub async fn create(seat: Seat, background: bool) -> Result<Self> {
+        let (users, id_base) = seat.create_users().await?;
+        let seat = Arc::new(seat);
+        let image = &seat.group.image;
+        let launcher = Resident::new(&seat.group.resident.residents, Some(seat.clone()));
+        // The launcher is one more process, and is not the sandbox's to pay for.
+        let limits = Resources { pids: image.resources.pids + 1, ..image.resources };
+        let (host, id) = (launcher.host().clone(), launcher.id.clone());
+        let cgroup = blocking(move || {
+            host.create(&id, limits.disk_mib)?;
+            let placement = host.create_cgroup(&id, &limits, background)?;
+            host.group(&id).cgroup().context("no cgroup")?.admit_zygotes()?;
+            Ok(placement)
+        })
+        .await?;
+        let (host, id) = (launcher.host(), &launcher.id);
+        let sandbox = describe(host, id, image, id_base, cgroup);
+        let job = Job::Launcher(launch::Resident { sandbox, prestart: image.prestart.clone() });
+        let (orders, theirs) = channel()?;
+        let process = Process::launch(host, id, id_base, job, vec![users, theirs]).await?;
+        launcher.process.get_or_init(|| process);
+        Ok(Self { seat, launcher, orders })
+    }
+
+    pub fn group(&self) -> &Arc<Group> {
+        &self.seat.group
+    }
+
+    pub fn is_usable(&self) -> bool {
+        !self.launcher.has_died() && !self.group().has_expired()
+    }
+
+    /// Starts the sandbox `id`. After a failure the slot must be dropped.
+    pub async fn start(&self, id: &str, background: bool) -> Result<(Process, Arc<Agent>)> {
+        let launcher = self.launcher.process.get().context("the slot has no launcher")?;
+        launcher.set_background(background)?;
+        let (socket, theirs) = channel()?;
+        let given: Vec<_> =
+            [&theirs].into_iter().chain(self.group().zygote()).map(AsFd::as_fd).collect();
+        passing::send(&self.orders, &serde_json::to_vec(&renewal(id, false))?, &given)?;
+        drop(theirs);
+        let Message { bytes, mut descriptors } = receive(&socket).await?;
+        match (serde_json::from_slice(&bytes), descriptors.pop()) {
+            (Ok(Report::Ready), Some(pidfd)) => {
+                Ok((launcher.child(id, pidfd)?, Agent::new(Endpoint::Passing(socket))))
+            }
+            (Ok(Report::Failed(message)), _) => bail!(message),
+            _ => bail!("the sandbox ended as it started"),
+        }
+    }
+
+    /// Waits until the slot's sandbox has ended. Returns whether nothing is left of it.
+    pub async fn is_emptied(&self) -> bool {
+        let image = self.launcher.host().dir(&self.launcher.id).join(DISK);
+        receive(&self.orders).await.is_ok_and(|answer| !answer.bytes.is_empty())
+            && disk::allocated_bytes(&image) <= MAX_IMAGE_BYTES
+    }
+}
