@@ -282,6 +282,22 @@ impl Gateway {
         host::names(&self.data.join("sandboxes"))
     }
 
+    /// The names under `residents/`: one for each slot, and one for each group of slots.
+    pub fn resident_folders(&self) -> Vec<String> {
+        host::names(&self.data.join("residents"))
+    }
+
+    /// The gateway's launchers and zygotes that run this program.
+    pub fn residents(&self, program: &str) -> Vec<u32> {
+        let all = host::names(Path::new("/proc")).into_iter().flat_map(|name| name.parse());
+        let is_one = |pid: &u32| {
+            host::status(*pid, "PPid") == Some(self.pid().to_string())
+                && host::proc_file(*pid, "cgroup").contains("/resident-")
+                && host::proc_file(*pid, "cmdline").starts_with(program)
+        };
+        all.filter(is_one).collect()
+    }
+
     /// The host process that holds a sandbox: its init, or its VMM.
     pub fn machine_pid(&self, id: &str) -> u32 {
         let path = self.data.join("sandboxes").join(id).join("machine.json");

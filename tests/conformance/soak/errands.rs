@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 
 use super::files::{Files, exec};
 use super::world::World;
-use crate::harness::{Api, Exec, emulated};
+use crate::harness::{Api, Backend, Exec, backend, emulated};
 use crate::lifecycle::support::{column, text};
 
 /// A fresh sandbox must be one that nobody has had, with nothing of anybody's in it.
@@ -18,6 +18,11 @@ pub async fn run(world: &World, random: &mut StdRng) {
     let (name, streams) = (world.name(), random.random_ratio(1, 8));
     let mut body =
         exec("read id </etc/machine-id; read in </in; echo $id $in $OWN /data* /n[0-9]*; : >/$OWN");
+    // Of the templates here, only the host's has a Python for a zygote.
+    if backend() == Backend::Namespace && random.random_ratio(1, 4) {
+        let code = format!("import os; os.execv('/bin/sh', ['sh', '-c', {}])", body["command"]);
+        body = json!({"template": "host", "language": "python", "code": code});
+    }
     (body["files"], body["env"]) = (json!({"/in": format!("{name}\n")}), json!({"OWN": name}));
     let was_full = world.full_disk.watch();
     let route = if streams { "/run/stream" } else { "/run" };

@@ -1,4 +1,4 @@
-//! Killing the gateway and filling its disk.
+//! Killing the gateway, its launchers and its zygotes, and filling its disk.
 
 use std::fs;
 use std::ops::Range;
@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use rand::Rng;
 use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rustix::process::{Pid, Signal, kill_process};
 use tokio::time::sleep;
 
 use super::world::World;
@@ -38,10 +40,25 @@ pub fn plan(random: &mut StdRng, span: Range<u64>, kills: u64) -> Vec<Blow> {
     plan
 }
 
-pub async fn inflict(world: &World, gateway: &mut Gateway, plan: Vec<Blow>) {
+/// This excuses no failure.
+fn kill_a_resident(world: &World, gateway: &Gateway, random: &mut StdRng) {
+    let (program, tally) = match random.random() {
+        true => ("python3", "zygote kills"),
+        false => ("simmer-agent", "launcher kills"),
+    };
+    let pid = gateway.residents(program).choose(random).and_then(|pid| Pid::from_raw(*pid as i32));
+    if pid.is_some_and(|pid| kill_process(pid, Signal::KILL).is_ok()) {
+        world.count(tally);
+    }
+}
+
+pub async fn inflict(world: &World, gateway: &mut Gateway, plan: Vec<Blow>, random: &mut StdRng) {
     for Blow { at, delay, fills, kills } in plan {
         while world.made() < at {
             sleep(Duration::from_millis(5)).await;
+            if random.random_ratio(1, 100) {
+                kill_a_resident(world, gateway, random);
+            }
         }
         if let Some(bytes) = fills {
             world.count("disk fills");

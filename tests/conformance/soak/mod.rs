@@ -97,7 +97,10 @@ async fn at_rest(gateway: &Gateway) -> (Census, u64) {
         sleep(Duration::from_millis(2100)).await;
         let now = Census::of(gateway);
         let is_steady = previous.replace(now.counts()) == Some(now.counts());
-        if is_steady && gateway.sandbox_folders().is_empty() {
+        if is_steady
+            && gateway.sandbox_folders().is_empty()
+            && gateway.resident_folders().is_empty()
+        {
             Ok(now)
         } else {
             Err(format!("{now:#?}"))
@@ -127,9 +130,10 @@ fn every_answer_fits_the_model_and_nothing_is_left() {
 
         // The last gateway gets a long stretch, since every kill wipes out what has leaked.
         let plan = faults::plan(&mut random, world.made()..sandboxes / 10 * 7, kills);
+        let mut victims = StdRng::from_rng(&mut random);
         tokio::join!(
             all_work(&world, &mut random, sandboxes),
-            faults::inflict(&world, &mut gateway, plan)
+            faults::inflict(&world, &mut gateway, plan, &mut victims)
         );
         let (last, last_mib) = at_rest(&gateway).await;
 
