@@ -49,6 +49,7 @@ impl Telemetry {
             ("simmer_hosts", "The cluster's hosts by status, as this one sees them"),
             ("simmer_lease_seconds", "Left until this host's lasting sandboxes would be frozen"),
             ("simmer_upload_lag_seconds", "The age of the oldest change that is not uploaded"),
+            ("simmer_host_cpu_seconds", "CPU time that the whole host has used since it booted"),
             ("simmer_tenants", "Tenants by their sandbox's state"),
             ("simmer_memory_bytes", "The memory budget, and what sandboxes use and were promised"),
         ] {
@@ -86,6 +87,9 @@ impl Telemetry {
     }
 
     pub fn render(&self) -> String {
+        if let Ok(busy) = simmer_sys::procfs::busy_time() {
+            metrics::gauge!("simmer_host_cpu_seconds").set(busy);
+        }
         self.metrics.render()
     }
 

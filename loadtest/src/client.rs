@@ -102,6 +102,17 @@ impl Client {
         Ok(result.activation)
     }
 
+    /// The value of one series, such as `name{label="value"}`. `None` if it has had no event.
+    pub async fn metric(&self, series: &str) -> Result<Option<f64>, Failure> {
+        let text = send(self.get(&["metrics"])).await?.text().await?;
+        Ok(text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok()))
+    }
+
+    pub fn is_on_loopback(&self) -> bool {
+        let host = self.base.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|it| it.is_loopback())
+    }
+
     pub async fn pools(&self) -> Result<Vec<Pool>, Failure> {
         json(self.get(&["pools"])).await
     }

@@ -109,7 +109,16 @@ struct Test<'a> {
 impl Test<'_> {
     async fn once(&self, plan: Plan) -> anyhow::Result<Report> {
         let started_at = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        let client = &self.target.client;
+        let cpu_before = watch::cpu_seconds(client).await;
         let (measurement, pools) = self.measure(plan).await?;
+        let mut cpu_ms_each = None;
+        if let Some(before) = cpu_before.filter(|_| measurement.ok > 0) {
+            // What the run took from the pools is paid for only as they refill.
+            watch::settle(client, self.control).await;
+            let used = watch::cpu_seconds(client).await.map(|after| (after - before).max(0.0));
+            cpu_ms_each = used.map(|seconds| 1e3 * seconds / measurement.ok as f64);
+        }
         Ok(Report {
             format: report::FORMAT,
             version: env!("CARGO_PKG_VERSION").into(),
@@ -121,6 +130,7 @@ impl Test<'_> {
             violations: self.args.thresholds.violations(&measurement),
             file_bytes: self.args.scenario.file_bytes(),
             search: None,
+            cpu_ms_each,
             measurement,
             pools,
         })

@@ -27,14 +27,15 @@ use std::io::Write;
 use std::process::ExitCode;
 
 pub use args::Args;
+use futures_util::future::LocalBoxFuture;
 
 /// Apart from 1 and 2, so that a script can tell a slow gateway from a test that never ran.
 const THRESHOLD_MISSED: u8 = 3;
 const INTERRUPTED: u8 = 130;
 
-/// Runs `simmer loadtest`.
-pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    run_with_output(args, std::io::stdout()).await
+/// Runs `simmer loadtest`. It is boxed so that it is compiled here, and not with the binary.
+pub fn run(args: Args) -> LocalBoxFuture<'static, anyhow::Result<ExitCode>> {
+    Box::pin(run_with_output(args, std::io::stdout()))
 }
 
 /// Like [`run`], but prints to `out`.

@@ -1,9 +1,10 @@
-//! What runs beside the load: the progress bar and the sampling of pool depth.
+//! What runs beside the load: the progress bar, and the sampling of pool depth and CPU time.
 
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use rustix::time::{ClockId, clock_gettime};
 use tokio::time::sleep;
 
 use crate::client::Client;
@@ -53,6 +54,13 @@ pub async fn pool_depth(client: &Client, pools: &mut Pools) -> Infallible {
         // Slowing down keeps a run of hours to a few thousand samples.
         sleep(SAMPLE_GAP.max(start.elapsed() / 500)).await;
     }
+}
+
+/// The CPU time of the gateway's host, less our own if we share it. `None` without an admin key.
+pub async fn cpu_seconds(client: &Client) -> Option<f64> {
+    let host = client.metric("simmer_host_cpu_seconds").await.ok()??;
+    let own = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).ok()?;
+    Some(if client.is_on_loopback() { host - own.as_secs_f64() } else { host })
 }
 
 /// Waits for the pools to refill, so that a trial does not pay for the one before it.

@@ -92,9 +92,7 @@ impl Gateway {
 
     /// The value of one series, such as `name{label="value"}`. One that has had no event is 0.
     pub async fn metric(&self, series: &str) -> anyhow::Result<f64> {
-        let text = client::send(self.client.get(&["metrics"])).await?.text().await?;
-        let value = text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
-        value.unwrap_or("0").parse().with_context(|| format!("cannot read {series}"))
+        Ok(self.client.metric(series).await?.unwrap_or(0.0))
     }
 
     /// Waits until the pool is full and nothing is starting.

@@ -28,8 +28,7 @@ pub fn describe() -> anyhow::Result<String> {
 
 /// CPU time that all cores have spent working since boot, kernel threads included.
 pub fn busy_seconds() -> anyhow::Result<f64> {
-    let ticks = busy_ticks(&fs::read_to_string("/proc/stat")?).context("cannot read /proc/stat")?;
-    Ok(seconds(ticks))
+    Ok(simmer_sys::procfs::busy_time().context("cannot read /proc/stat")?.as_secs_f64())
 }
 
 pub fn memory() -> anyhow::Result<Memory> {
@@ -52,21 +51,9 @@ fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
     fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
 }
 
-fn busy_ticks(stat: &str) -> Option<u64> {
-    let columns = stat.lines().next()?.split_whitespace().skip(1);
-    let ticks: Vec<u64> = columns.map(|ticks| ticks.parse().ok()).collect::<Option<_>>()?;
-    let [user, nice, system, _idle, _iowait, irq, softirq, ..] = ticks[..] else { return None };
-    Some(user + nice + system + irq + softirq)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn idle_waiting_and_stolen_time_is_not_work() {
-        assert_eq!(busy_ticks("cpu  1 2 4 1000 2000 8 16 4000 0 0\ncpu0 1"), Some(31));
-    }
 
     #[test]
     fn a_size_is_found_by_its_whole_name() {

@@ -31,6 +31,9 @@ pub struct Report {
     /// The size of each transfer, in the `files` scenario.
     pub file_bytes: Option<usize>,
     pub search: Option<SearchResult>,
+    /// The CPU time of the gateway's host, for each correct answer.
+    #[serde(default)]
+    pub cpu_ms_each: Option<f64>,
     pub measurement: Measurement,
     pub pools: Pools,
 }
@@ -56,6 +59,8 @@ pub struct Trial {
     pub goodput: f64,
     pub p50_ms: Option<f64>,
     pub p99_ms: Option<f64>,
+    #[serde(default)]
+    pub cpu_ms_each: Option<f64>,
     pub errors: u64,
     pub violations: Vec<String>,
 }
@@ -68,6 +73,7 @@ impl Trial {
             goodput: run.goodput(),
             p50_ms: run.latency.as_ref().map(|latency| latency.p50_ms),
             p99_ms: run.latency.as_ref().map(|latency| latency.p99_ms),
+            cpu_ms_each: report.cpu_ms_each,
             errors: run.failed(),
             violations: report.violations.clone(),
         }

@@ -30,6 +30,12 @@ impl Report {
             ),
             ("Goodput", format!("{}/s", figure(run.goodput()))),
         ];
+        if let Some(ms) = self.cpu_ms_each {
+            facts.push((
+                "CPU",
+                format!("{} ms for each request, on the gateway's host", figure(ms)),
+            ));
+        }
         if let (Some(bytes), Some(up), Some(down)) =
             (self.file_bytes, run.steps.get("upload"), run.steps.get("download"))
         {
@@ -81,12 +87,14 @@ impl Report {
 }
 
 fn trials(search: &SearchResult) -> Table {
-    let mut table = Table::new(["Rate tried", "goodput", "p50 (ms)", "p99 (ms)", "errors", "held"]);
+    let mut table =
+        Table::new(["Rate tried", "goodput", "p50 (ms)", "p99 (ms)", "CPU (ms)", "errors", "held"]);
     for trial in &search.trials {
-        let [p50, p99] = [trial.p50_ms, trial.p99_ms].map(|ms| ms.map_or("-".into(), figure));
+        let [p50, p99, cpu] =
+            [trial.p50_ms, trial.p99_ms, trial.cpu_ms_each].map(|ms| ms.map_or("-".into(), figure));
         let held = if trial.violations.is_empty() { "yes" } else { "no" };
         let errors = trial.errors.to_string();
-        table.row([figure(trial.rate), figure(trial.goodput), p50, p99, errors, held.into()]);
+        table.row([figure(trial.rate), figure(trial.goodput), p50, p99, cpu, errors, held.into()]);
     }
     table
 }

@@ -3,6 +3,7 @@
 mod activation;
 mod burst;
 mod cluster;
+mod endurance;
 mod files;
 mod holder;
 mod images;
@@ -27,6 +28,8 @@ pub enum Section {
     Burst,
     /// Five times the sustained rate
     Overload,
+    /// The gateway's memory over 100,000 runs
+    Endurance,
     /// 100 MiB up and down
     Files,
     /// Claims with rules and a secret, and traffic through the gateway
@@ -52,6 +55,7 @@ impl Section {
             Self::Latency => "Latency",
             Self::Burst => "Burst",
             Self::Overload => "Overload",
+            Self::Endurance => "Endurance",
             Self::Files => "Files",
             Self::Network => "Network",
             Self::Neighbours => "Noisy neighbours",
@@ -73,6 +77,7 @@ impl Section {
             Self::Latency => latency::run(bench, found).await,
             Self::Burst => burst::run(bench, found).await,
             Self::Overload => overload::run(bench, found).await,
+            Self::Endurance => endurance::run(bench, found).await,
             Self::Files => files::run(bench, found).await,
             Self::Network => tokio::task::block_in_place(|| network::run(bench, found)),
             Self::Neighbours => tokio::task::block_in_place(|| neighbours::run(bench, found)),

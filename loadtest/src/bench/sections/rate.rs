@@ -14,6 +14,7 @@ use crate::measurement::Measurement;
 use crate::schedule::Load;
 use crate::table::Table;
 
+const LEAD_IN: Duration = Duration::from_secs(1);
 const LONGEST_TEARDOWN: Duration = Duration::from_secs(3);
 
 struct Trial {
@@ -23,11 +24,24 @@ struct Trial {
     ended_quiet: bool,
 }
 
+/// The peers that a workload is compared with, each with the lead that Simmer must have.
+fn targets(workload: Workload) -> &'static [(Peer, Option<f64>)] {
+    match workload {
+        Workload::Echo => {
+            &[(Peer::Unsandboxed, None), (Peer::Bubblewrap, Some(1.5)), (Peer::Runc, Some(3.0))]
+        }
+        Workload::Python => &[(Peer::Unsandboxed, Some(3.0)), (Peer::Bubblewrap, None)],
+        Workload::Numpy => &[(Peer::Unsandboxed, Some(15.0)), (Peer::Bubblewrap, None)],
+        Workload::Node => &[(Peer::Unsandboxed, Some(1.0)), (Peer::Bubblewrap, None)],
+    }
+}
+
 pub async fn run(bench: &mut Bench, found: &mut Findings) -> anyhow::Result<()> {
     found.note(format!(
-        "{} clients in a closed loop for {} s, so no backlog can grow. The time to refill the pool \
-         afterwards counts. CPU time is the whole machine's until it is quiet again, less the \
-         generator's, so it includes refill, teardown and kernel threads.",
+        "{} clients in a closed loop for {} s, so no backlog can grow. Each gateway first gets a \
+         second of the same load, since it makes slots and zygotes on demand. The time to refill \
+         the pool afterwards counts. CPU time is the whole machine's until it is quiet again, less \
+         the generator's, so it includes refill, teardown and kernel threads.",
         clients(),
         duration(bench).as_secs()
     ));
@@ -43,18 +57,20 @@ pub async fn run(bench: &mut Bench, found: &mut Findings) -> anyhow::Result<()> 
         table.row([name, requests, failed, cold, rate, cpu.unwrap_or_default()]);
     };
     for workload in bench.args.workloads() {
-        for &setup in workload.setups() {
+        for &setup in workload.setups().iter().rev() {
             let gateway = bench.gateway_for(workload, setup).await?;
             let trial = simmer(bench, &gateway, workload).await?;
             show(found, format!("{}: {}", workload.label(), setup.label()), &trial);
             bench.rates.insert((workload, setup), trial.rate);
         }
-        if workload == Workload::Echo {
-            let trial = runc(bench).await?;
-            show(found, "echo: runc".into(), &trial);
-            let ours = bench.rates.get(&(workload, Setup::Pooled)).copied();
-            let lead = ratio(ours, Some(trial.rate));
-            found.target("echo: rate over runc's", lead, Bound::AtLeast(3.0), "×");
+        let ours = bench.rates[&(workload, workload.setups()[0])];
+        for &(peer, lead) in targets(workload) {
+            let trial = other(bench, peer, workload).await?;
+            show(found, format!("{}: {}", workload.label(), peer.label()), &trial);
+            if let Some(lead) = lead {
+                let name = format!("{}: rate over that of {}", workload.label(), peer.label());
+                found.target(name, ratio(Some(ours), Some(trial.rate)), Bound::AtLeast(lead), "×");
+            }
         }
     }
     found.table(&table);
@@ -82,10 +98,12 @@ pub async fn sustained(
 }
 
 async fn simmer(bench: &Bench, gateway: &Gateway, workload: Workload) -> anyhow::Result<Trial> {
-    let closed = plan(Load::Closed { clients: clients() }, duration(bench), u64::MAX);
+    let closed = |duration| plan(Load::Closed { clients: clients() }, duration, u64::MAX);
+    Series::default().drive(&bench.pace, closed(LEAD_IN), gateway.fresh(workload)).await?;
+    gateway.refilled(&bench.pace).await?;
     trial(bench, async {
         let mut series = Series::default();
-        series.drive(&bench.pace, closed, gateway.fresh(workload)).await?;
+        series.drive(&bench.pace, closed(duration(bench)), gateway.fresh(workload)).await?;
         // The pool was full at the start, and that head start must be paid back.
         gateway.refilled(&bench.pace).await?;
         Ok(series)
@@ -93,8 +111,8 @@ async fn simmer(bench: &Bench, gateway: &Gateway, workload: Workload) -> anyhow:
     .await
 }
 
-async fn runc(bench: &Bench) -> anyhow::Result<Trial> {
-    let (peer, workload, duration) = (Peer::Runc, Workload::Echo, duration(bench));
+async fn other(bench: &Bench, peer: Peer, workload: Workload) -> anyhow::Result<Trial> {
+    let duration = duration(bench);
     let batch = Batch { peer, workload, clients: clients(), runs: u64::MAX, duration };
     trial(bench, async {
         let mut series = Series::default();
@@ -132,5 +150,5 @@ fn clients() -> u32 {
 }
 
 fn duration(bench: &Bench) -> Duration {
-    Duration::from_secs(bench.args.size(3, 1))
+    Duration::from_secs(bench.args.size(6, 2))
 }
