@@ -136,6 +136,13 @@ where
             Ok(anew(result.content))
         })
     }));
-    server.serve(rmcp::transport::stdio()).await?.waiting().await?;
-    Ok(())
+    serve_stdio(server).await
+}
+
+/// Boxed, so that the library's server is not compiled again in the caller's crate.
+fn serve_stdio(server: Server) -> BoxFuture<'static, anyhow::Result<()>> {
+    Box::pin(async {
+        server.serve(rmcp::transport::stdio()).await?.waiting().await?;
+        Ok(())
+    })
 }
