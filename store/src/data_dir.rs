@@ -50,7 +50,9 @@ impl DataDir {
             }
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 // We empty these of whatever we have no record of.
-                for ours in ["residents", "sandboxes", "scratch", "snapshots", "templates", "workspaces"] {
+                for ours in
+                    ["residents", "sandboxes", "scratch", "snapshots", "templates", "workspaces"]
+                {
                     ensure!(
                         !path.join(ours).exists(),
                         "{path:?} holds {ours:?} but is not a Simmer data folder"

@@ -4,7 +4,7 @@ use base64::prelude::*;
 use futures_util::future::join_all;
 use serde_json::json;
 
-use crate::harness::{Gateway, Raw, eventually, host};
+use crate::harness::{Census, Gateway, Raw, eventually, host};
 
 /// Leaves its process group, its session and its parent.
 const RUNAWAY: &str = "(setsid sleep 600 </dev/null >/dev/null 2>&1 &)";
@@ -160,11 +160,17 @@ async fn hanging_up_on_run_destroys_its_sandbox() {
     let exec = json!({"command": format!("{RUNAWAY}; echo up; sleep 600"), "timeout_s": 3600});
     let mut events = gateway.stream_at("/run/stream", exec).await;
     events.wait_for("up").await;
-    let pid = gateway.machine_pid(&gateway.sandbox_folders()[0]);
+    let pids = Census::of(&gateway).processes;
+    assert!(!pids.is_empty());
     drop(events);
     eventually("the sandbox to go", async || {
-        let (left, alive) = (gateway.sandbox_folders(), host::is_alive(pid));
-        if left.is_empty() && !alive { Ok(()) } else { Err(format!("{left:?}, alive: {alive}")) }
+        let alive: Vec<_> = pids.iter().filter(|pid| host::is_alive(**pid)).collect();
+        let left = [gateway.sandbox_folders(), gateway.resident_folders()].concat();
+        if left.is_empty() && alive.is_empty() {
+            Ok(())
+        } else {
+            Err(format!("{left:?} {alive:?}"))
+        }
     })
     .await;
 }

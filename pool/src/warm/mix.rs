@@ -23,7 +23,9 @@ impl Mix {
             Demand { one_call: 0, .. } => target,
             Demand { lasting, one_call } => (target * lasting).div_ceil(lasting + one_call),
         };
-        let lasting = if is_quiet { lasting.max(target.div_ceil(2)) } else { lasting };
+        // One that `/run` leaves alone costs nothing to keep for the first create.
+        let lasting =
+            lasting.max(if is_quiet { target.div_ceil(2) } else { usize::from(target > 1) });
         Self { lasting, one_call: target - lasting }
     }
 
@@ -55,7 +57,8 @@ mod tests {
 
     #[test]
     fn a_flood_of_runs_leaves_a_member_for_rare_creates() {
-        assert_eq!(mix(8, 0, 32, false), (0, 8));
+        assert_eq!(mix(8, 0, 32, false), (1, 7));
+        assert_eq!(mix(1, 0, 32, false), (0, 1));
         assert_eq!(mix(8, 3, 32, false), (1, 7));
         assert_eq!(mix(1, 3, 32, false), (1, 0));
         assert!(!Mix { lasting: 1, one_call: 7 }.spares_a_lasting(1));

@@ -67,10 +67,10 @@ impl Rig {
         self.engine.run(&owner(), None, None, Default::default(), Instant::now()).await.unwrap()
     }
 
-    async fn create(&self) -> Source {
+    async fn create(&self) -> crate::Result<Source> {
         let new = NewSandbox::new(Origin::Template(None));
-        let created = self.engine.create(&owner(), new, Instant::now()).await.unwrap();
-        created.activation.unwrap().source
+        let created = self.engine.create(&owner(), new, Instant::now()).await?;
+        Ok(created.activation.unwrap().source)
     }
 
     async fn until_ready(&self, lasting: usize, one_call: usize) {
@@ -111,23 +111,16 @@ async fn runs_are_refilled_with_sandboxes_for_one_call_and_each_is_destroyed() {
 }
 
 #[tokio::test]
-async fn a_create_never_gets_a_sandbox_for_one_call_and_then_has_its_own_share() {
+async fn runs_leave_a_member_for_a_create_which_never_gets_a_sandbox_for_one_call() {
     let rig = Rig::start(4).await;
-    for _ in 0..8 {
-        rig.run().await;
-    }
-    rig.until_ready(0, 4).await;
-    // The fake would refuse to make such a sandbox durable.
-    assert_eq!(rig.create().await, Source::Cold);
-
-    let before = rig.made(Lifetime::Lasting);
     for _ in 0..50 {
         rig.run().await;
     }
-    let pool = rig.engine.pool(DEFAULT_TEAM, None).await.unwrap();
-    until(|| pool.state.lock().count_ready(Lifetime::Lasting) > 0).await;
-    assert!(rig.made(Lifetime::Lasting) <= before + 4, "runs have used up lasting members");
-    assert_eq!(rig.create().await, Source::Warm);
+    rig.until_ready(1, 3).await;
+    assert_eq!(rig.made(Lifetime::Lasting), 4, "runs have used up lasting members");
+    *rig.fake.failure.lock() = Some("no more");
+    assert_eq!(rig.create().await.unwrap(), Source::Warm);
+    assert!(rig.create().await.is_err_and(|error| error.to_string().contains("no more")));
 }
 
 #[tokio::test]
