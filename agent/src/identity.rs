@@ -16,7 +16,7 @@ pub const BOOT_ID: &str = "/dev/.boot_id";
 pub const MAX_HOSTS: u64 = 1 << 20;
 
 pub fn renew(renewal: &Renewal, own_kernel: bool) -> Result<()> {
-    let Renewal { hostname, boot_id, entropy, unix_ms, .. } = renewal;
+    let Renewal { hostname, entropy, unix_ms, .. } = renewal;
     if own_kernel {
         set_clock(*unix_ms).or_cannot("set the clock")?;
         simmer_sys::device::reseed(*entropy).or_cannot("reseed the kernel")?;
@@ -24,13 +24,17 @@ pub fn renew(renewal: &Renewal, own_kernel: bool) -> Result<()> {
     }
     // These files are the user's to fill the disk around or to break, and that must not keep
     // the sandbox from waking.
-    let _ = write_config(BOOT_ID, &format!("{boot_id}\n"));
+    set_boot_id(renewal);
     let is_small = fs::metadata("/etc/hosts").is_ok_and(|hosts| hosts.len() < MAX_HOSTS);
     let hosts = is_small.then(|| read_config("/etc/hosts"));
     for (path, text) in files(renewal, hosts.as_deref()) {
         let _ = replace(path, &text);
     }
     Ok(())
+}
+
+pub fn set_boot_id(renewal: &Renewal) {
+    let _ = write_config(BOOT_ID, &format!("{}\n", renewal.boot_id));
 }
 
 /// The files that hold a sandbox's names, given what its `/etc/hosts` says now.

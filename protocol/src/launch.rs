@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Prestart;
+use crate::{Prestart, Renewal};
 
 /// How many user and group ids a namespace sandbox owns.
 pub const ID_RANGE: u32 = 65536;
@@ -34,7 +34,7 @@ pub enum Job {
     /// Mounts a slot's root and leaves its launcher running. Takes the slot's user namespace, and
     /// the socket on which the launcher takes orders.
     ///
-    /// An order is a [`crate::Renewal`] with a socket for the new agent and, if there is a zygote,
+    /// An [`Order`] comes with a socket for the new agent and, if there is a zygote,
     /// one to that. The agent sends [`Report::Ready`] on its socket, and then takes a connection
     /// from each message there. The launcher answers once the sandbox has ended and the slot is
     /// empty again, and exits if it cannot show that.
@@ -54,6 +54,14 @@ pub struct Users {
     pub map: String,
     /// How many namespaces share the owner's quotas with this one. It gets an equal part.
     pub shared_by: u32,
+}
+
+/// Has a launcher start a sandbox.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Order {
+    pub renewal: Renewal,
+    /// Whether the gateway has been in the last sandbox's network namespace, which then goes.
+    pub was_wired: bool,
 }
 
 /// A process that outlasts the sandboxes that it starts.

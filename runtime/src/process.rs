@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -59,6 +60,7 @@ pub struct Process {
     pub(crate) group: Group,
     pub(crate) note: parking_lot::Mutex<Note>,
     pub(crate) wiring: parking_lot::Mutex<Option<Wiring>>,
+    was_network_entered: AtomicBool,
     pidfd: AsyncFd<File>,
 }
 
@@ -71,7 +73,16 @@ impl Process {
     fn new(host: &Arc<Host>, id: &str, note: Note, pidfd: OwnedFd) -> Result<Self> {
         let (dir, group, pidfd) = (host.dir(id), host.group(id), simmer_sys::watch(pidfd)?);
         let (host, note, wiring) = (host.clone(), note.into(), None.into());
-        Ok(Self { host, id: id.into(), dir, group, note, wiring, pidfd })
+        Ok(Self {
+            host,
+            id: id.into(),
+            dir,
+            group,
+            note,
+            wiring,
+            was_network_entered: false.into(),
+            pidfd,
+        })
     }
 
     /// The sandbox `id`, which this process has started in its own folder and cgroup.
@@ -117,6 +128,7 @@ impl Process {
         &self,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.was_network_entered.store(true, SeqCst);
         let (pidfd, (done, result)) =
             (self.pidfd.get_ref().try_clone()?, tokio::sync::oneshot::channel());
         std::thread::Builder::new().spawn(move || {
@@ -124,6 +136,10 @@ impl Process {
             let _ = done.send(entered.map_err(Into::into).and_then(|()| work()));
         })?;
         result.await?.context("cannot set up the sandbox's network")
+    }
+
+    pub(crate) fn was_network_entered(&self) -> bool {
+        self.was_network_entered.load(SeqCst)
     }
 
     /// Does `work` with the sandbox frozen or not, then leaves it as it was.

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use rustix::process::Pid;
+use rustix::process::{Pid, WaitOptions};
 use rustix::thread::UnshareFlags;
 
 use crate::check;
@@ -28,15 +28,20 @@ pub struct Fork<'a> {
     pub descriptors: &'a [BorrowedFd<'a>],
 }
 
+fn check_one_thread() -> io::Result<()> {
+    // SAFETY: glibc writes this byte only from the thread that creates the first other thread.
+    match unsafe { __libc_single_threaded } {
+        0 => Err(io::Error::other("cannot fork a process that has threads")),
+        _ => Ok(()),
+    }
+}
+
 /// Runs `main` in a new process, which exits with its result.
 ///
 /// `main` gets the descriptors from 3 up. It is a plain function, so that it cannot capture
 /// one of those that the child has closed; `argument` must hold none either.
 pub fn fork<T>(options: Fork, main: fn(Vec<OwnedFd>, &T) -> i32, argument: &T) -> io::Result<Pid> {
-    // SAFETY: glibc writes this byte only from the thread that creates the first other thread.
-    if unsafe { __libc_single_threaded } == 0 {
-        return Err(io::Error::other("cannot fork a process that has threads"));
-    }
+    check_one_thread()?;
     // SAFETY: all-zero is the documented default of every field.
     let mut args: libc::clone_args = unsafe { std::mem::zeroed() };
     let namespaces = options.namespaces - UnshareFlags::FS - UnshareFlags::FILES;
@@ -62,15 +67,65 @@ pub fn fork<T>(options: Fork, main: fn(Vec<OwnedFd>, &T) -> i32, argument: &T) -
     unsafe { libc::_exit(code.unwrap_or(126)) }
 }
 
+/// Runs `work` in a process that is born in `cgroup`, and waits for it. That shares this one's memory
+/// and descriptors, so nothing is copied, but its ids and namespaces are its own to change.
+///
+/// If it is killed, this process exits, since its memory may be left in any state.
+pub fn run_apart<T>(cgroup: BorrowedFd, work: impl FnOnce() -> T) -> io::Result<T> {
+    extern "C" fn enter(work: &mut &mut dyn FnMut()) -> ! {
+        work();
+        // SAFETY: leaves without running the destructors of the parent's values.
+        unsafe { libc::_exit(0) }
+    }
+
+    check_one_thread()?;
+    let (mut work, mut result) = (Some(work), None);
+    let mut run: &mut dyn FnMut() = &mut || result = work.take().map(|work| work());
+    // SAFETY: all-zero is the documented default of every field.
+    let mut args: libc::clone_args = unsafe { std::mem::zeroed() };
+    args.flags =
+        (libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES) as u64 | CLONE_INTO_CGROUP;
+    (args.cgroup, args.exit_signal) = (cgroup.as_raw_fd() as u64, libc::SIGCHLD as u64);
+    let pid: i64;
+    // SAFETY: our only thread sleeps until the child has ended, so this is a call like any other.
+    // The child uses the stack only below this frame, and never returns to it.
+    unsafe {
+        std::arch::asm!(
+            "syscall",
+            "test rax, rax",
+            "jnz 2f",
+            "mov rdi, rdx",
+            "call {enter}",
+            "2:",
+            enter = sym enter,
+            inout("rax") libc::SYS_clone3 => pid,
+            in("rdi") &args,
+            in("rsi") size_of_val(&args),
+            in("rdx") &mut run,
+            clobber_abi("C"),
+        );
+    }
+    if pid < 0 {
+        return Err(io::Error::from_raw_os_error(-pid as i32));
+    }
+    let ended = rustix::process::waitpid(Pid::from_raw(pid as i32), WaitOptions::empty());
+    match (ended, result) {
+        (Ok(Some((_, status))), Some(result)) if status.exit_status() == Some(0) => Ok(result),
+        // SAFETY: leaves without touching the heap.
+        _ => unsafe { libc::_exit(1) },
+    }
+}
+
 /// Only for a forked child that never returns to the owners of its descriptors.
 fn renumber(descriptors: &[BorrowedFd]) -> io::Result<Vec<OwnedFd>> {
     let count = descriptors.len() as i32;
-    // Moved out of the way first, since a source may have the number of another's target.
-    let moved = descriptors
-        .iter()
+    // A source that has the number of a target is moved out of the way first.
+    let moved = descriptors.iter().map(AsRawFd::as_raw_fd).map(|source| match source < count {
         // SAFETY: duplicates a descriptor that is borrowed, hence open.
-        .map(|fd| check(unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_DUPFD, count) }))
-        .collect::<io::Result<Vec<_>>>()?;
+        true => check(unsafe { libc::fcntl(source, libc::F_DUPFD, count) }),
+        false => Ok(source),
+    });
+    let moved = moved.collect::<io::Result<Vec<_>>>()?;
     for (target, source) in (0..).zip(moved) {
         let flags = if target > 2 { libc::O_CLOEXEC } else { 0 };
         // SAFETY: whatever owned `target` is never used or dropped again in this process.

@@ -34,6 +34,7 @@ pub fn launch(zygote: &Resident, [users, orders, output]: [OwnedFd; 3]) -> Resul
     let overlays = mounts::attach_mapped_lowers(&sandbox.layers, users.as_fd())?;
     mounts::stack(&overlays, Kind::Volatile)?;
     mounts::place_dev(mounts::dev_with_nodes()?)?;
+    fs::write("root/dev/.zygote.so", include_bytes!(concat!(env!("OUT_DIR"), "/libzygote.so")))?;
     // A child reaches these mounts through /proc/self/exe, and must leave nothing there for the next.
     let read_only = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID;
     mount_remount("root/dev", read_only, "")?;

@@ -2,7 +2,7 @@
 //!
 //! The zygote is sent descriptors and ids, and nothing of any request. Its child joins the sandbox,
 //! gives up what every other process lacks, becomes the agent's child, and only then says that it is
-//! ready for code. `drivers/zygote.py` is the other end.
+//! ready for code. `sys/zygote` is the other end.
 
 use std::fs::File;
 use std::io;
@@ -21,6 +21,8 @@ use crate::account::Account;
 
 /// In the order in which they are joined.
 const NAMESPACES: [&str; 7] = ["pid", "user", "mnt", "net", "ipc", "uts", "cgroup"];
+/// As many as an order has room for.
+const MAX_GROUPS: usize = 256;
 /// After this a new interpreter is started instead.
 const FORK_WITHIN: Duration = Duration::from_secs(5);
 
@@ -61,10 +63,14 @@ impl Zygote {
         let descriptors =
             streams.iter().chain([&self.cgroup]).chain(&namespaces).chain(&self.tasks);
         let Account { uid, gid, groups, .. } = account;
-        let groups: String = groups.iter().map(|group| format!(" {group}")).collect();
-        let numbers =
-            format!("{} {} {uid} {gid}{groups}", u8::from(rehearse), self.capabilities.bits());
+        let kept = self.capabilities.bits();
+        let fields = [rehearse.into(), kept as u32, (kept >> 32) as u32, *uid, *gid];
+        let numbers = fields.into_iter().chain([groups.len() as u32]).chain(groups.iter().copied());
+        let order: Vec<_> = numbers.flat_map(u32::to_ne_bytes).collect();
+        if groups.len() > MAX_GROUPS {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
         let descriptors: Vec<_> = descriptors.map(AsFd::as_fd).collect();
-        passing::send(&self.socket, numbers.as_bytes(), &descriptors)
+        passing::send(&self.socket, &order, &descriptors)
     }
 }

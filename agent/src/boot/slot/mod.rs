@@ -1,9 +1,10 @@
 //! A slot's launcher, which starts one sandbox after another, each for one call.
 //!
 //! The slot is what those sandboxes use in turn: a cgroup, a range of ids with its user namespace,
-//! and a mounted [`root`]. The launcher is the host's root, and never sees a request. It lives in a
+//! a mounted [`root`] and perhaps a [`network`]. The launcher is the host's root, and never sees a request. It lives in a
 //! mount namespace that holds only the slot, so that a sandbox has few mounts to copy.
 
+mod network;
 mod root;
 mod sandbox;
 
@@ -16,12 +17,13 @@ use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::process::{WaitOptions, wait};
 use rustix::thread::UnshareFlags;
-use simmer_protocol::Renewal;
-use simmer_protocol::launch::{Report, Resident};
+use simmer_protocol::launch::{Order, Report, Resident};
 use simmer_sys::passing::{self, Message};
 use simmer_sys::process::{Fork, fork};
 
+use self::network::Network;
 use self::root::Root;
+use self::sandbox::Start;
 use super::helper::{enter, report};
 use super::mounts::{self, PLAIN};
 use super::{confine, namespace};
@@ -73,14 +75,17 @@ pub fn launch(slot: &Resident, [users, orders]: [OwnedFd; 2]) -> Result<()> {
 /// Returns when the gateway has gone, or fails if the slot cannot be used again.
 fn serve(descriptors: Vec<OwnedFd>, slot: &Resident, mut root: Root) -> Result<()> {
     let [orders, plumbing @ ..] = &descriptors[..] else { bail!("descriptors are missing") };
+    let mut network = None;
     loop {
         let Message { bytes, descriptors: sockets } = passing::receive(orders)?;
         if bytes.is_empty() {
             return Ok(());
         }
-        let renewal: Renewal = serde_json::from_slice(&bytes)?;
-        root.name(&renewal)?;
-        sandbox::start(slot, &renewal, sockets, plumbing)?;
+        let Order { renewal, was_wired } = serde_json::from_slice(&bytes)?;
+        let is_named = root.name(&renewal)?;
+        network = network.filter(|network: &Network| !was_wired && network.is_unused());
+        let order = Start { slot, renewal: &renewal, is_named, has_zygote: sockets.len() > 1 };
+        sandbox::start(&order, sockets, plumbing, &mut network)?;
         // The agent is PID 1, so it can be reaped only once every other process of its sandbox is gone.
         while !matches!(wait(WaitOptions::empty()), Err(Errno::CHILD)) {}
         root.empty()?;

@@ -71,14 +71,15 @@ impl Root {
     }
 
     /// Every sandbox's names have the same length, so the files change in place under the overlay.
-    pub fn name(&self, renewal: &Renewal) -> Result<()> {
-        let Some(hosts) = &self.hosts else { return Ok(()) };
+    /// Returns whether it has written them.
+    pub fn name(&self, renewal: &Renewal) -> Result<bool> {
+        let Some(hosts) = &self.hosts else { return Ok(false) };
         for (path, text) in identity::files(renewal, Some(hosts)) {
             let path = format!("{NAMES}{path}");
             let file = File::options().write(true).create(true).truncate(false).open(path)?;
             file.write_all_at(text.as_bytes(), 0)?;
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Fails unless nothing is left of the sandbox that has just ended.

@@ -35,9 +35,14 @@ impl InProcess for OneCall {
     }
 
     async fn release(&self, _: bool) -> Result<()> {
-        let Some(slot) = self.slot.lock().take() else { return Ok(()) };
+        let Some(mut slot) = self.slot.lock().take() else { return Ok(()) };
         // Not by `cgroup.kill`, after which some kernels kill whatever is born into that cgroup.
-        let (killed, ()) = tokio::join!(self.process.kill(), self.slots.give_back(slot));
+        let (killed, is_emptied) = tokio::join!(self.process.kill(), slot.is_emptied());
+        if is_emptied {
+            // Only now can nothing more enter it.
+            slot.was_wired = self.process.was_network_entered();
+            self.slots.give_back(slot);
+        }
         killed
     }
 }

@@ -120,14 +120,12 @@ impl Slots {
         }
     }
 
-    /// Takes back the slot of a sandbox that has been killed, if it can be emptied.
-    async fn give_back(&self, slot: Slot) {
-        if slot.is_emptied().await && slot.is_usable() {
-            let mut state = self.state.lock();
-            // Once the tidying has ended, nothing would ever remove it.
-            if !state.groups.is_empty() {
-                state.idle.push((slot, Instant::now()));
-            }
+    /// Takes back a slot that has been emptied.
+    fn give_back(&self, slot: Slot) {
+        let mut state = self.state.lock();
+        // Once the tidying has ended, nothing would ever remove it.
+        if !state.groups.is_empty() {
+            state.idle.push((slot, Instant::now()));
         }
     }
 

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use simmer_protocol::launch::{self, Job, Report};
+use simmer_protocol::launch::{self, Job, Order, Report};
 use simmer_sys::passing::{self, Message};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -25,6 +25,8 @@ pub struct Slot {
     seat: Arc<Seat>,
     launcher: Resident,
     orders: AsyncFd<File>,
+    /// Whether the gateway has been in its last sandbox's network namespace.
+    pub was_wired: bool,
 }
 
 /// A pair of sockets, of which ours is watched.
@@ -61,7 +63,7 @@ impl Slot {
         let (orders, theirs) = channel()?;
         let process = Process::launch(host, id, id_base, job, vec![users, theirs]).await?;
         launcher.process.get_or_init(|| process);
-        Ok(Self { seat, launcher, orders })
+        Ok(Self { seat, launcher, orders, was_wired: false })
     }
 
     pub fn group(&self) -> &Arc<Group> {
@@ -79,7 +81,8 @@ impl Slot {
         let (socket, theirs) = channel()?;
         let given: Vec<_> =
             [&theirs].into_iter().chain(self.group().zygote()).map(AsFd::as_fd).collect();
-        passing::send(&self.orders, &serde_json::to_vec(&renewal(id, false))?, &given)?;
+        let order = Order { renewal: renewal(id, false), was_wired: self.was_wired };
+        passing::send(&self.orders, &serde_json::to_vec(&order)?, &given)?;
         drop(theirs);
         let Message { bytes, mut descriptors } = receive(&socket).await?;
         match (serde_json::from_slice(&bytes), descriptors.pop()) {
