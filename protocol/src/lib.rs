@@ -34,6 +34,9 @@ pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bi
 /// at its end has little left to do.
 pub const WRITEBACK_STEP: u64 = 4 << 20;
 
+/// How one of the agent's own programs ends when the sandbox's disk has no room for its work.
+pub const EXIT_DISK_FULL: i32 = 28;
+
 /// Where a workspace is mounted in a sandbox.
 pub const WORKSPACE: &str = "/workspace";
 

@@ -1,7 +1,7 @@
 //! Sparse files: making, copying and checking disk and memory images.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::process::Command;
@@ -19,6 +19,10 @@ static ZEROS: [u8; BLOCK] = [0; BLOCK];
 #[derive(Debug, thiserror::Error)]
 #[error("the sandbox's disk has lost a write")]
 pub struct LostWrite;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the disk is full, or nearly")]
+pub struct Full;
 
 /// Calls `visit` with the offset and bytes of each run of blocks that are not all zero.
 pub fn scan(file: &File, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
@@ -127,14 +131,14 @@ pub fn write_atomically(path: &Path, contents: &[u8]) -> Result<()> {
 /// Removes a file or a tree, if there is one.
 pub fn remove(path: &Path) -> Result<()> {
     let removed = match fs::remove_file(path) {
-        Err(error) if error.kind() == io::ErrorKind::IsADirectory => match rootless::is_entered() {
+        Err(error) if error.kind() == ErrorKind::IsADirectory => match rootless::is_entered() {
             true => return rootless::files::remove_tree(path),
             false => fs::remove_dir_all(path),
         },
         other => other,
     };
     match removed {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         other => other.with_context(|| format!("cannot remove {path:?}")),
     }
 }
@@ -160,7 +164,8 @@ pub fn format(path: &Path, size_mib: u64, contents: Option<&Path>, extra: &[&str
     if let Some(contents) = contents {
         mkfs.arg("-d").arg(contents);
     }
-    run(mkfs.arg(path)).map(drop).context("cannot make a disk (is e2fsprogs installed?)")
+    let made = run(mkfs.arg(path)).map_err(|error| blame_if_full(error, path));
+    made.map(drop).context("cannot make a disk (is e2fsprogs installed?)")
 }
 
 /// An image that a sandbox will write to, and that must survive a power cut.
@@ -169,11 +174,20 @@ pub fn format_journaled(path: &Path, size_mib: u32, contents: Option<&Path>) -> 
     format(path, size_mib.into(), contents, &["-J", &journal])
 }
 
-/// Whether an error comes down to a full disk. Other programs can only tell us in words.
+/// Whether an error comes down to a full disk. Its text never decides, since a sandbox's output
+/// can be part of that.
 pub fn is_full(error: &anyhow::Error) -> bool {
-    let text = format!("{error:#}");
-    let phrases = ["No space left on device", "Disk quota exceeded", "disk is full"];
-    phrases.iter().any(|phrase| text.contains(phrase))
+    let kind = |cause: &(dyn std::error::Error + 'static)| match cause.downcast_ref::<Errno>() {
+        Some(errno) => Some(errno.kind()),
+        None => cause.downcast_ref().map(io::Error::kind),
+    };
+    let means_full = |kind| matches!(kind, ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
+    error.is::<Full>() || error.chain().filter_map(kind).any(means_full)
+}
+
+/// For the failure of another program that was writing to `path`, and gives only words.
+pub(crate) fn blame_if_full(error: anyhow::Error, path: &Path) -> anyhow::Error {
+    if is_nearly_full(path) { error.context(Full) } else { error }
 }
 
 /// Whether the next writes under `folder` may fail.
@@ -184,6 +198,13 @@ pub fn is_nearly_full(folder: &Path) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_cause_and_never_a_text_makes_a_disk_full() {
+        let written = fs::write("/dev/full", "text").context("cannot write").unwrap_err();
+        assert!(is_full(&written) && is_full(&Errno::DQUOT.into()));
+        assert!(!is_full(&anyhow::anyhow!("it printed {written:#}")));
+    }
 
     #[test]
     fn copies_and_checksums_see_content_and_not_holes() {

@@ -9,6 +9,8 @@ use anyhow::{Context, Result, anyhow};
 use simmer_protocol::launch::{Job, Report};
 use simmer_sys::passing;
 
+use crate::disk;
+
 #[derive(Default)]
 pub struct Outcome {
     /// Set even after a failure, since the child must still be reaped.
@@ -51,5 +53,7 @@ pub fn run(agent: &Path, job: &Job, given: &[OwnedFd]) -> Result<Outcome> {
     if !status.success() {
         outcome.failure.get_or_insert(anyhow!("the helper ended with {status}"));
     }
+    // The agent is installed in the data folder.
+    outcome.failure = outcome.failure.map(|error| disk::blame_if_full(error, agent));
     Ok(outcome)
 }

@@ -182,7 +182,9 @@ impl Store {
         };
         outcome.map_err(|error| {
             let cause = error.downcast_ref().and_then(sqlx::Error::as_database_error);
+            let is_full = cause.and_then(|cause| cause.code()).is_some_and(|it| it == sqlite::FULL);
             match cause.map(|cause| cause.kind()) {
+                _ if is_full => std::io::Error::from(std::io::ErrorKind::StorageFull).into(),
                 Some(ErrorKind::UniqueViolation) => Refusal::Taken.into(),
                 Some(ErrorKind::CheckViolation) => Refusal::Quota.into(),
                 _ => error,

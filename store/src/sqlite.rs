@@ -9,6 +9,8 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, S
 use crate::sql::{Row, Statement, run_on};
 
 pub const FILE: &str = "simmer.db";
+/// The code of `SQLITE_FULL`.
+pub const FULL: &str = "13";
 
 pub fn holds_users_files(data_dir: &Path) -> bool {
     let has_files = |name| data_dir.join(name).read_dir().is_ok_and(|mut dir| dir.next().is_some());

@@ -73,6 +73,19 @@ async fn a_failing_template_shows_its_error_and_backs_off() {
 }
 
 #[tokio::test]
+async fn what_a_start_cmd_prints_does_not_choose_the_status() {
+    let settings = r#"
+        [templates.test]
+        start_cmd = "echo No space left on device >&2; exit 1"
+        ready_cmd = "false"
+    "#;
+    let mut gateway = Gateway::builder().no_pool().config(settings).stopped();
+    gateway.listen().await;
+    let message = gateway.post("/sandboxes", json!({})).await.error(502, "sandbox_failed");
+    assert!(message.contains("No space left"), "the cause is hidden: {message}");
+}
+
+#[tokio::test]
 async fn a_full_host_refuses_until_memory_is_freed() {
     // Room for one sandbox of 256 MiB, and not for two.
     let settings = "memory = { budget_mib = 450, overcommit = 1.0 }";

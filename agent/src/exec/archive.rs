@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use rustix::stdio;
+use simmer_protocol::EXIT_DISK_FULL;
 
 pub fn pack() -> io::Result<()> {
     let output = std::fs::File::from(stdio::stdout().try_clone_to_owned()?);
@@ -40,5 +41,5 @@ pub fn unpack() -> io::Result<()> {
 pub fn complain(error: &io::Error) -> i32 {
     let causes: Vec<_> = anyhow::Chain::new(error).map(ToString::to_string).collect();
     eprintln!("{}", causes.join(": "));
-    1
+    if error.kind() == io::ErrorKind::StorageFull { EXIT_DISK_FULL } else { 1 }
 }

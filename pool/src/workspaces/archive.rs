@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
-use simmer_protocol::{Context, Program, Request, WORKSPACE};
+use simmer_protocol::{Context, EXIT_DISK_FULL, Program, Request, WORKSPACE};
 use simmer_runtime::agent::{Command, Event, Input};
 use simmer_runtime::{Lifetime, Scratch};
 use tokio::sync::mpsc;
@@ -85,19 +85,18 @@ impl Engine {
 
 async fn succeeded(program: &mut Execution) -> Result<()> {
     let mut complaint = Vec::new();
-    loop {
+    let code = loop {
         match program.next().await? {
             Event::Stderr(text) if complaint.len() < 4096 => complaint.extend(text),
-            Event::Exit(exit) if exit.code == 0 => return Ok(()),
-            Event::Exit(_) => break,
+            Event::Exit(exit) => break exit.code,
             _ => {}
         }
-    }
+    };
     let message =
         format!("cannot unpack the archive: {}", String::from_utf8_lossy(&complaint).trim());
-    Err(if message.contains("No space left") {
-        Error::DiskFull(message)
-    } else {
-        Error::Invalid(message)
-    })
+    match code {
+        0 => Ok(()),
+        EXIT_DISK_FULL => Err(Error::DiskFull(message)),
+        _ => Err(Error::Invalid(message)),
+    }
 }

@@ -76,10 +76,9 @@ impl Bucket {
 
     pub async fn get(&self, name: &str) -> Result<Vec<u8>> {
         let bytes = match async { self.objects.get(&self.path(name)).await?.bytes().await }.await {
-            // A wrong bucket is a 404 too, and says nothing about the object.
-            Err(object_store::Error::NotFound { source, .. })
-                if !source.to_string().contains("NoSuchBucket") =>
-            {
+            Err(object_store::Error::NotFound { .. }) => {
+                // A wrong bucket is a 404 too, and only for that does a listing fail as well.
+                self.list(name).await?;
                 bail!(Damaged(name.into()))
             }
             bytes => bytes.map_err(Unreachable::from)?,

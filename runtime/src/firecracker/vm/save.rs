@@ -57,7 +57,7 @@ impl Vm {
 
     /// Short of room, the guest may have lost a write, and its memory would keep that failure.
     fn check_room(&self) -> Result<()> {
-        ensure!(!disk::is_nearly_full(&self.process.dir), "the disk is full, or nearly");
+        ensure!(!disk::is_nearly_full(&self.process.dir), disk::Full);
         Ok(())
     }
 
@@ -92,7 +92,8 @@ impl Vm {
         self.agent.reset();
         let request =
             json!({"snapshot_type": kind, "snapshot_path": state, "mem_file_path": MEMORY});
-        self.api.put("/snapshot/create", request).await
+        let written = self.api.put("/snapshot/create", request).await;
+        written.map_err(|error| disk::blame_if_full(error, &self.process.dir))
     }
 
     fn bytes_written(&self) -> u64 {
