@@ -219,8 +219,7 @@ async fn serve(
         server.await?;
     }
     engine.shut_down().await;
-    audit.flush().await;
-    announced
+    announced.and(audit.flush().await.context("audit entries are lost"))
 }
 
 fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {

@@ -90,8 +90,9 @@ pub async fn handle(app: Arc<App>, route: Arc<Route>, request: Request) -> Respo
         let made = response.extensions().get::<Made>().map(|made| made.0.clone());
         let (status, target) = (status.as_u16().into(), entry.target.clone().or(made));
         app.audit.append(AuditEntry { status, target, ..entry }).await;
-        if route.audit == Audit::BeforeReply {
-            app.audit.flush().await;
+        // The call has been done, and an error would say that it had not.
+        if route.audit == Audit::BeforeReply && app.audit.flush().await.is_err() {
+            tracing::error!(request_id, "a call is answered before its audit entry is stored");
         }
     }
     let labels = [("route", route.path.clone()), ("status", status.as_str().to_owned())];

@@ -250,7 +250,8 @@ impl Engine {
         }
         self.tasks.wait().await;
         self.backend.shut_down().await;
-        self.egress.log.flush().await;
+        // A failure is logged where it happens.
+        let _ = self.egress.log.flush().await;
         self.backend.close();
     }
 }

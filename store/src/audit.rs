@@ -6,7 +6,7 @@ use anyhow::Result;
 use simmer_protocol::unix_ms;
 
 use crate::Store;
-use crate::batches::{Batches, Writer, oldest_kept};
+use crate::batches::{Batches, Writer, oldest_kept, prune};
 use crate::sql::{Row, Statement, Value, sql};
 
 pub const COLUMNS: &str = "at_ms, team_id, actor, action, target, status, request_id";
@@ -63,13 +63,14 @@ impl AuditLog {
         self.batches.append(entry).await;
     }
 
-    /// Returns once all that was appended before has been written.
-    pub async fn flush(&self) {
-        self.batches.flush().await;
+    /// Succeeds once all that was appended before has been written.
+    pub async fn flush(&self) -> Result<()> {
+        self.batches.flush().await
     }
 
     pub async fn read(&self, query: AuditQuery) -> Result<Vec<AuditEntry>> {
-        self.flush().await;
+        // What has been written must stay readable on a full disk.
+        let _ = self.flush().await;
         let mut sql =
             sql!(format!("SELECT {COLUMNS}, id FROM audit WHERE team_id = $1"), &*query.team_id);
         if let Some(target) = &query.target {
@@ -115,6 +116,6 @@ impl Writer for Retention {
     }
 
     fn pruning(&mut self) -> Vec<Statement> {
-        vec![sql!("DELETE FROM audit WHERE at_ms < $1", oldest_kept(self.0))]
+        vec![sql!(prune("audit", "at_ms < $1"), oldest_kept(self.0))]
     }
 }

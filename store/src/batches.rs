@@ -1,7 +1,7 @@
 //! Writing a log in batches, off the path of whatever it records.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -15,6 +15,12 @@ use crate::{Refusal, Store};
 const BATCH_WAIT: Duration = Duration::from_millis(200);
 const BATCH: usize = 1000;
 const PRUNE_EVERY: Duration = Duration::from_secs(20);
+/// Rows that one statement may delete, so that a backlog never holds the database for long.
+pub const PRUNE_BATCH: i64 = 2000;
+/// Between statements, while a backlog lasts.
+const PRUNE_AGAIN: Duration = Duration::from_millis(100);
+/// Rows that wait in memory for a full disk to have room again.
+const MAX_HELD: usize = 20 * BATCH;
 const MAX_SPOOL: u64 = 1 << 30;
 /// After an outage shows, batches go straight to the spool for this long.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -26,12 +32,22 @@ pub trait Writer: Send + 'static {
 
     fn row(&mut self, entry: &Self::Entry) -> Vec<Value>;
 
+    /// One that returns [`PRUNE_BATCH`] rows may have more to delete.
     fn pruning(&mut self) -> Vec<Statement>;
+}
+
+/// The text of a statement that deletes a batch of the rows of `table` that pass `test`.
+pub fn prune(table: &str, test: &str) -> String {
+    format!(
+        "DELETE FROM {table} WHERE id IN (SELECT id FROM {table} WHERE {test} LIMIT {PRUNE_BATCH}) \
+         RETURNING id"
+    )
 }
 
 enum Job<E> {
     Append(E),
-    Flush(oneshot::Sender<()>),
+    /// Answered with whether everything before it has been written.
+    Flush(oneshot::Sender<bool>),
 }
 
 pub struct Batches<E>(mpsc::Sender<Job<E>>);
@@ -59,11 +75,12 @@ impl<E: Send + Sync + 'static> Batches<E> {
         self.0.try_send(Job::Append(entry)).is_ok()
     }
 
-    /// Returns once all that was appended before has been written.
-    pub async fn flush(&self) {
+    /// Succeeds once all that was appended before has been written.
+    pub async fn flush(&self) -> Result<()> {
         let (done, wait) = oneshot::channel();
         let _ = self.0.send(Job::Flush(done)).await;
-        let _ = wait.await;
+        ensure!(wait.await == Ok(true), "the log cannot be written");
+        Ok(())
     }
 }
 
@@ -73,7 +90,7 @@ async fn write_batches<W: Writer>(
     mut queue: mpsc::Receiver<Job<W::Entry>>,
 ) {
     let mut pruning = tokio::time::interval(PRUNE_EVERY);
-    let mut log = Log::new::<W>(store);
+    let (mut log, mut rows) = (Log::new::<W>(store), Vec::new());
     loop {
         let mut next = tokio::select! {
             job = queue.recv() => match job {
@@ -81,26 +98,41 @@ async fn write_batches<W: Writer>(
                 None => return,
             },
             _ = pruning.tick() => {
-                if let Err(error) = log.tidy(writer.pruning()).await {
-                    tracing::error!(error = format!("{error:#}"), log = W::TABLE, "cannot prune");
+                match log.tidy(writer.pruning()).await {
+                    Ok(true) => pruning.reset_after(PRUNE_AGAIN),
+                    Ok(false) => {}
+                    Err(error) => {
+                        tracing::error!(error = format!("{error:#}"), log = W::TABLE, "cannot prune")
+                    }
                 }
-                continue;
+                None
             }
         };
-        let (mut batch, deadline) = (Vec::new(), Instant::now() + BATCH_WAIT);
-        while let Some(Job::Append(entry)) = next {
-            batch.push(writer.row(&entry));
-            next = match batch.len() {
-                BATCH => None,
-                _ => timeout_at(deadline, queue.recv()).await.ok().flatten(),
+        let (mut waiting, deadline) = (Vec::new(), Instant::now() + BATCH_WAIT);
+        let mut room = BATCH;
+        while let Some(job) = next {
+            match job {
+                Job::Append(entry) => rows.push(writer.row(&entry)),
+                Job::Flush(done) => waiting.push(done),
+            }
+            room -= 1;
+            // Flushes that have queued meanwhile share one commit.
+            next = match (room, waiting.is_empty()) {
+                (0, _) => None,
+                (_, true) => timeout_at(deadline, queue.recv()).await.ok().flatten(),
+                (_, false) => queue.try_recv().ok(),
             };
         }
-        if let Err(error) = log.write(&batch).await {
-            let (error, lost) = (format!("{error:#}"), batch.len());
-            tracing::error!(error, lost, log = W::TABLE, "cannot write a log");
+        let written = log.write_all(&mut rows).await;
+        if let Err(error) = &written {
+            let is_full = |error: &io::Error| error.kind() == io::ErrorKind::StorageFull;
+            let kept = if error.downcast_ref().is_some_and(is_full) { MAX_HELD } else { 0 };
+            let (error, lost) = (format!("{error:#}"), rows.len().saturating_sub(kept));
+            rows.truncate(kept);
+            tracing::error!(error, lost, held = rows.len(), log = W::TABLE, "cannot write a log");
         }
-        if let Some(Job::Flush(done)) = next {
-            let _ = done.send(());
+        for done in waiting {
+            let _ = done.send(written.is_ok());
         }
     }
 }
@@ -136,6 +168,18 @@ impl Log {
         self.store.run_now(&[Statement::insert(&self.table, batch.to_vec(), "")]).await.map(drop)
     }
 
+    /// Takes out of `rows` those that it has written.
+    async fn write_all(&mut self, rows: &mut Vec<Vec<Value>>) -> Result<()> {
+        loop {
+            let count = rows.len().min(BATCH);
+            self.write(&rows[..count]).await?;
+            rows.drain(..count);
+            if rows.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
     async fn write(&mut self, batch: &[Vec<Value>]) -> Result<()> {
         if self.retry_at <= Instant::now() {
             match async {
@@ -149,6 +193,9 @@ impl Log {
                 }
                 outcome => return outcome,
             }
+        }
+        if batch.is_empty() {
+            return Ok(());
         }
         let mut spool = File::options().create(true).append(true).open(&self.spool)?;
         self.replayed.get_or_insert(0);
@@ -165,7 +212,14 @@ impl Log {
         spool.seek(SeekFrom::Start(offset))?;
         let mut line = Vec::new();
         while spool.read_until(b'\n', &mut line)? > 0 {
-            self.insert(&serde_json::from_slice::<Vec<_>>(&line).unwrap_or_default()).await?;
+            match serde_json::from_slice::<Vec<_>>(&line) {
+                Ok(batch) => self.insert(&batch).await?,
+                Err(_) if line.trim_ascii().is_empty() => {}
+                Err(error) => {
+                    let spool = self.spool.display();
+                    tracing::error!(%spool, offset, %error, "a damaged batch of a log is lost");
+                }
+            }
             offset += std::mem::take(&mut line).len() as u64;
             self.replayed = Some(offset);
         }
@@ -173,12 +227,14 @@ impl Log {
         Ok(fs::remove_file(&self.spool)?)
     }
 
-    async fn tidy(&mut self, pruning: Vec<Statement>) -> Result<()> {
+    /// Returns whether there may be more to delete.
+    async fn tidy(&mut self, pruning: Vec<Statement>) -> Result<bool> {
         self.replay().await?;
+        let mut has_more = false;
         for statement in pruning {
-            self.store.run_now(&[statement]).await?;
+            has_more |= self.store.run_now(&[statement]).await?.len() as i64 >= PRUNE_BATCH;
         }
-        Ok(())
+        Ok(has_more)
     }
 }
 

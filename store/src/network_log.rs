@@ -9,7 +9,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::Store;
-use crate::batches::{Batches, Writer, oldest_kept};
+use crate::batches::{Batches, Writer, oldest_kept, prune};
 use crate::sql::{Statement, Value, sql};
 
 pub const COLUMNS: &str = "at_ms, sandbox_id, secret_id, verdict, status, entry";
@@ -92,13 +92,14 @@ impl NetworkLog {
         self.batches.offer(entry)
     }
 
-    pub async fn flush(&self) {
-        self.batches.flush().await;
+    pub async fn flush(&self) -> Result<()> {
+        self.batches.flush().await
     }
 
     /// Newest first, each with its id.
     pub async fn read(&self, query: NetworkQuery) -> Result<Vec<(i64, NetworkEntry)>> {
-        self.flush().await;
+        // What has been written must stay readable on a full disk.
+        let _ = self.flush().await;
         let before = query.before.unwrap_or(i64::MAX);
         let mut sql = sql!("SELECT id, entry FROM network_log WHERE id < $1", before);
         for (test, value) in [
@@ -154,7 +155,8 @@ impl Writer for Grown {
             );
             sql!(text, &*sandbox_id, KEPT_OF_A_KIND)
         });
-        let text = "DELETE FROM network_log WHERE at_ms < $1 OR id <= (SELECT max(id) FROM network_log) - $2";
-        of_a_kind.chain([sql!(text, oldest_kept(RETENTION), KEPT_IN_ALL)]).collect()
+        let old = sql!(prune("network_log", "at_ms < $1"), oldest_kept(RETENTION));
+        let surplus = prune("network_log", "id <= (SELECT max(id) FROM network_log) - $1");
+        of_a_kind.chain([old, sql!(surplus, KEPT_IN_ALL)]).collect()
     }
 }

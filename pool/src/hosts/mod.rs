@@ -50,7 +50,10 @@ pub async fn keep_in_touch(engine: Arc<Engine>, cluster: Arc<Cluster>) {
             let alarm = cluster.alarm().await;
             match engine.drop_what_was_lost().await {
                 Ok(()) => cluster.answer(alarm),
-                Err(_) => tokio::time::sleep(cluster.period()).await,
+                Err(error) => {
+                    tracing::error!(%error, "cannot tell which sandboxes are ours, so all stay frozen");
+                    tokio::time::sleep(cluster.period()).await;
+                }
             }
         }
     };

@@ -275,6 +275,14 @@ impl Engine {
         Ok(())
     }
 
+    /// Stores a record that has changed in memory, for a caller that cannot undo the change.
+    async fn catch_up(&self, sandbox: &Sandbox) {
+        match self.save(sandbox, |_| {}).await {
+            Ok(()) | Err(Error::NotFound(_) | Error::Elsewhere(_)) => {}
+            Err(error) => tracing::error!(sandbox = sandbox.id, %error, "cannot update a record"),
+        }
+    }
+
     pub async fn update(self: &Arc<Self>, sandbox: &Arc<Sandbox>, changes: Changes) -> Result<()> {
         let sandbox = sandbox.clone();
         self.finish(

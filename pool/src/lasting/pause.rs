@@ -137,14 +137,7 @@ impl Engine {
     async fn note_pause(self: &Arc<Self>, sandbox: &Arc<Sandbox>, reason: Reason) {
         sandbox.state.lock().record.paused = Some(Paused::now(reason));
         let (engine, sandbox) = (self.clone(), sandbox.clone());
-        let write = self.tasks.spawn(async move {
-            match engine.save(&sandbox, |_| {}).await {
-                Ok(()) | Err(Error::NotFound(_)) => {}
-                Err(error) => {
-                    tracing::error!(sandbox = sandbox.id, %error, "cannot record a pause")
-                }
-            }
-        });
+        let write = self.tasks.spawn(async move { engine.catch_up(&sandbox).await });
         // The next call must not wait out an outage of the database.
         let is_remote = reason == Reason::Idle && self.store.address().is_some();
         let _ =

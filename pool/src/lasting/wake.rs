@@ -187,7 +187,7 @@ impl Engine {
         self.tasks.spawn(async move {
             // The record only has to catch up, and the call that woke the sandbox goes first.
             tokio::time::sleep(Duration::from_millis(100)).await;
-            engine.save(&sandbox, |_| {}).await
+            engine.catch_up(&sandbox).await;
         });
         Ok(true)
     }

@@ -57,7 +57,8 @@ impl Engine {
         let action = format!("RECOVER /sandboxes/{{id}} from {from}");
         let entry = AuditEntry::new(&sandbox.team_id, "gateway", action, 200);
         self.audit.append(AuditEntry { target: Some(sandbox.id.clone()), ..entry }).await;
-        self.audit.flush().await;
+        // The record says so too, and a failure is logged where it happens.
+        let _ = self.audit.flush().await;
     }
 
     /// Gives the new folder `to` the disk that a sandbox of the record's template begins with.

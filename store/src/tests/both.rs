@@ -80,10 +80,10 @@ async fn a_flood_of_connections_pushes_out_only_its_own_kind_and_sandbox(store: 
     for entry in [entry("a", Some(used)), entry("b", None)].into_iter().chain(flood) {
         writer.row(&entry);
         while !log.offer(entry.clone()) {
-            log.flush().await;
+            log.flush().await.unwrap();
         }
     }
-    log.flush().await;
+    log.flush().await.unwrap();
     store.run(&writer.pruning()).await.unwrap();
 
     let kept = log.read(NetworkQuery { limit: 20_000, ..NetworkQuery::default() }).await.unwrap();
@@ -114,6 +114,39 @@ async fn on_postgresql() {
 }
 
 #[tokio::test]
+async fn a_flush_fails_with_its_write_and_a_full_disk_only_delays_an_entry() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(folder.path()).await.unwrap();
+    let log = AuditLog::start(store.clone(), Duration::MAX);
+    let large = "x".repeat(100_000);
+    store.run(&[sql!("PRAGMA max_page_count = 1")]).await.unwrap();
+    log.append(entry(Some(&large))).await;
+    assert!(log.flush().await.is_err());
+    store.run(&[sql!("PRAGMA max_page_count = 100000")]).await.unwrap();
+    log.flush().await.unwrap();
+    assert_eq!(targets(&log).await, [Some(large)]);
+}
+
+#[tokio::test]
+async fn a_backlog_of_several_batches_is_pruned_at_once() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(folder.path()).await.unwrap();
+    let log = AuditLog::start(store.clone(), Duration::MAX);
+    for _ in 0..3 * crate::batches::PRUNE_BATCH {
+        log.append(AuditEntry { at_ms: 1, ..entry(None) }).await;
+    }
+    log.flush().await.unwrap();
+    let _pruning = AuditLog::start(store.clone(), Duration::from_secs(60));
+    let emptied = async {
+        while !store.run(&[sql!("SELECT id FROM audit LIMIT 1")]).await.unwrap().is_empty() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    };
+    // Less than the time between two rounds.
+    tokio::time::timeout(Duration::from_secs(15), emptied).await.unwrap();
+}
+
+#[tokio::test]
 async fn users_files_without_their_database_are_refused() {
     let folder = tempfile::tempdir().unwrap();
     std::fs::create_dir_all(folder.path().join("sandboxes/one")).unwrap();
@@ -132,7 +165,7 @@ async fn records_move_from_one_to_the_other_and_logs_go_on() {
     before.insert(std::slice::from_ref(&sandbox), None).await.unwrap();
     let log = AuditLog::start(before.clone(), Duration::MAX);
     log.append(entry(None)).await;
-    log.flush().await;
+    log.flush().await.unwrap();
     before.close().await;
 
     drop(Transfer::begin(folder.path(), &server.url()).await.unwrap());
@@ -156,7 +189,7 @@ async fn an_outage_delays_a_write_and_loses_no_entry() {
     let log = AuditLog::start(host.store.clone(), Duration::MAX);
     server.stop();
     log.append(entry(Some("during"))).await;
-    log.flush().await;
+    log.flush().await.unwrap();
     let store = host.store.clone();
     let write = tokio::spawn(async move { store.set_setting("late", "yes").await });
     server.go_on();
