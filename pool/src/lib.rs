@@ -81,8 +81,7 @@ pub struct Engine {
     pools: DashMap<String, Arc<Pool>>,
     sandboxes: DashMap<String, Arc<Sandbox>>,
     teams: DashMap<String, Arc<team::Team>>,
-    /// Held to read a snapshot's files, and exclusively to change or remove a snapshot.
-    snapshot_files: tokio::sync::RwLock<()>,
+    snapshot_locks: snapshots::Locks,
     names: team::NameLocks,
     templates: templates::Templates,
     reaper: Arc<warm::Reaper>,

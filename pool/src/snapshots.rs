@@ -1,7 +1,8 @@
 //! Snapshots of lasting sandboxes, and rolling back to them.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use anyhow::Context;
@@ -14,6 +15,7 @@ use simmer_runtime::saved;
 use simmer_runtime::{Scratch, blocking, disk};
 use simmer_snapshotter::Blob;
 use simmer_store::Document;
+use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock};
 
 use crate::lasting::{Paused, Pin, Reason, drop_spares};
 use crate::{Activation, Engine, Error, Result, Sandbox, Status, new_id};
@@ -55,7 +57,44 @@ impl Document for Snapshot {
     }
 }
 
+/// One for each snapshot in use: shared to read its files, and exclusive to change or remove it.
+#[derive(Default)]
+pub struct Locks(parking_lot::Mutex<HashMap<String, Weak<RwLock<()>>>>);
+
+impl Locks {
+    pub fn of(&self, id: &str) -> Arc<RwLock<()>> {
+        let mut locks = self.0.lock();
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        locks.get(id).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let lock = Arc::default();
+            locks.insert(id.into(), Arc::downgrade(&lock));
+            lock
+        })
+    }
+}
+
 impl Engine {
+    /// Looks first, so that no team can queue on another's lock.
+    pub(crate) async fn read_snapshot(
+        &self,
+        team_id: &str,
+        id: &str,
+    ) -> Result<(Snapshot, OwnedRwLockReadGuard<()>)> {
+        self.snapshot(team_id, id)?;
+        let reading = self.snapshot_locks.of(id).read_owned().await;
+        Ok((self.snapshot(team_id, id)?, reading))
+    }
+
+    pub(crate) async fn change_snapshot(
+        &self,
+        team_id: &str,
+        id: &str,
+    ) -> Result<(Snapshot, OwnedRwLockWriteGuard<()>)> {
+        self.snapshot(team_id, id)?;
+        let changing = self.snapshot_locks.of(id).write_owned().await;
+        Ok((self.snapshot(team_id, id)?, changing))
+    }
+
     pub(crate) fn snapshots_dir(&self) -> PathBuf {
         self.settings.data_dir.join("snapshots")
     }
@@ -82,7 +121,7 @@ impl Engine {
         self.teams.iter().any(|team| team.index.lock().snapshots.values().any(|it| test(&it.pin)))
     }
 
-    /// The caller holds `snapshot_files`.
+    /// The caller holds its lock.
     pub(crate) async fn verified_snapshot(&self, snapshot: &Snapshot) -> Result<PathBuf> {
         let (dir, id) = (self.fetch_snapshot(snapshot).await?, snapshot.id.clone());
         let verify = move || {
@@ -171,8 +210,8 @@ impl Engine {
         name: Option<String>,
     ) -> Result<Snapshot> {
         self.finish(|engine| async move {
-            let _changing = engine.snapshot_files.write().await;
-            let snapshot = Snapshot { name, ..engine.snapshot(&team_id, &id)? };
+            let (snapshot, _changing) = engine.change_snapshot(&team_id, &id).await?;
+            let snapshot = Snapshot { name, ..snapshot };
             engine.store.replace(&snapshot).await?;
             engine.index_snapshot(snapshot.clone());
             Ok(snapshot)
@@ -182,8 +221,7 @@ impl Engine {
 
     pub async fn delete_snapshot(self: &Arc<Self>, team_id: String, id: String) -> Result<()> {
         self.finish(|engine| async move {
-            let _changing = engine.snapshot_files.write().await;
-            let snapshot = engine.snapshot(&team_id, &id)?;
+            let (snapshot, _changing) = engine.change_snapshot(&team_id, &id).await?;
             engine.store.delete::<Snapshot>(&id).await?;
             engine.discard(snapshot.scope(), async {});
             engine.team(&team_id).index.lock().snapshots.remove(&id);
@@ -201,8 +239,7 @@ impl Engine {
         arrived: Instant,
     ) -> Result<Option<Activation>> {
         let staged = {
-            let _reading = self.snapshot_files.read().await;
-            let snapshot = self.snapshot(&sandbox.team_id, snapshot_id)?;
+            let (snapshot, _reading) = self.read_snapshot(&sandbox.team_id, snapshot_id).await?;
             if snapshot.sandbox_id != sandbox.id {
                 return Err(Error::Invalid("snapshot_id names another sandbox's snapshot".into()));
             }
@@ -237,5 +274,20 @@ impl Engine {
             Ok(woke.ok().map(|_| sandbox.report_wake(arrived)))
         })
         .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reader_holds_up_only_changes_to_its_own_snapshot() {
+        let locks = Locks::default();
+        let reading = locks.of("a").try_read_owned().unwrap();
+        assert!(locks.of("a").try_write().is_err() && locks.of("b").try_write().is_ok());
+        drop(reading);
+        assert!(locks.of("a").try_write().is_ok());
+        assert_eq!(locks.0.lock().len(), 1);
     }
 }

@@ -52,7 +52,7 @@ impl Engine {
             pools: Default::default(),
             sandboxes: Default::default(),
             teams: Default::default(),
-            snapshot_files: Default::default(),
+            snapshot_locks: Default::default(),
             names: Default::default(),
             templates: Default::default(),
             was_ready: Default::default(),

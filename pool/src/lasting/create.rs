@@ -202,8 +202,7 @@ impl Engine {
         if self.is_draining() {
             self.spill_if_room(owner)?;
         }
-        let _reading = self.snapshot_files.read().await;
-        let snapshot = self.snapshot(&owner.team_id, id)?;
+        let (snapshot, _reading) = self.read_snapshot(&owner.team_id, id).await?;
         let dir = self.verified_snapshot(&snapshot).await?;
         let mut record = new.record(String::new(), owner, snapshot.pin);
         record.env_vars = snapshot.env_vars.into_iter().chain(record.env_vars).collect();

@@ -62,8 +62,9 @@ impl Engine {
             let Ok(snapshot) = self.snapshot(&team_id, &id) else { continue };
             if snapshot.stored.is_none() {
                 let stored = self.upload_snapshot(&snapshot, &dir).await?;
-                let _changing = self.snapshot_files.write().await;
-                let Ok(snapshot) = self.snapshot(&team_id, &id) else { continue };
+                let Ok((snapshot, _changing)) = self.change_snapshot(&team_id, &id).await else {
+                    continue;
+                };
                 let snapshot = Snapshot { stored, ..snapshot };
                 self.store.replace(&snapshot).await?;
                 self.index_snapshot(snapshot);
@@ -72,7 +73,7 @@ impl Engine {
                 .uploads
                 .evict_after
                 .is_some_and(|after| used.elapsed().is_ok_and(|idle| idle >= after))
-                && let Ok(_alone) = self.snapshot_files.try_write()
+                && let Ok(_alone) = self.snapshot_locks.of(&id).try_write_owned()
             {
                 let doomed = self.backend.scratch();
                 blocking(move || disk::commit(&dir, &doomed)).await?;
@@ -89,9 +90,9 @@ impl Engine {
             return Ok(());
         }
         self.teams.iter().for_each(|team| drop(team.index.lock().snapshots.remove(id)));
-        let (engine, dir) = (self.clone(), self.snapshots_dir().join(id));
+        let (lock, dir) = (self.snapshot_locks.of(id), self.snapshots_dir().join(id));
         self.tasks.spawn(async move {
-            let _changing = engine.snapshot_files.write().await;
+            let _changing = lock.write().await;
             blocking(move || disk::remove(&dir)).await
         });
         Ok(())
