@@ -173,6 +173,7 @@ impl Engine {
             );
             None
         });
+        let was_shut_down = record.paused.is_some_and(|paused| paused.reason == Reason::Host);
         let is_missing = record.stored.is_some() && !self.backend.dir(&record.id).exists();
         let phase = match machine {
             _ if record.is_away || is_missing => {
@@ -195,10 +196,14 @@ impl Engine {
                 Phase::Stopped
             }
         };
-        let id = record.id.clone();
+        let (id, is_here) = (record.id.clone(), !matches!(phase, Phase::Away));
         self.take_in(record, phase).await?;
-        // The host's disk may have been full meanwhile.
-        self.any_sandbox(&id).inspect(|it| it.state.lock().doubt_disk());
+        if let Some(sandbox) = self.any_sandbox(&id) {
+            let mut state = sandbox.state.lock();
+            state.was_shut_down = was_shut_down && is_here;
+            // The host's disk may have been full meanwhile.
+            state.doubt_disk();
+        }
         Ok(())
     }
 
@@ -224,7 +229,7 @@ impl Engine {
         }
     }
 
-    /// Destroys the warm pools, and leaves lasting sandboxes paused.
+    /// Destroys the warm pools, and leaves lasting sandboxes paused for the next start to resume.
     pub async fn shut_down(self: &Arc<Self>) {
         self.closing.cancel();
         let sandboxes: Vec<_> = self.sandboxes.iter().map(|sandbox| sandbox.clone()).collect();

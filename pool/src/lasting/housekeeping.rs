@@ -75,7 +75,7 @@ impl State {
                     .then_some(Chore::WatchCpu)
             }
             _ if self.is_due_for_deletion() => Some(Chore::Delete),
-            _ if self.record.was_moved() && !engine.is_draining() => Some(Chore::Wake),
+            _ if self.awaits_wake() && !engine.is_draining() => Some(Chore::Wake),
             Phase::Frozen { since, place: Place::Memory, .. } => {
                 has_passed(*since, settings.idle_to_disk?).then_some(Chore::StepDown)
             }
@@ -166,13 +166,17 @@ async fn attend(engine: Arc<Engine>, sandbox: Arc<Sandbox>, lanes: Arc<Semaphore
 
 /// Decides again, since a call may have come while this waited for its turn.
 async fn in_turn(engine: Arc<Engine>, sandbox: Arc<Sandbox>) -> Result<()> {
-    let (chore, idle_since) = {
+    let (chore, idle_since, is_after_shutdown) = {
         let state = sandbox.state.lock();
-        (state.chore(&engine, Instant::now()), state.last_active)
+        (state.chore(&engine, Instant::now()), state.last_active, state.was_shut_down)
     };
     match chore {
         Some(Chore::TimeOut) => engine.pause_now(&sandbox, Reason::Asked).await,
-        Some(Chore::Wake) => engine.wake(&sandbox).await.map(drop),
+        Some(Chore::Wake) => {
+            engine.wake(&sandbox).await?;
+            sandbox.state.lock().is_wake_untold = is_after_shutdown;
+            Ok(())
+        }
         Some(Chore::StepDown) => engine.step_down(&sandbox).await.map(drop),
         Some(Chore::PauseIdle) => {
             sandbox.watch_cpu().await;

@@ -6,7 +6,7 @@ use std::time::Instant;
 use simmer_runtime::Machine;
 use tokio_util::sync::CancellationToken;
 
-use super::{Record, housekeeping, usage};
+use super::{Reason, Record, housekeeping, usage};
 use crate::admission::Ticket;
 use crate::stored::Unsent;
 use crate::team::Slot;
@@ -67,6 +67,10 @@ pub(crate) struct State {
     pub unsent: Unsent,
     /// For the next wake to report.
     pub untold_recovery: Option<u64>,
+    /// Whether a shutdown paused it, so that this start resumes it.
+    pub was_shut_down: bool,
+    /// Whether the gateway woke it unasked, which its next call is then told of.
+    pub(super) is_wake_untold: bool,
     pub(super) cpu: housekeeping::CpuWatch,
     pub(super) usage: usage::History,
     /// Set while housekeeping has a job here, and for a while after one that failed.
@@ -141,6 +145,8 @@ impl State {
             last_active: Instant::now(),
             unsent,
             untold_recovery: None,
+            was_shut_down: false,
+            is_wake_untold: false,
             cpu: Default::default(),
             usage: Default::default(),
             leave_until: None,
@@ -153,6 +159,12 @@ impl State {
     pub fn leave(&mut self) {
         (self.has_left, self.deleted, self.slot) = (self.has_left || !self.deleted, true, None);
         self.interrupt();
+    }
+
+    /// Whether it was active until the gateway paused it, for a shutdown or a move.
+    pub(super) fn awaits_wake(&self) -> bool {
+        let is_by_host = self.record.paused.is_some_and(|paused| paused.reason == Reason::Host);
+        self.record.was_moved() || (self.was_shut_down && is_by_host)
     }
 
     pub fn doubt_disk(&mut self) {

@@ -25,8 +25,9 @@ impl Sandbox {
         }
         state.calls += 1;
         let defaults = state.record.context(egress);
+        let is_untold = std::mem::take(&mut state.is_wake_untold);
         Ok(Some(Session {
-            activation: Activation::new(Source::Active),
+            activation: if is_untold { state.last_wake } else { Activation::new(Source::Active) },
             resources: state.record.pin.resources,
             template: state.record.pin.template.clone(),
             defaults,
@@ -119,7 +120,9 @@ impl Engine {
         arrived: Instant,
     ) -> Result<Activation> {
         self.transition(sandbox, move |engine, sandbox| async move {
-            if !engine.wake(&sandbox).await? {
+            // Its caller may have seen it paused, and cannot know that a start got there first.
+            let is_untold = std::mem::take(&mut sandbox.state.lock().is_wake_untold);
+            if !engine.wake(&sandbox).await? && !is_untold {
                 return Err(Error::Conflict("the sandbox is not paused".into()));
             }
             Ok(sandbox.report_wake(arrived))
@@ -174,6 +177,7 @@ impl Engine {
         state.phase = Phase::active(machine, ticket);
         (state.last_active, state.cpu, state.record.paused) =
             (Instant::now(), Default::default(), None);
+        (state.was_shut_down, state.is_wake_untold) = (false, false);
         let (woken_from, memory_preserved) = (Some(place), Some(memory_preserved));
         let recovered_from_ms = state.untold_recovery.take();
         state.last_wake = Activation {

@@ -45,22 +45,24 @@ async fn paused_sandboxes_survive_a_kill_and_delete_needs_no_resume() {
 }
 
 #[tokio::test]
-async fn sigterm_destroys_the_pool_and_leaves_tenants_paused() {
+async fn sigterm_destroys_the_pool_and_the_next_start_resumes_what_it_paused() {
     let mut gateway = Gateway::start().await;
-    let acme = tenant(&gateway, "acme");
+    let (acme, held) = (tenant(&gateway, "acme"), gateway.create(json!({})).await);
     acme.mark("calm").await;
-    let id = acme.by_id().await.id;
+    held.pause().await;
+    let ids = [acme.by_id().await.id, held.id.clone()];
     gateway.pool_settles_at(1).await;
 
     gateway.terminate().await;
-    assert_eq!(gateway.sandbox_folders(), [id]);
+    only_folders_of(&gateway, &ids).await;
     gateway.restart().await;
-    acme.assert_status("paused").await;
-    if on_firecracker() {
-        // A shutdown is often followed by a reboot.
-        assert_eq!(acme.info().await["paused_in"], "disk");
-    }
-    assert_eq!(acme.finds("calm", true).await["memory_preserved"], true);
+    acme.reaches("status", "active").await;
+    held.assert_status("paused").await;
+    let activation = acme.finds("calm", true).await;
+    assert_eq!(activation["memory_preserved"], true);
+    // A shutdown is often followed by a reboot.
+    assert_eq!(activation["woken_from"], if on_firecracker() { "disk" } else { "memory" });
+    assert_eq!(acme.finds("calm", true).await["source"], "active");
 }
 
 /// Every path with its size and time of last write.
