@@ -49,7 +49,7 @@ pub use crate::templates::{
     Build, BuildRecord, BuildRequest, BuildStatus, ImageSettings, LogLine, LogStream, Recipe,
     TemplateView, shown_name, stands_for,
 };
-pub use crate::warm::{Pool, PoolStatus};
+pub use crate::warm::{Bounds, Pool, PoolStatus};
 pub use crate::workspaces::{Branch, Version, WorkspaceView};
 
 pub struct Settings {
@@ -79,6 +79,7 @@ pub struct Engine {
     admission: admission::Admission,
     disk_last_full: parking_lot::Mutex<Option<std::time::Instant>>,
     pools: DashMap<String, Arc<Pool>>,
+    kept_bounds: warm::KeptBounds,
     sandboxes: DashMap<String, Arc<Sandbox>>,
     teams: DashMap<String, Arc<team::Team>>,
     snapshot_locks: snapshots::Locks,

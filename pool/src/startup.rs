@@ -18,7 +18,7 @@ use tokio_util::task::TaskTracker;
 use crate::admission::{Admission, cores};
 use crate::lasting::{Paused, Phase, Place, Reason, keep_house};
 use crate::templates::{keep_tidy, stands_for};
-use crate::warm::Reaper;
+use crate::warm::{KeptBounds, Reaper, configured};
 use crate::{Engine, Record, Sandbox, Settings, Snapshot, workspaces};
 
 /// How long a shutdown goes on uploading.
@@ -50,6 +50,7 @@ impl Engine {
             reaper: Reaper::new(tasks.clone()),
             disk_last_full: Default::default(),
             pools: Default::default(),
+            kept_bounds: KeptBounds::open(&settings.data_dir, |key| configured(&catalog, key))?,
             sandboxes: Default::default(),
             teams: Default::default(),
             snapshot_locks: Default::default(),

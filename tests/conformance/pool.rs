@@ -5,7 +5,8 @@ use std::time::Duration;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Gateway, eventually, host};
+use crate::harness::{Gateway, Seed, eventually, host};
+use crate::lifecycle::support::{team, text};
 
 #[tokio::test]
 async fn an_empty_pool_starts_cold_and_a_resized_one_warm() {
@@ -31,6 +32,30 @@ async fn an_empty_pool_starts_cold_and_a_resized_one_warm() {
         if left.is_empty() { Ok(()) } else { Err(format!("{left:?}")) }
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_pools_size_lasts_until_the_settings_give_it_another() {
+    let mut gateway = Gateway::builder().seed(Seed::BusyBox).no_pool().start().await;
+    gateway.put("/pools/test", json!({"max": 7})).await.expect(200);
+    for (settings, max) in [("", 7), ("templates.test.max = 3", 3), ("templates.test.max = 0", 0)] {
+        gateway.kill();
+        gateway.configure(settings);
+        gateway.restart().await;
+        assert_eq!(gateway.pool("test").await["max"], max, "with {settings:?}");
+    }
+}
+
+#[tokio::test]
+async fn an_admin_whose_template_has_failed_does_not_resize_another_teams_of_that_name() {
+    let gateway = Gateway::builder().seed(Seed::BusyBox).no_pool().start().await;
+    let (team_id, _) = team(&gateway, json!({"name": "other"})).await;
+    let key = gateway.post("/keys", json!({"team_id": team_id, "admin": true})).await.expect(201);
+    let other = gateway.with_key(&text(&key, "key"));
+    let failing = json!({"from": "template:test", "steps": [{"run": "false"}]});
+    other.post("/templates", json!({"name": "test", "build_spec": failing})).await.expect(202);
+    other.put("/pools/test", json!({"max": 5})).await.error(404, "not_found");
+    assert_eq!(gateway.pool("test").await["max"], 0);
 }
 
 #[tokio::test]

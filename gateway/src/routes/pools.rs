@@ -54,6 +54,6 @@ async fn pools(call: Call) -> Result<Json<Vec<Pool>>> {
 async fn resize(mut call: Call) -> Result<Json<Pool>> {
     let pool = call.app.engine.any_pool(&call.owner.team_id, call.subject()).await?;
     let Bounds { min, max } = call.json().await?;
-    pool.set_bounds(min, max)?;
+    call.app.engine.resize_pool(pool.clone(), simmer_pool::Bounds { min, max }).await?;
     Ok(Json(pool.status().into()))
 }

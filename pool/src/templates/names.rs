@@ -115,7 +115,9 @@ impl Engine {
     /// For an admin, who may also name any team's pool by its key.
     pub async fn any_pool(self: &Arc<Self>, team_id: &str, name: &str) -> Result<Arc<Pool>> {
         let fetched = self.await_fetch(team_id, name, FIRST_USE_WAIT).await;
-        let by_key = || self.pools.get(name).map(|pool| pool.clone());
+        // The team's own template is meant even if it has no pool.
+        let is_own = self.own_entry(team_id, name).is_some();
+        let by_key = || self.pools.get(name).filter(|_| !is_own).map(|pool| pool.clone());
         self.ready_pool(team_id, name).or_else(by_key).ok_or_else(|| {
             fetched.err().unwrap_or_else(|| Error::no_such("template that is ready as", name))
         })

@@ -1,5 +1,6 @@
 //! One pool of ready sandboxes per template.
 
+mod bounds;
 mod claim;
 mod member;
 mod mix;
@@ -17,11 +18,12 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use simmer_protocol::Language;
-use simmer_runtime::{Lifetime, Phases, Prepared, Spawn};
-use simmer_snapshotter::{Settings, Template};
+use simmer_runtime::{Lifetime, Phases, Prepared, Spawn, blocking};
+use simmer_snapshotter::{Catalog, Settings, Template};
 use tokio::sync::{Notify, OnceCell};
 use tokio_util::sync::CancellationToken;
 
+pub use self::bounds::{Bounds, KeptBounds};
 pub use self::member::{Member, Reaper};
 use self::mix::{Demand, Mix};
 use self::sizer::Sizer;
@@ -141,15 +143,19 @@ impl Pool {
         }
     }
 
-    /// A bound that is left out moves only as far as it must to make room for the other.
-    pub fn set_bounds(&self, min: Option<u32>, max: Option<u32>) -> Result<()> {
+    /// Both bounds after a change. One that is left out moves only as far as it must to make room
+    /// for the other.
+    fn changed_bounds(&self, Bounds { min, max }: Bounds) -> Result<(u32, u32)> {
         Settings { min, max, ..Settings::default() }.check()?;
+        let state = self.state.lock();
+        let max = max.unwrap_or((state.max as u32).max(min.unwrap_or(0)));
+        Ok((min.unwrap_or((state.min as u32).min(max)), max))
+    }
+
+    fn set_bounds(&self, (min, max): (u32, u32)) {
         let mut state = self.state.lock();
-        let (min, max) = (min.map(|min| min as usize), max.map(|max| max as usize));
-        state.max = max.unwrap_or(state.max.max(min.unwrap_or(0)));
-        state.min = min.unwrap_or(state.min.min(state.max));
+        (state.min, state.max) = (min as usize, max as usize);
         self.changed.notify_one();
-        Ok(())
     }
 
     fn note_demand(&self, Wants { language, network, secrets, lifetime, durable }: Wants) {
@@ -183,6 +189,12 @@ impl Pool {
             }
         }
     }
+}
+
+/// What the settings file and the flags say.
+pub fn configured(catalog: &Catalog, key: &str) -> Bounds {
+    let Settings { min, max, .. } = catalog.overrides(key);
+    Bounds { min, max }
 }
 
 impl Engine {
@@ -231,14 +243,32 @@ impl Engine {
             changed: Notify::new(),
             closed: self.closing.child_token(),
         });
-        let Settings { min, max, .. } = self.catalog.overrides(&name);
-        pool.set_bounds(min, max)?;
+        let bounds = self.kept_bounds.of(&name).unwrap_or_else(|| configured(&self.catalog, &name));
+        pool.set_bounds(pool.changed_bounds(bounds)?);
         metrics::counter!("simmer_pool_failures_total", "template" => name).increment(0);
         self.tasks.spawn(refill::keep_full(self.clone(), pool.clone()));
         Ok(vacancy.insert(pool).clone())
     }
 
+    /// The new bounds outlast the gateway.
+    pub async fn resize_pool(self: &Arc<Self>, pool: Arc<Pool>, change: Bounds) -> Result<()> {
+        self.finish(|engine| async move {
+            let key = pool.template().image.name.clone();
+            let _resizing = engine.names.lock("", &key).await;
+            let (min, max) = pool.changed_bounds(change)?;
+            let (set, keeper) = (Bounds { min: Some(min), max: Some(max) }, engine.clone());
+            blocking(move || keeper.kept_bounds.keep(&key, set, configured(&keeper.catalog, &key)))
+                .await?;
+            pool.set_bounds((min, max));
+            Ok(())
+        })
+        .await
+    }
+
     pub(crate) fn close_pool(&self, key: &str) {
+        if let Err(error) = self.kept_bounds.forget(key) {
+            tracing::warn!(template = key, error = format!("{error:#}"), "its bounds stay on disk");
+        }
         let Some((_, pool)) = self.pools.remove(key) else { return };
         pool.closed.cancel();
         // A series cannot be withdrawn, and its last value could keep an alert firing.
