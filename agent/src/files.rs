@@ -8,8 +8,10 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, chown, fchown};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::Advice;
-use simmer_protocol::{CHUNK, Failure, Frame, Reply, Request, WRITEBACK_STEP, WriteFile};
+use rustix::fs::{Advice, CWD, RenameFlags};
+use simmer_protocol::{
+    CHUNK, Failure, FailureKind, Frame, Reply, Request, WRITEBACK_STEP, WriteFile,
+};
 
 use crate::account::Account;
 use crate::failure::{Explain, Result};
@@ -92,7 +94,15 @@ pub async fn receive(request: &WriteFile, reader: &mut Reader) -> Result<()> {
             _ => return Err(Failure::invalid("the upload was cut off")),
         }
     }
-    draft.commit(request.durable).or_cannot(&action)
+    match draft.commit(request) {
+        Err(error) if request.only_new && error.kind() == io::ErrorKind::AlreadyExists => {
+            Err(Failure {
+                kind: FailureKind::Exists,
+                message: format!("{:?} exists", request.path),
+            })
+        }
+        committed => committed.or_cannot(&action),
+    }
 }
 
 /// A file that replaces its target when whole, so a failed upload loses nothing.
@@ -125,11 +135,12 @@ impl Draft {
         Ok(draft)
     }
 
-    fn commit(self, durable: bool) -> io::Result<()> {
+    fn commit(self, &WriteFile { durable, only_new, .. }: &WriteFile) -> io::Result<()> {
         if durable {
             self.file.sync_all()?;
         }
-        fs::rename(&self.path, &self.target)?;
+        let flags = if only_new { RenameFlags::NOREPLACE } else { RenameFlags::empty() };
+        rustix::fs::renameat_with(CWD, &self.path, CWD, &self.target, flags)?;
         match self.target.parent() {
             Some(folder) if durable => File::open(folder)?.sync_all(),
             _ => Ok(()),

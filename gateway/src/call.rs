@@ -54,6 +54,13 @@ impl Call {
         })
     }
 
+    /// Whether the call must change nothing that exists.
+    pub fn is_only_for_new(&self) -> Result<bool> {
+        let condition = self.head.headers.get(header::IF_NONE_MATCH);
+        require(condition.is_none_or(|it| it == "*"), "If-None-Match may only be *")?;
+        Ok(condition.is_some())
+    }
+
     pub fn query<T: FromStr>(&self, name: &str) -> Result<Option<T>> {
         self.query_with(name, |value| value.parse().ok())
     }

@@ -83,6 +83,7 @@ impl From<Error> for ApiError {
             Error::Invalid(_) => (StatusCode::BAD_REQUEST, "bad_request"),
             Error::NotFound(_) => (StatusCode::NOT_FOUND, "not_found"),
             Error::Conflict(_) => (StatusCode::CONFLICT, "conflict"),
+            Error::Exists(_) => (StatusCode::PRECONDITION_FAILED, "exists"),
             Error::Interrupted => (StatusCode::CONFLICT, "interrupted"),
             Error::Exhausted(_) => (StatusCode::CONFLICT, "sandbox_exhausted"),
             Error::Damaged(_) => (StatusCode::CONFLICT, "snapshot_damaged"),

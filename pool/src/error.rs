@@ -20,6 +20,9 @@ pub enum Error {
     NotFound(String),
     #[error("{0}")]
     Conflict(String),
+    /// The call was to make something only if it did not exist.
+    #[error("{0}")]
+    Exists(String),
     #[error("the sandbox was paused, snapshotted, rolled back or deleted during this call")]
     Interrupted,
     #[error("{0}")]
@@ -130,6 +133,7 @@ impl From<AgentError> for Error {
         match failure.kind {
             FailureKind::Invalid => Self::Invalid(failure.message),
             FailureKind::NotFound => Self::NotFound(failure.message),
+            FailureKind::Exists => Self::Exists(failure.message),
             FailureKind::DiskFull => Self::DiskFull(failure.message),
             FailureKind::DiskFailed => Self::SandboxFailed(failure.message),
             FailureKind::Exhausted => Self::Exhausted(failure.message),

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
+use simmer_protocol::services::{Entry, FileCall, Service};
 use simmer_protocol::{Context, Env, WRITEBACK_STEP, WriteFile};
 use simmer_runtime::agent::{self, AgentError, Command, Event, Input, Running, Signaller};
 use simmer_runtime::{Machine, Resources, right_of_way, spans};
@@ -148,7 +149,31 @@ impl Session {
         content: impl Stream<Item = std::result::Result<Bytes, E>>,
     ) -> std::result::Result<u64, E> {
         let user = user.unwrap_or_else(|| self.defaults.user.clone());
-        let request = WriteFile { path, user, durable: self.is_lasting() };
+        self.upload(WriteFile { path, user, durable: self.is_lasting(), only_new: false }, content)
+            .await
+    }
+
+    /// Like `write_file`, but fails with [`Error::Exists`] and replaces nothing.
+    pub async fn create_file<E: From<Error> + From<AgentError>>(
+        &self,
+        path: String,
+        content: impl Stream<Item = std::result::Result<Bytes, E>>,
+    ) -> std::result::Result<u64, E> {
+        // This spares the upload. The agent also refuses a file that appears during it.
+        let look = Service::Files { user: "root".into(), path: path.clone(), call: FileCall::Stat };
+        if self.ask::<Entry>(look).await.is_ok() {
+            return Err(Error::Exists(format!("{path:?} exists")).into());
+        }
+        let user = self.defaults.user.clone();
+        self.upload(WriteFile { path, user, durable: self.is_lasting(), only_new: true }, content)
+            .await
+    }
+
+    async fn upload<E: From<Error> + From<AgentError>>(
+        &self,
+        request: WriteFile,
+        content: impl Stream<Item = std::result::Result<Bytes, E>>,
+    ) -> std::result::Result<u64, E> {
         let mut unflushed = 0;
         let content = content.inspect_ok(|chunk| {
             unflushed += chunk.len() as u64;

@@ -197,6 +197,9 @@ pub struct WriteFile {
     pub user: String,
     /// Whether to reach the disk before answering.
     pub durable: bool,
+    /// Whether to fail, with `Exists`, if anything has that name.
+    #[serde(default)]
+    pub only_new: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -209,6 +212,8 @@ pub struct Failure {
 #[serde(rename_all = "snake_case")]
 pub enum FailureKind {
     NotFound,
+    /// Only for an upload that must not replace anything.
+    Exists,
     DiskFull,
     /// A disk may have lost a write.
     DiskFailed,

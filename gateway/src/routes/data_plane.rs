@@ -82,9 +82,12 @@ pub fn path(call: &Call) -> Result<String> {
 }
 
 async fn upload(mut call: Call) -> Result<Json<Uploaded>> {
-    let (path, content) = (path(&call)?, call.upload()?);
-    let size =
-        open_session(&call, None, None).await?.write_file(path.clone(), None, content).await?;
+    let (path, only_new, content) = (path(&call)?, call.is_only_for_new()?, call.upload()?);
+    let session = open_session(&call, None, None).await?;
+    let size = match only_new {
+        true => session.create_file(path.clone(), content).await?,
+        false => session.write_file(path.clone(), None, content).await?,
+    };
     Ok(Json(Uploaded { path, size }))
 }
 

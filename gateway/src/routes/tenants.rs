@@ -31,6 +31,10 @@ struct Tenant {
     sandbox_id: String,
     #[serde(flatten)]
     sandbox: SandboxReply,
+    /// The fields of a `PUT` that apply only at creation, and that differ from what it has.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    not_applied: Vec<&'static str>,
 }
 
 impl From<SandboxReply> for Tenant {
@@ -39,6 +43,7 @@ impl From<SandboxReply> for Tenant {
             key: sandbox.tenant.clone().unwrap_or_default(),
             sandbox_id: sandbox.id.clone(),
             sandbox,
+            not_applied: Vec::new(),
         }
     }
 }
@@ -62,16 +67,22 @@ async fn list(call: Call) -> Result<Json<TenantPage>> {
 
 async fn put(mut call: Call) -> Result<Json<Tenant>> {
     check_key("a tenant's key", call.subject())?;
-    let request: PutTenant = call.json().await?;
+    let (only_new, request) = (call.is_only_for_new()?, call.json::<PutTenant>().await?);
     let (settings, tenant) = (request.changes(&call)?, Some(call.subject().to_owned()));
     let new = NewSandbox {
         settings,
         tenant,
         workspace: request.workspace,
-        ..NewSandbox::new(Origin::Template(request.template))
+        ..NewSandbox::new(Origin::Template(request.template.clone()))
     };
     let made = call.app.engine.create(&call.owner, new.clone(), call.arrived).await?;
+    let mut not_applied = Vec::new();
     if made.activation.is_none() {
+        if only_new {
+            return Err(Error::Exists(format!("the tenant {:?} exists", call.subject())).into());
+        }
+        let is_other = |name: &String| !call.app.engine.is_made_from(&made.sandbox, name);
+        not_applied.extend(request.template.filter(is_other).map(|_| "template"));
         // Going on without it would put the user's files where they are not kept.
         if new.workspace.is_some() && new.workspace != made.sandbox.view().record.workspace {
             return Err(Error::Conflict(
@@ -84,7 +95,8 @@ async fn put(mut call: Call) -> Result<Json<Tenant>> {
             other => other,
         })?;
     }
-    Ok(Json(SandboxReply::opened(&call.app, &made.sandbox, made.activation).into()))
+    let tenant = SandboxReply::opened(&call.app, &made.sandbox, made.activation).into();
+    Ok(Json(Tenant { not_applied, ..tenant }))
 }
 
 async fn get(call: Call) -> Result<Json<Tenant>> {

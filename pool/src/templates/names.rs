@@ -6,7 +6,7 @@ use std::time::Duration;
 use simmer_snapshotter::{HOST, SYSTEM_PREFIX};
 
 use super::{BuildStatus, Entry, SYSTEM};
-use crate::{DEFAULT_TEAM, Engine, Error, Pool, Result};
+use crate::{DEFAULT_TEAM, Engine, Error, Pool, Result, Sandbox};
 
 const BASE: &str = "base";
 /// Less than clients commonly wait for an answer.
@@ -110,6 +110,15 @@ impl Engine {
 
     pub(crate) fn ready_pool(&self, team_id: &str, name: &str) -> Option<Arc<Pool>> {
         self.find(team_id, name).ok()
+    }
+
+    /// Whether `name` means the sandbox's template, in whichever version.
+    pub fn is_made_from(&self, sandbox: &Sandbox, name: &str) -> bool {
+        let own = sandbox.state.lock().record.pin.template.clone();
+        match self.ready_pool(&sandbox.team_id, name) {
+            Some(pool) => pool.template().image.name == own,
+            None => stands_for(shown_name(&own), name),
+        }
     }
 
     /// For an admin, who may also name any team's pool by its key.

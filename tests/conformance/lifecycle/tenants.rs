@@ -1,9 +1,11 @@
 //! One sandbox for each key.
 
 use futures_util::future::join_all;
+use reqwest::Method;
 use serde_json::json;
 
 use super::support::{column, encoded, gateway, listed, only_folders_of, tenant, text};
+use crate::harness::Reply;
 
 #[tokio::test]
 async fn fifty_first_requests_make_one_sandbox() {
@@ -41,6 +43,37 @@ async fn keys_are_any_text_and_list_in_pages() {
     assert_eq!(column(&last["tenants"], "key"), keys[3..]);
     assert!(last["next"].is_null(), "{last}");
     gateway.get("/tenants?limit=1001").await.error(400, "bad_request");
+}
+
+#[tokio::test]
+async fn a_put_names_what_it_did_not_apply_and_a_conditional_write_replaces_nothing() {
+    let gateway = gateway().await;
+    let acme = tenant(&gateway, "acme");
+    let create = |plan: &str| {
+        let body = json!({"metadata": {"plan": plan}});
+        Reply::of(gateway.with_body(Method::PUT, &acme.path, &body).header("If-None-Match", "*"))
+    };
+    create("gold").await.expect(200);
+    create("free").await.error(412, "exists");
+    assert_eq!(acme.info().await["metadata"], json!({"plan": "gold"}));
+
+    let same = gateway.put(&acme.path, json!({"template": "test"})).await.expect(200);
+    assert!(same.get("not_applied").is_none(), "{same}");
+    let other = gateway.put(&acme.path, json!({"template": "other"})).await.expect(200);
+    assert!(other["template"] == "test" && other["not_applied"] == json!(["template"]), "{other}");
+
+    let upload = |path, body: reqwest::Body| {
+        Reply::of(acme.file_request(Method::POST, path).header("If-None-Match", "*").body(body))
+    };
+    upload("/tmp/one", "first".into()).await.expect(200);
+    upload("/tmp/one", "second".into()).await.error(412, "exists");
+    let overtaken = acme.clone();
+    let late = futures_util::stream::once(async move {
+        overtaken.until("ls -a /tmp | grep simmer-upload && echo -n first >/tmp/two").await;
+        std::io::Result::Ok("second")
+    });
+    upload("/tmp/two", reqwest::Body::wrap_stream(late)).await.error(412, "exists");
+    assert_eq!(acme.sh("cat /tmp/one /tmp/two").await, "firstfirst");
 }
 
 #[tokio::test]
