@@ -105,8 +105,9 @@ async fn serve(app: &App, number: u16, label: &str, mut request: Request) -> Res
     let unknown = || ApiError::new(StatusCode::NOT_FOUND, "not_found", "no such port is published");
     let sandbox = find(app, label).ok_or_else(unknown)?;
     let port = sandbox.port(number).ok_or_else(unknown)?;
+    let here = if label == sandbox.id { port } else { port.at_tenants_address() };
     if let Admission::Redirect(response) =
-        credentials::admit(app, &sandbox, number, port, &mut request)?
+        credentials::admit(app, &sandbox, number, here, &mut request)?
     {
         return Ok(response);
     }

@@ -80,17 +80,21 @@ struct PortReply {
     token_version: u32,
     url: String,
     tenant_url: Option<String>,
+    /// At `tenant_url`, which is private unless `public` was asked for.
+    tenant_access: Option<Access>,
 }
 
 impl PortReply {
     fn new(call: &Call, record: &Record, number: u16, port: Port) -> Self {
         let url = |label: String| preview::url(&call.app, &call.head.headers, number, &label);
+        let tenant_url = preview::tenant_label(record).map(url);
         Self {
             port: number,
             access: port.is_private.into(),
             token_version: port.token_version,
             url: url(record.id.clone()),
-            tenant_url: preview::tenant_label(record).map(url),
+            tenant_access: tenant_url.as_ref().map(|_| port.at_tenants_address().is_private.into()),
+            tenant_url,
         }
     }
 }

@@ -10,6 +10,9 @@ pub const MAX_PORTS: usize = 64;
 pub struct Ports {
     /// For ports that do not say.
     pub private_by_default: bool,
+    /// Whether its owner said that those are public.
+    #[serde(default)]
+    pub is_public_asked: bool,
     pub published: BTreeMap<u16, Port>,
     /// How every port that is not published is open all the same, if it is.
     pub others: Option<Port>,
@@ -20,7 +23,17 @@ pub struct Ports {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Port {
     pub is_private: bool,
+    /// Whether its owner said that it is public.
+    #[serde(default)]
+    pub is_public_asked: bool,
     pub token_version: u32,
+}
+
+impl Port {
+    /// At a tenant's address, which can be guessed from its key.
+    pub fn at_tenants_address(self) -> Self {
+        Self { is_private: self.is_private || !self.is_public_asked, ..self }
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -36,9 +49,15 @@ impl Ports {
         let token_version = self.last_version;
         match change {
             PortChange::Publish { is_private } => {
-                let new = Port { is_private: self.private_by_default, token_version };
+                let new = Port {
+                    is_private: self.private_by_default,
+                    is_public_asked: self.is_public_asked,
+                    token_version,
+                };
                 let port = self.published.entry(number).or_insert(new);
-                port.is_private = is_private.unwrap_or(port.is_private);
+                if let Some(is_private) = is_private {
+                    (port.is_private, port.is_public_asked) = (is_private, !is_private);
+                }
             }
             PortChange::RevokeTokens => {
                 self.published.entry(number).and_modify(|port| port.token_version = token_version);

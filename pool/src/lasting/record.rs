@@ -274,8 +274,10 @@ impl Changes {
         set(&mut record.timers.auto_delete_seconds, &self.auto_delete_seconds);
         set(&mut record.network.policy, &self.policy);
         set(&mut record.ports.private_by_default, &self.private_by_default);
-        let others =
-            self.other_ports_private.map(|is_private| super::Port { is_private, token_version: 0 });
+        set(&mut record.ports.is_public_asked, &self.private_by_default.map(|is| !is));
+        let port =
+            |is_private| super::Port { is_private, is_public_asked: false, token_version: 0 };
+        let others = self.other_ports_private.map(port);
         record.ports.others = others.or(record.ports.others);
         self.apply_secrets(&mut record.network.secrets);
         self.port.iter().for_each(|(number, change)| record.ports.apply(*number, *change));

@@ -57,7 +57,10 @@ async fn previews_and_port_connections() {
 
     let (_, member) = team(&b, json!({"name": "shops"})).await;
     let (theirs, _) = noted_tenant(&member, "shop").await;
-    let published = member.post(&theirs.route("preview-ports"), json!({"port": 3000})).await.json();
+    let published = member
+        .post(&theirs.route("preview-ports"), json!({"port": 3000, "access": "public"}))
+        .await
+        .json();
     let url = text(&published, "tenant_url");
     let label = url.trim_start_matches("http://").split('.').next().unwrap();
     // Nothing listens in the other team's, so this shows which sandbox was reached.

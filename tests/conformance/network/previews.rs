@@ -105,6 +105,13 @@ async fn a_published_port_serves_http_events_and_websockets_and_wakes_its_tenant
     let published = publish(&shop, json!({"port": 3000})).await;
     assert_eq!(published["url"], format!("http://{}", visitor.host), "{published}");
     assert!(published["access"] == "public" && published["tenant_url"] == url("3000-shop"));
+    // Anybody can guess that address.
+    assert_eq!(published["tenant_access"], "private");
+    let guesser = Visitor::new(&gateway, &url("3000-shop"));
+    guesser.get("/", &[]).await.expect(401);
+    let asked = publish(&shop, json!({"port": 3000, "access": "public"})).await;
+    assert_eq!(asked["tenant_access"], "public");
+    guesser.get("/", &[]).await.expect(200);
     // The gateway's own routes are not served under a preview's name.
     let page = visitor.get("/sandboxes?a=%20b", &[("authorization", "Bearer the-apps-own")]).await;
     assert!(page.text().starts_with("GET /sandboxes?a=%20b HTTP/1.1"), "{page}");
