@@ -291,7 +291,7 @@ impl Engine {
         snapshot: &Path,
         record: &mut Record,
     ) -> Result<(Phase, bool)> {
-        let _turn = self.admission.turn_to_start().await?;
+        let _turn = self.admission.turn_to_start(&record.team_id).await?;
         let ticket = self.admit(&record.pin.resources).await?;
         let (from, to) = (snapshot.to_owned(), self.backend.dir(&record.id));
         blocking(move || saved::instantiate(&from, &to)).await?;

@@ -201,7 +201,7 @@ impl Engine {
         sandbox: &Sandbox,
     ) -> Result<(Arc<dyn simmer_runtime::Machine>, bool)> {
         let image = self.image(&sandbox.view().record.pin).await?;
-        let _turn = self.admission.turn_to_start().await?;
+        let _turn = self.admission.turn_to_start(&sandbox.team_id).await?;
         self.check_lease().await?;
         let started = match self.backend.restore(&sandbox.id, &image).await {
             Ok(started) => started,

@@ -89,14 +89,19 @@ impl Engine {
             return Ok((member, Source::Warm));
         }
         self.spill_if_warm(owner, &pool)?;
-        match self.start_cold(pool, wants).await {
+        match self.start_cold(&owner.team_id, pool, wants).await {
             Err(full @ Error::Overloaded(_)) => self.spill_if_room(owner).and(Err(full)),
             started => Ok((started?, Source::Cold)),
         }
     }
 
-    async fn start_cold(self: &Arc<Self>, pool: Arc<Pool>, wants: Wants) -> Result<Member> {
-        let _turn = self.admission.turn_to_start().await?;
+    async fn start_cold(
+        self: &Arc<Self>,
+        team_id: &str,
+        pool: Arc<Pool>,
+        wants: Wants,
+    ) -> Result<Member> {
+        let _turn = self.admission.turn_to_start(team_id).await?;
         // The pool may have caught up meanwhile, but this request has waited all the same.
         let start = |engine: Arc<Self>| async move {
             if let Some(member) = pool.take(wants) {

@@ -4,21 +4,18 @@
 //! lags a burst. The other is what the awake ones were promised: each one's limit, divided by
 //! the overcommit.
 
+mod queue;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use serde::Deserialize;
 pub use simmer_runtime::right_of_way::cores;
 use simmer_runtime::{Resources, Sandboxes};
-use tokio::sync::{Semaphore, SemaphorePermit};
 
+use self::queue::{StartQueue, Turn};
 use crate::{Engine, Error, Result};
-
-/// Enough for a burst, and short enough that its last request waits about a second.
-const MAX_WAITING: usize = 128;
-const MAX_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -40,8 +37,7 @@ pub struct Admission {
     used: AtomicU64,
     /// Whether the host as a whole is short of memory, whoever uses it.
     host_is_short: AtomicBool,
-    starts: Semaphore,
-    waiting: AtomicUsize,
+    starts: StartQueue,
 }
 
 /// An awake sandbox's share of the budget.
@@ -75,8 +71,7 @@ impl Admission {
             promised: Arc::default(),
             used: AtomicU64::new(0),
             host_is_short: AtomicBool::new(false),
-            starts: Semaphore::new(2 * cores()),
-            waiting: AtomicUsize::new(0),
+            starts: StartQueue::new(2 * cores()),
         }
     }
 
@@ -134,21 +129,11 @@ impl Admission {
     }
 
     /// A turn to start a sandbox that a request waits for. More at once would only be slower.
-    pub async fn turn_to_start(&self) -> Result<SemaphorePermit<'_>> {
-        struct InLine<'a>(&'a AtomicUsize);
-        impl Drop for InLine<'_> {
-            fn drop(&mut self) {
-                self.0.fetch_sub(1, Relaxed);
-            }
-        }
-        let (ahead, _in_line) = (self.waiting.fetch_add(1, Relaxed), InLine(&self.waiting));
-        if ahead < MAX_WAITING
-            && let Ok(Ok(turn)) = tokio::time::timeout(MAX_WAIT, self.starts.acquire()).await
-        {
-            return Ok(turn);
-        }
-        Err(Error::Overloaded("too many requests are waiting for a sandbox to start")
-            .refused("queue"))
+    pub async fn turn_to_start(&self, team_id: &str) -> Result<Turn> {
+        self.starts.turn(team_id).await.ok_or_else(|| {
+            Error::Overloaded("too many requests are waiting for a sandbox to start")
+                .refused("queue")
+        })
     }
 }
 
