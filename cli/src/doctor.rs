@@ -53,6 +53,12 @@ pub async fn run(location: &Location, entered: Result<()>) -> Result<ExitCode> {
         println!("Without root, {}.", rootless::UNENFORCED);
         println!("These need root: {}.", rootless::REFUSED);
     }
+    if namespace && is_root && !has_swap() {
+        println!(
+            "This host has no swap, so a paused namespace sandbox keeps its programs' memory. Add swap,\n\
+             restart the sandboxes that hold most, or set memory.end_paused."
+        );
+    }
     if namespace {
         println!(
             "The `host` template is for getting started: it changes when this host is upgraded, and its\n\
@@ -60,6 +66,10 @@ pub async fn run(location: &Location, entered: Result<()>) -> Result<ExitCode> {
         );
     }
     Ok(if firecracker || namespace { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn has_swap() -> bool {
+    rustix::system::sysinfo().totalswap > 0
 }
 
 fn kernel() -> Result<String> {

@@ -15,8 +15,8 @@ use simmer_snapshotter::{Catalog, Storage};
 use simmer_store::{AuditLog, Store, Transfer};
 use tokio_util::task::TaskTracker;
 
-use crate::admission::{Admission, cores};
-use crate::lasting::{Paused, Phase, Place, Reason, keep_house};
+use crate::admission::{Admission, cores, hard_limit};
+use crate::lasting::{Paused, Phase, Reason, keep_house};
 use crate::templates::{keep_tidy, stands_for};
 use crate::warm::{KeptBounds, Reaper, configured};
 use crate::{Engine, Record, Sandbox, Settings, Snapshot, workspaces};
@@ -69,6 +69,7 @@ impl Engine {
             moving: Default::default(),
             tasks,
         });
+        hard_limit().map(|bytes| engine.backend.limit_memory(bytes)).transpose()?;
         engine.recover().await?;
         let templates = engine.catalog.list()?;
         let imported = templates.iter().filter(|template| template.built.is_none()).count();
@@ -183,7 +184,7 @@ impl Engine {
                 Phase::Away
             }
             Some(machine) if machine.is_frozen() && record.paused.is_some() => {
-                Phase::frozen(machine, Place::Memory)
+                Phase::frozen(machine)
             }
             Some(machine) => {
                 // It may have been frozen for a copy that the crash cut short.

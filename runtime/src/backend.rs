@@ -97,6 +97,11 @@ pub trait Sandboxes: Send + Sync {
     /// The bytes that all sandboxes hold and the kernel cannot simply drop.
     fn memory_used(&self) -> u64;
 
+    /// Has the kernel keep all sandboxes together within `bytes`, where the backend can.
+    fn limit_memory(&self, _bytes: u64) -> Result<()> {
+        Ok(())
+    }
+
     /// Ends whatever of a sandbox runs, and gives back all but its files.
     async fn clear(&self, id: &str) -> Result<()>;
 

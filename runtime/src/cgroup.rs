@@ -186,6 +186,13 @@ impl Cgroup {
         Ok(Placement { unified: self.run(), legacy, oom_counter, background })
     }
 
+    pub fn limit_memory(&self, bytes: u64) -> Result<()> {
+        match &self.legacy {
+            Some(legacy) => write(&legacy.memory, "memory.limit_in_bytes", bytes),
+            None => write(&self.unified, "memory.max", bytes),
+        }
+    }
+
     /// Lets a zygote start a process among this sandbox's. It needs the right to write both where
     /// the process is born and where that cgroup and its own meet, which is the root.
     pub fn admit_zygotes(&self) -> Result<()> {

@@ -204,6 +204,10 @@ impl<T: OnHost> Sandboxes for T {
         }
     }
 
+    fn limit_memory(&self, bytes: u64) -> Result<()> {
+        self.host().cgroups().map_or(Ok(()), |cgroups| cgroups.limit_memory(bytes))
+    }
+
     async fn clear(&self, id: &str) -> Result<()> {
         let (host, id) = (self.host().clone(), id.to_owned());
         blocking(move || clear(&host, &id)).await

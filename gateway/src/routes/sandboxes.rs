@@ -15,7 +15,7 @@ use utoipa::ToSchema;
 use super::previews::Access;
 use super::secrets::BindingReply;
 use super::settings::{CreateSandbox, PatchSandbox};
-use super::{Created, created};
+use super::{Created, LASTING, created};
 use crate::App;
 use crate::call::{Call, check_key, timestamp};
 use crate::egress::Network;
@@ -45,6 +45,12 @@ pub fn routes(table: &mut Table) {
     table
         .add("POST /sandboxes/{id}/activate", Who::Key, "Resume if paused", activate)
         .gives::<SandboxReply>("200");
+    for prefix in LASTING {
+        let summary = "End its processes, and start it from its files";
+        table
+            .add(&format!("POST {prefix}/restart"), Who::Key, summary, restart)
+            .gives::<SandboxReply>("200");
+    }
     table
         .add("POST /sandboxes/{id}/token/rotate", Who::Key, "Replace the access token", rotate)
         .gives::<Token>("200");
@@ -215,6 +221,12 @@ async fn pause(call: Call) -> Result<StatusCode> {
 async fn resume(call: Call) -> Result<Json<SandboxReply>> {
     let sandbox = call.sandbox()?;
     let activation = call.app.engine.resume(&sandbox, call.arrived).await?;
+    Ok(Json(SandboxReply::opened(&call.app, &sandbox, Some(activation))))
+}
+
+async fn restart(call: Call) -> Result<Json<SandboxReply>> {
+    let sandbox = call.sandbox()?;
+    let activation = call.app.engine.restart(&sandbox, call.arrived).await?;
     Ok(Json(SandboxReply::opened(&call.app, &sandbox, Some(activation))))
 }
 

@@ -9,6 +9,7 @@ use simmer_protocol::{Env, Language, unix_ms};
 use simmer_runtime::{Lifetime, blocking, saved};
 
 use super::{Changes, Phase, Pin, Record, Sandbox};
+use crate::admission::Claimant;
 use crate::stored::Stored;
 use crate::warm::Wants;
 use crate::{Activation, Engine, Error, Owner, Result, Source, Spill, new_id, unix_us};
@@ -292,7 +293,7 @@ impl Engine {
         record: &mut Record,
     ) -> Result<(Phase, bool)> {
         let _turn = self.admission.turn_to_start(&record.team_id).await?;
-        let ticket = self.admit(&record.pin.resources).await?;
+        let ticket = self.admit(&record.pin.resources, Claimant::Team(&record.team_id)).await?;
         let (from, to) = (snapshot.to_owned(), self.backend.dir(&record.id));
         blocking(move || saved::instantiate(&from, &to)).await?;
         let image = self.image(&record.pin).await?;

@@ -10,7 +10,7 @@ use simmer_protocol::{Reply, Request};
 use simmer_store::AuditEntry;
 use tokio::sync::Semaphore;
 
-use super::{Phase, Place, Reason, Sandbox, State};
+use super::{Phase, Reason, Sandbox, State};
 use crate::admission::cores;
 use crate::{Engine, Error, Result};
 
@@ -76,7 +76,7 @@ impl State {
             }
             _ if self.is_due_for_deletion() => Some(Chore::Delete),
             _ if self.awaits_wake() && !engine.is_draining() => Some(Chore::Wake),
-            Phase::Frozen { since, place: Place::Memory, .. } => {
+            Phase::Frozen { since, stuck: None, .. } => {
                 has_passed(*since, settings.idle_to_disk?).then_some(Chore::StepDown)
             }
             _ => None,
@@ -208,7 +208,12 @@ impl Engine {
                         && state.record.timers.auto_delete_seconds.is_none()
                         && state.record.idle_limit(self.settings.idle_pause).is_some()
                 }
-                Phase::Frozen { place, .. } => short_of_ram && place == Place::Memory,
+                Phase::Frozen { stuck: None, .. } => short_of_ram,
+                Phase::Frozen { .. } => {
+                    short_of_ram
+                        && self.settings.memory.end_paused
+                        && state.phase.stuck_bytes().is_some()
+                }
                 Phase::Stopped | Phase::Away => false,
             };
             (eligible && !state.deleted).then(|| (state.last_active, sandbox.clone()))
@@ -237,6 +242,13 @@ impl Engine {
         sandbox: &Arc<Sandbox>,
         idle_since: Instant,
     ) -> Result<bool> {
+        if self.settings.memory.end_paused && sandbox.state.lock().phase.stuck_bytes().is_some() {
+            self.end_processes(sandbox).await?;
+            let warning = "its processes were ended while it was paused, to free their memory";
+            tracing::warn!(sandbox = sandbox.id, warning, "the host is short of memory");
+            sandbox.state.lock().record.warning = Some(warning.into());
+            return Ok(true);
+        }
         if sandbox.state.lock().phase.place().is_some() {
             return self.step_down(sandbox).await;
         }

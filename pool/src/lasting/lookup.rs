@@ -159,10 +159,11 @@ impl Engine {
     /// Brings every gauge up to date.
     pub fn report_gauges(&self) {
         let mut counts = [[0u32; 2]; Status::ALL.len()];
-        let mut lag = None;
+        let (mut lag, mut stuck) = (None, 0);
         for sandbox in &self.sandboxes {
             let state = sandbox.state.lock();
             lag = lag.max(state.unsent.age());
+            stuck += state.phase.stuck_bytes().unwrap_or(0);
             let [sandboxes, tenants] = &mut counts[state.status() as usize];
             *sandboxes += 1;
             *tenants += u32::from(state.record.tenant.is_some());
@@ -183,6 +184,7 @@ impl Engine {
         metrics::gauge!("simmer_sandboxes", "state" => "warm").set(warm as f64);
         metrics::gauge!("simmer_sandboxes", "state" => "ephemeral").set(ephemeral as f64);
         self.admission.report();
+        metrics::gauge!("simmer_memory_bytes", "kind" => "paused").set(stuck as f64);
         if self.storage.is_some() {
             metrics::gauge!("simmer_upload_lag_seconds").set(lag.unwrap_or_default());
         }

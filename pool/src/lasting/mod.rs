@@ -25,6 +25,7 @@ mod pause;
 mod ports;
 mod record;
 mod remove;
+mod restart;
 mod state;
 mod usage;
 mod wake;

@@ -60,7 +60,7 @@ impl Engine {
                     machine.set_frozen(false)?;
                     return Err(error.into());
                 }
-                sandbox.state.lock().phase = Phase::frozen(machine, Place::Memory);
+                sandbox.state.lock().phase = Phase::frozen(machine);
                 record_pause(Place::Memory, began);
             }
         }
@@ -95,7 +95,7 @@ impl Engine {
                 return Ok(false);
             }
             machine.set_frozen(true)?;
-            state.phase = Phase::frozen(machine.clone(), Place::Memory);
+            state.phase = Phase::frozen(machine.clone());
         }
         record_pause(Place::Memory, began);
         self.note_pause(sandbox, Reason::Idle).await;
@@ -107,7 +107,7 @@ impl Engine {
     /// Moves a sandbox that is frozen in memory to disk.
     pub(super) async fn step_down(&self, sandbox: &Sandbox) -> Result<bool> {
         let machine = match &sandbox.state.lock().phase {
-            Phase::Frozen { machine, place: Place::Memory, .. } => machine.clone(),
+            Phase::Frozen { machine, stuck: None, .. } => machine.clone(),
             _ => return Ok(false),
         };
         self.send_to_disk(sandbox, machine, Instant::now()).await.map(|()| true)
@@ -120,6 +120,7 @@ impl Engine {
         began: Instant,
     ) -> Result<()> {
         machine.hibernate().await?;
+        let stuck = Some(machine.memory().map_or(0, |(used, _)| used));
         let mut state = sandbox.state.lock();
         if self.backend.saves_memory() {
             // Its memory keeps a failure of its disk, so the wake must look for one.
@@ -127,7 +128,7 @@ impl Engine {
             state.phase = Phase::Stopped;
             state.unsent.mark();
         } else {
-            state.phase = Phase::frozen(machine, Place::Disk);
+            state.phase = Phase::Frozen { machine, since: Instant::now(), stuck };
         }
         record_pause(Place::Disk, began);
         Ok(())

@@ -12,6 +12,9 @@ use crate::stored::Unsent;
 use crate::team::Slot;
 use crate::{Activation, Source};
 
+/// More than an agent and the kernel hold for a sandbox that runs next to nothing.
+const AGENTS_OWN: u64 = 8 << 20;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Status {
     Active,
@@ -90,7 +93,8 @@ pub(crate) enum Phase {
     Frozen {
         machine: Arc<dyn Machine>,
         since: Instant,
-        place: Place,
+        /// Once it has been sent to disk, the bytes that stayed in memory.
+        stuck: Option<u64>,
     },
     Stopped,
     /// Its files are only in object storage.
@@ -107,8 +111,16 @@ impl Phase {
         }
     }
 
-    pub fn frozen(machine: Arc<dyn Machine>, place: Place) -> Self {
-        Self::Frozen { machine, since: Instant::now(), place }
+    pub fn frozen(machine: Arc<dyn Machine>) -> Self {
+        Self::Frozen { machine, since: Instant::now(), stuck: None }
+    }
+
+    /// The bytes that only ending its processes would free, if they are worth the mention.
+    pub fn stuck_bytes(&self) -> Option<u64> {
+        match self {
+            Self::Frozen { stuck, .. } => stuck.filter(|bytes| *bytes > AGENTS_OWN),
+            _ => None,
+        }
     }
 
     pub fn machine(&self) -> Option<Arc<dyn Machine>> {
@@ -121,8 +133,8 @@ impl Phase {
     pub fn place(&self) -> Option<Place> {
         match self {
             Self::Active { .. } => None,
-            Self::Frozen { place, .. } => Some(*place),
-            Self::Stopped => Some(Place::Disk),
+            Self::Frozen { stuck: Some(..=AGENTS_OWN), .. } | Self::Stopped => Some(Place::Disk),
+            Self::Frozen { .. } => Some(Place::Memory),
             Self::Away => Some(Place::Storage),
         }
     }

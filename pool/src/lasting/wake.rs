@@ -7,6 +7,7 @@ use simmer_egress::Egress;
 use simmer_runtime::Image;
 
 use super::{Call, NewSandbox, Phase, Pin, Sandbox, Status};
+use crate::admission::Claimant;
 use crate::session::Hold;
 use crate::{Activation, Engine, Error, Owner, Result, Session, Source};
 
@@ -150,9 +151,9 @@ impl Engine {
             )
         };
         let _closed = sandbox.close_as(Status::Resuming);
-        let ticket = match frozen.as_ref().and_then(|_| self.admission.try_promise(&resources)) {
-            Some(ticket) => ticket,
-            None => self.admit(&resources).await?,
+        let ticket = match &frozen {
+            Some(machine) => self.admit_frozen(&**machine, &resources, &sandbox.team_id).await?,
+            None => self.admit(&resources, Claimant::Team(&sandbox.team_id)).await?,
         };
         self.bring_back(sandbox).await?;
         self.renew_held_lease(sandbox).await?;

@@ -14,6 +14,7 @@ use simmer_snapshotter::{Built, Template};
 use super::steps::Draft;
 use super::{Build, BuildRecord, BuildStatus, Entry, SYSTEM, TemplateRecord};
 use crate::Engine;
+use crate::admission::Claimant;
 
 pub const CUT_OFF: &str = "build_failed: the gateway stopped during the build";
 const BUILD_WITHIN: Duration = Duration::from_secs(2 * 3600);
@@ -154,7 +155,7 @@ impl Job {
     async fn try_out(&self, template: &Arc<Template>) -> Result<(), Failure> {
         let (engine, image) = (&self.engine, &template.image);
         self.build.log.say("starting a sandbox from the result");
-        let ticket = engine.admit(&image.resources).await.or_fail("boot_failed")?;
+        let ticket = engine.admit(&image.resources, Claimant::Call).await.or_fail("boot_failed")?;
         let prepared = engine.backend.clone().prepare(image).await.or_fail("snapshot_failed")?;
         let how = Spawn { lifetime: Lifetime::Lasting, background: true, python: false };
         let member = engine.start_member(template.clone(), &*prepared, ticket, how).await;

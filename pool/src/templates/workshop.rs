@@ -16,6 +16,7 @@ use tokio::sync::mpsc;
 use super::LogStream;
 use super::build::Job;
 use super::steps::Action;
+use crate::admission::Claimant;
 use crate::warm::Member;
 use crate::{Error, new_id};
 
@@ -29,7 +30,7 @@ impl Workshop {
         let derived = job.engine.backend.scratch();
         let template = Arc::new(job.engine.catalog.unfinished(&job.key, &derived, stack, settings));
         let start = |engine: Arc<crate::Engine>| async move {
-            let ticket = engine.admit(&template.image.resources).await?;
+            let ticket = engine.admit(&template.image.resources, Claimant::Call).await?;
             let machine = engine.backend.start_build(&new_id(), &template.image).await;
             let (machine, reaper) = (machine.map_err(Error::starting)?, engine.reaper.clone());
             let member = Member::new(machine, Lifetime::Lasting, template, ticket, reaper);

@@ -9,6 +9,7 @@ use simmer_runtime::{Lifetime, Spawn};
 use tokio_util::sync::CancellationToken;
 
 use super::{Member, Pool, Wants};
+use crate::admission::Claimant;
 use crate::session::Hold;
 use crate::{Activation, Engine, Error, Owner, Result, Session, Source};
 
@@ -102,13 +103,15 @@ impl Engine {
         wants: Wants,
     ) -> Result<Member> {
         let _turn = self.admission.turn_to_start(team_id).await?;
+        let team_id = team_id.to_owned();
         // The pool may have caught up meanwhile, but this request has waited all the same.
         let start = |engine: Arc<Self>| async move {
             if let Some(member) = pool.take(wants) {
                 return Ok(member);
             }
             let (template, prepared) = engine.prepared(&pool).await.map_err(Error::starting)?;
-            let ticket = engine.admit(&template.image.resources).await?;
+            let claimant = if wants.durable { Claimant::Team(&team_id) } else { Claimant::Call };
+            let ticket = engine.admit(&template.image.resources, claimant).await?;
             let python = wants.language == Some(Language::Python);
             let how = Spawn { lifetime: wants.lifetime, background: false, python };
             engine.start_member(template, &*prepared, ticket, how).await.map_err(Error::starting)

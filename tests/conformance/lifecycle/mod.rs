@@ -5,6 +5,7 @@ mod crash;
 mod damage;
 mod full_disk;
 mod idle;
+mod memory;
 mod pause;
 mod power_cut;
 mod property;
