@@ -1,4 +1,4 @@
-//! Flushing and probing the sandbox's disks from inside.
+//! Flushing, measuring and probing the sandbox's disks from inside.
 
 use std::fs::File;
 use std::io;
@@ -7,6 +7,8 @@ use std::os::fd::AsFd;
 use rustix::fs::StatVfsMountFlags;
 use rustix::io::Errno;
 use simmer_protocol::WORKSPACE;
+
+use crate::files::read_config;
 
 fn roots() -> impl Iterator<Item = io::Result<File>> {
     // The trailing dot makes the open fail, not block, if this is no longer a folder.
@@ -19,6 +21,25 @@ fn roots() -> impl Iterator<Item = io::Result<File>> {
 
 pub fn flush() -> io::Result<()> {
     roots().try_for_each(|root| Ok(rustix::fs::syncfs(root?)?))
+}
+
+/// With what is still waiting to be written.
+pub fn used_bytes() -> u64 {
+    let disks = roots().flatten().flat_map(rustix::fs::fstatvfs);
+    disks.map(|disk| disk.f_blocks.saturating_sub(disk.f_bfree) * disk.f_frsize).sum()
+}
+
+/// What live processes have read and written. The kernel shows only those of the agent's own user.
+pub fn moved_by_processes() -> u64 {
+    let moved = |pid| -> u64 {
+        let counts = read_config(&format!("/proc/{pid}/io"));
+        let bytes = counts.lines().filter_map(|line| match line.split_once(": ")? {
+            ("read_bytes" | "write_bytes", count) => count.parse::<u64>().ok(),
+            _ => None,
+        });
+        bytes.fold(0, u64::wrapping_add)
+    };
+    simmer_sys::procfs::pids("/proc".as_ref()).into_iter().map(moved).fold(0, u64::wrapping_add)
 }
 
 /// Fails if a disk has lost a write. One that its owner has made read-only has not.

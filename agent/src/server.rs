@@ -97,7 +97,7 @@ async fn answer(
             exec.context.trust.iter().for_each(|pem| trust::install(pem));
             return processes.run(exec, reader, writer).await.map(Reply::Exited);
         }
-        Request::Usage => return processes.cpu_us().map(|cpu_us| Reply::Usage { cpu_us }),
+        Request::Usage => return processes.usage().map(Reply::Usage),
         Request::Renew(renewal) => identity::renew(&renewal, own_kernel)?,
         Request::Prestart(prestart) => processes.prestart(prestart).await?,
         Request::DropSpares => {

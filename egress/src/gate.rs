@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -35,6 +36,7 @@ pub struct Rules {
 pub struct Gate {
     pub(crate) egress: Arc<Egress>,
     pub(crate) rules: watch::Sender<Arc<Rules>>,
+    pub(crate) traffic: Arc<AtomicU64>,
     sandbox_id: String,
     /// Nobody can ask for the connections of a sandbox that has no record.
     logs_connections: bool,
@@ -60,6 +62,7 @@ impl Gate {
         Arc::new(Self {
             egress: egress.clone(),
             rules: watch::Sender::new(rules.into()),
+            traffic: Arc::default(),
             sandbox_id: sandbox_id.into(),
             logs_connections: is_lasting,
             looked_up: Mutex::default(),
@@ -72,6 +75,11 @@ impl Gate {
         if *self.rules() != *rules {
             self.rules.send_replace(rules.clone().into());
         }
+    }
+
+    /// The bytes that its connections have carried, both ways.
+    pub fn traffic(&self) -> u64 {
+        self.traffic.load(Relaxed)
     }
 
     pub(crate) fn rules(&self) -> Arc<Rules> {

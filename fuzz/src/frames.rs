@@ -53,7 +53,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     ];
     let rest = [
         Reply::Item { length: 2 },
-        Reply::Usage { cpu_us: 1 },
+        Reply::Usage(Default::default()),
         Reply::Failed(Failure::invalid("no")),
     ];
     vec![write(&exec), write(&rest.map(Frame::Message))]

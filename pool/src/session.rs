@@ -89,7 +89,7 @@ pub(crate) enum Hold {
     /// The sandbox itself.
     Ephemeral { _member: Member, _slot: Slot },
     /// A lasting sandbox's reason to stay awake.
-    Lasting { _call: Call },
+    Lasting(Call),
 }
 
 pub struct Session {
@@ -112,7 +112,7 @@ impl Session {
     }
 
     fn is_lasting(&self) -> bool {
-        matches!(self.hold, Hold::Lasting { .. })
+        matches!(self.hold, Hold::Lasting(_))
     }
 
     /// A pause cuts calls off, because a frozen sandbox would leave them hanging.
@@ -220,6 +220,9 @@ impl Execution {
         let event = session.guard(async { Ok::<_, Error>(running.next().await?) }).await;
         if let Ok(Event::Exit(exit)) = &event {
             span.exited(exit, running.prestarted);
+            if let Hold::Lasting(call) = &session.hold {
+                call.note_oom_kills(exit.oom_kills.1);
+            }
         }
         if let Ok(Event::Stdout(data) | Event::Stderr(data)) = &event
             && std::mem::replace(printed, printed.saturating_add(data.len())) == 0

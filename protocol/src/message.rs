@@ -72,9 +72,17 @@ pub enum Reply {
     Item {
         length: usize,
     },
-    Usage {
-        cpu_us: u64,
-    },
+    Usage(Usage),
+}
+
+/// Counts since the sandbox last started from its files.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Usage {
+    pub cpu_us: u64,
+    /// Moves, up or down, by about what is read from the disks or written to them.
+    pub disk_traffic: u64,
+    pub oom_kills: u64,
 }
 
 /// What makes a clone an individual.
@@ -187,7 +195,19 @@ pub struct Exit {
     /// As a shell reports it: 128 plus the signal's number for a killed process.
     pub code: i32,
     pub timed_out: bool,
+    /// Whether the program itself was killed for memory.
     pub out_of_memory: bool,
+    /// The sandbox's count of such kills, of any process, as the program started and as it ended.
+    #[serde(default)]
+    pub oom_kills: (u64, u64),
+}
+
+impl Exit {
+    /// The processes that were killed for memory while the program ran.
+    pub fn killed_for_memory(self) -> u64 {
+        let (before, after) = self.oom_kills;
+        after.saturating_sub(before).max(self.out_of_memory.into())
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

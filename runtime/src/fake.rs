@@ -84,7 +84,9 @@ async fn answer(stream: UnixStream) -> Result<()> {
                 writer.message(&Reply::Started { prestarted: false }).await?;
                 writer.message(&Reply::Exited(Exit::default())).await?;
             }
-            Frame::Message(Request::Usage) => writer.message(&Reply::Usage { cpu_us: 0 }).await?,
+            Frame::Message(Request::Usage) => {
+                writer.message(&Reply::Usage(Default::default())).await?
+            }
             // Input for an operation that has its own answer.
             Frame::Message(Request::WriteFile(_) | Request::CloseStdin | Request::Resize(_))
             | Frame::Data(_)

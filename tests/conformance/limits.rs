@@ -91,6 +91,23 @@ while len(held) < 64:
 }
 
 #[tokio::test]
+async fn a_background_process_that_is_killed_for_memory_is_reported() {
+    let (_gateway, sandbox) = Gateway::with_sandbox().await;
+    let holder = "import time; held = b'x' * (140 << 20); open('/tmp/up', 'w'); time.sleep(900)";
+    sandbox.sh(&format!("python3 -c \"{holder}\" >/dev/null 2>&1 &")).await;
+    sandbox.until("test -e /tmp/up").await;
+    assert_eq!(sandbox.info().await["oom_kills"], 0);
+
+    let fits = sandbox.exec(json!({"language": "python", "code": "b'x' * (125 << 20)"})).await;
+    fits.success();
+    assert!(fits["oom_kills"] == 1 && fits["out_of_memory"] == false, "{fits}");
+    assert!(fits.stderr().contains("another process was killed"), "{fits}");
+    sandbox.act("restart").await.expect(200);
+    assert_eq!(sandbox.exec(json!({"command": "true"})).await["oom_kills"], 0);
+    assert_eq!(sandbox.info().await["oom_kills"], 1);
+}
+
+#[tokio::test]
 async fn running_out_of_processes_leaves_the_agent_answering() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     let command = "mkfifo /tmp/never

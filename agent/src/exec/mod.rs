@@ -22,7 +22,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal};
-use simmer_protocol::{Exec, Exit, Failure, FailureKind, Language, Prestart, Reply};
+use simmer_protocol::{Exec, Exit, Failure, FailureKind, Language, Prestart, Reply, Usage};
 
 use self::child::Child;
 pub use self::groups::Groups;
@@ -31,6 +31,7 @@ use self::reaper::Reaper;
 pub use self::relay::Stream;
 use self::spares::Spares;
 pub use self::zygote::Zygote;
+use crate::disks;
 use crate::failure::{Explain, Result};
 use crate::server::{Reader, Writer};
 
@@ -112,10 +113,12 @@ impl Processes {
             code = watchdog => code,
         };
         let timed_out = timed_out && code == KILLED;
+        let kills = self.groups.oom_kills();
         Exit {
             code: if timed_out { TIMED_OUT } else { code },
             timed_out,
-            out_of_memory: code == KILLED && !timed_out && self.groups.oom_kills() > kills_before,
+            out_of_memory: code == KILLED && !timed_out && kills > kills_before,
+            oom_kills: (kills_before, kills),
         }
     }
 
@@ -190,6 +193,13 @@ impl Processes {
         if let Some((_, group)) = self.running.borrow().get(&exec) {
             self.groups.kill(*group);
         }
+    }
+
+    pub fn usage(&self) -> Result<Usage> {
+        // Without limits there is no disk of its own either, and the host's changes all the time.
+        let used = if self.groups.has_limits() { disks::used_bytes() } else { 0 };
+        let disk_traffic = used.wrapping_add(disks::moved_by_processes());
+        Ok(Usage { cpu_us: self.cpu_us()?, disk_traffic, oom_kills: self.groups.oom_kills() })
     }
 
     pub fn cpu_us(&self) -> Result<u64> {

@@ -9,7 +9,6 @@ mod swap;
 use std::io::Cursor;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -68,7 +67,7 @@ pub async fn serve(gate: Arc<Gate>, mut guest: TcpStream, permit: Option<OwnedSe
         dst_port: dialled.port(),
         ..NetworkEntry::default()
     };
-    let (counts, target, early) = Default::default();
+    let (counts, (target, early)) = (Counts::new(&gate.traffic), Default::default());
     let connection =
         Arc::new(Connection { gate, dialled, entry: entry.into(), counts, target, early });
     let forbidden = async {
@@ -207,7 +206,7 @@ impl Connection {
             Opening::Other | Opening::Malformed => None,
         };
         let (_, mut server) = self.connect(claimed.as_deref()).await?;
-        self.counts.sent.store(seen.len() as u64, Relaxed);
+        self.counts.sent.add(seen.len());
         let relayed = async {
             server.write_all(&seen).await?;
             relay::both_ways(&mut guest, &mut server, &self.counts).await
@@ -223,10 +222,10 @@ impl Connection {
         let _ = set_socket_linger(&guest, None);
         let ((reader, writer), up, down) = (guest.into_split(), self.clone(), self.clone());
         let reader = InspectReader::new(Cursor::new(seen).chain(reader), move |bytes| {
-            up.counts.sent.fetch_add(bytes.len() as u64, Relaxed);
+            up.counts.sent.add(bytes.len());
         });
         let writer = InspectWriter::new(writer, move |bytes| {
-            down.counts.received.fetch_add(bytes.len() as u64, Relaxed);
+            down.counts.received.add(bytes.len());
         });
         tokio::io::join(reader, writer)
     }
@@ -259,8 +258,7 @@ async fn sniff(guest: &mut TcpStream, sniffer: &mut Sniffer) -> Opening {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        let (bytes_sent, bytes_recv) =
-            (*self.counts.sent.get_mut(), *self.counts.received.get_mut());
+        let (bytes_sent, bytes_recv) = (self.counts.sent.get(), self.counts.received.get());
         self.gate.log(NetworkEntry {
             bytes_sent,
             bytes_recv,

@@ -1,6 +1,7 @@
 //! Moving bytes between two sockets.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -12,10 +13,33 @@ use tokio::net::tcp::{ReadHalf, WriteHalf};
 
 const PIPE: usize = 1 << 20;
 
-#[derive(Default)]
+/// A connection's bytes in one direction, which add to its sandbox's traffic too.
+pub struct Count {
+    own: AtomicU64,
+    traffic: Arc<AtomicU64>,
+}
+
+impl Count {
+    pub fn add(&self, bytes: usize) {
+        self.own.fetch_add(bytes as u64, Relaxed);
+        self.traffic.fetch_add(bytes as u64, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.own.load(Relaxed)
+    }
+}
+
 pub struct Counts {
-    pub sent: AtomicU64,
-    pub received: AtomicU64,
+    pub sent: Count,
+    pub received: Count,
+}
+
+impl Counts {
+    pub fn new(traffic: &Arc<AtomicU64>) -> Self {
+        let count = || Count { own: AtomicU64::new(0), traffic: traffic.clone() };
+        Self { sent: count(), received: count() }
+    }
 }
 
 /// Until both sides have finished, or one has failed.
@@ -30,7 +54,7 @@ pub async fn both_ways(
     tokio::try_join!(up, down).map(drop)
 }
 
-async fn pump(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, count: &AtomicU64) -> io::Result<()> {
+async fn pump(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, count: &Count) -> io::Result<()> {
     // Most connections never move enough to repay a pipe.
     let mut buffer = vec![0; 16 << 10];
     loop {
@@ -40,7 +64,7 @@ async fn pump(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, count: &AtomicU64) 
             _ = to.as_ref().ready(Interest::ERROR) => return Err(io::ErrorKind::ConnectionReset.into()),
         };
         to.write_all(&buffer[..length]).await?;
-        count.fetch_add(length as u64, Relaxed);
+        count.add(length);
         if length == buffer.len() {
             drop(buffer);
             break in_kernel(from.as_ref(), to.as_ref(), count).await?;
@@ -54,7 +78,7 @@ async fn pump(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, count: &AtomicU64) 
     to.shutdown().await
 }
 
-async fn in_kernel(from: &TcpStream, to: &TcpStream, count: &AtomicU64) -> io::Result<()> {
+async fn in_kernel(from: &TcpStream, to: &TcpStream, count: &Count) -> io::Result<()> {
     let (outlet, inlet) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
     let _ = fcntl_setpipe_size(&inlet, PIPE);
     let flags = SpliceFlags::NONBLOCK;
@@ -69,7 +93,7 @@ async fn in_kernel(from: &TcpStream, to: &TcpStream, count: &AtomicU64) -> io::R
         if left == 0 {
             return Ok(());
         }
-        count.fetch_add(left as u64, Relaxed);
+        count.add(left);
         while left > 0 {
             let drain = || Ok(splice(&outlet, None, to, None, left, flags)?);
             left -= to.async_io(Interest::WRITABLE, drain).await?;

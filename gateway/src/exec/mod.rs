@@ -113,14 +113,23 @@ struct Outcome {
     exit_code: i32,
     timed_out: bool,
     out_of_memory: bool,
+    /// The sandbox's processes that were killed for memory meanwhile, the program included.
+    oom_kills: u64,
     activation: ActivationReply,
 }
 
 impl Outcome {
-    fn new(execution: &Execution, Exit { code, timed_out, out_of_memory }: Exit) -> Self {
+    fn new(execution: &Execution, exit: Exit) -> Self {
+        let Exit { code: exit_code, timed_out, out_of_memory, .. } = exit;
         let prestarted = Some(execution.prestarted());
         let activation = ActivationReply { prestarted, ..execution.session.activation.into() };
-        Self { exit_code: code, timed_out, out_of_memory, activation }
+        Self {
+            exit_code,
+            timed_out,
+            out_of_memory,
+            oom_kills: exit.killed_for_memory(),
+            activation,
+        }
     }
 }
 
@@ -148,12 +157,13 @@ fn finished(outcome: Result<Outcome>) -> String {
 /// What to add to standard error, since a killed program cannot say why itself.
 fn epitaph(execution: &Execution, exit: Exit) -> Vec<u8> {
     let limit = execution.session.resources.memory_mib;
-    match exit.out_of_memory {
-        true => {
-            format!("simmer: out of memory: killed at the sandbox's limit of {limit} MiB\n").into()
-        }
-        false => Vec::new(),
-    }
+    let victims = match exit.killed_for_memory() {
+        0 => return Vec::new(),
+        _ if exit.out_of_memory => "killed".into(),
+        1 => "another process was killed".into(),
+        count => format!("{count} other processes were killed"),
+    };
+    format!("simmer: out of memory: {victims} at the sandbox's limit of {limit} MiB\n").into()
 }
 
 async fn start(mut call: Call) -> Result<(Execution, Encoding)> {

@@ -88,6 +88,8 @@ pub struct SandboxReply {
     /// The time of the upload that it went back to when it last lost its host.
     recovered_from: Option<String>,
     warning: Option<String>,
+    /// How many of its processes have been killed for memory.
+    oom_kills: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     access_token: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -126,6 +128,7 @@ impl SandboxReply {
             auto_delete_seconds: record.timers.auto_delete_seconds,
             paused_in: paused_in.map(|place| place.name()),
             warning: record.warning,
+            oom_kills: record.oom_kills.total(),
             access_token: None,
             activation: None,
         }

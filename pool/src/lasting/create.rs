@@ -67,6 +67,7 @@ impl NewSandbox {
             stored: None,
             is_away: false,
             recovered_from_ms: None,
+            oom_kills: Default::default(),
             fence: 0,
         };
         self.settings.apply(&mut record);

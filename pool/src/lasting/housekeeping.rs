@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use simmer_protocol::unix_ms;
-use simmer_protocol::{Reply, Request};
 use simmer_store::AuditEntry;
 use tokio::sync::Semaphore;
 
@@ -16,24 +15,14 @@ use crate::{Engine, Error, Result};
 
 const TICK: Duration = Duration::from_millis(100);
 const AFTER_FAILURE: Duration = Duration::from_secs(30);
-/// The share of a core above which background processes count as work.
-const NOTABLE_CPU: f64 = 0.02;
-/// CPU time that a look at the counter can itself account for.
-const OWN_CPU: Duration = Duration::from_millis(2);
-
-/// The sandbox's CPU time when it was last read. Cleared by every call.
-#[derive(Default)]
-pub struct CpuWatch {
-    last: Option<(Instant, u64)>,
-    /// Whether the last two readings showed no work between them.
-    was_quiet: bool,
-}
+/// Between looks at a sandbox that never pauses, which only keep its count of OOM kills current.
+const SELDOM: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 enum Chore {
     Bury,
     TimeOut,
-    WatchCpu,
+    Watch,
     PauseIdle,
     StepDown,
     Delete,
@@ -65,14 +54,15 @@ impl State {
                 if timeout.is_some_and(|limit| has_passed(*since, limit)) {
                     return Some(Chore::TimeOut);
                 }
-                let limit =
-                    self.record.idle_limit(settings.idle_pause).filter(|_| self.calls == 0)?;
-                let last_look = self.cpu.last.map_or(self.last_active, |(at, _)| at);
-                if self.cpu.was_quiet && has_passed(self.last_active, limit) {
-                    return Some(Chore::PauseIdle);
+                let limit = self.record.idle_limit(settings.idle_pause);
+                let is_idle = limit.is_some_and(|limit| has_passed(self.last_active, limit));
+                let between = limit.map_or(SELDOM, |limit| (limit / 4).min(Duration::from_secs(2)));
+                let last_look = self.activity.last_look().unwrap_or(self.last_active);
+                match self.calls {
+                    0 if is_idle && self.activity.was_quiet => Some(Chore::PauseIdle),
+                    0 if has_passed(last_look, between) => Some(Chore::Watch),
+                    _ => None,
                 }
-                has_passed(last_look, (limit / 4).min(Duration::from_secs(2)))
-                    .then_some(Chore::WatchCpu)
             }
             _ if self.is_due_for_deletion() => Some(Chore::Delete),
             _ if self.awaits_wake() && !engine.is_draining() => Some(Chore::Wake),
@@ -80,27 +70,6 @@ impl State {
                 has_passed(*since, settings.idle_to_disk?).then_some(Chore::StepDown)
             }
             _ => None,
-        }
-    }
-}
-
-impl Sandbox {
-    /// Reads the CPU time, and counts notable use since the last reading as activity.
-    async fn watch_cpu(&self) {
-        let Some(machine) = self.state.lock().phase.machine() else { return };
-        let reply = machine.agent().call(&Request::Usage, Duration::from_secs(5)).await;
-        let (state, now) = (&mut *self.state.lock(), Instant::now());
-        // An agent that cannot answer is most likely starved by its own programs.
-        let Ok(Reply::Usage { cpu_us }) = reply else {
-            (state.last_active, state.cpu) = (now, CpuWatch::default());
-            return;
-        };
-        if let Some((then, before)) = state.cpu.last.replace((now, cpu_us)) {
-            let used = Duration::from_micros(cpu_us.saturating_sub(before));
-            state.cpu.was_quiet = used <= OWN_CPU + (now - then).mul_f64(NOTABLE_CPU);
-            if !state.cpu.was_quiet {
-                state.last_active = now;
-            }
         }
     }
 }
@@ -145,8 +114,8 @@ async fn attend(engine: Arc<Engine>, sandbox: Arc<Sandbox>, lanes: Arc<Semaphore
     let chore = sandbox.state.lock().chore(&engine, Instant::now());
     let done = match chore {
         None => Ok(()),
-        Some(Chore::WatchCpu) => {
-            sandbox.watch_cpu().await;
+        Some(Chore::Watch) => {
+            sandbox.watch_activity().await;
             Ok(())
         }
         Some(Chore::Delete) => auto_delete(&engine, &sandbox).await,
@@ -179,7 +148,7 @@ async fn in_turn(engine: Arc<Engine>, sandbox: Arc<Sandbox>) -> Result<()> {
         }
         Some(Chore::StepDown) => engine.step_down(&sandbox).await.map(drop),
         Some(Chore::PauseIdle) => {
-            sandbox.watch_cpu().await;
+            sandbox.watch_activity().await;
             engine.pause_idle(&sandbox, idle_since).await.map(drop)
         }
         _ => Ok(()),
@@ -252,11 +221,11 @@ impl Engine {
         if sandbox.state.lock().phase.place().is_some() {
             return self.step_down(sandbox).await;
         }
-        if !sandbox.state.lock().cpu.was_quiet {
-            sandbox.watch_cpu().await;
+        if !sandbox.state.lock().activity.was_quiet {
+            sandbox.watch_activity().await;
             tokio::time::sleep(TICK).await;
         }
-        sandbox.watch_cpu().await;
+        sandbox.watch_activity().await;
         self.pause_idle(sandbox, idle_since).await
     }
 }

@@ -16,6 +16,7 @@
 //! sandbox takes no turn. Delete marks the sandbox at once, and transitions that were queued
 //! before it then fail.
 
+mod activity;
 mod create;
 mod full_disk;
 mod housekeeping;
@@ -70,12 +71,18 @@ pub struct Sandbox {
 /// Keeps a sandbox from going idle.
 pub(crate) struct Call(Arc<Sandbox>);
 
+impl Call {
+    pub fn note_oom_kills(&self, count: u64) {
+        self.0.state.lock().record.oom_kills.note(count);
+    }
+}
+
 impl Drop for Call {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
         state.calls -= 1;
         state.last_active = Instant::now();
-        state.cpu = Default::default();
+        state.activity = Default::default();
     }
 }
 

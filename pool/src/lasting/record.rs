@@ -12,6 +12,7 @@ use simmer_runtime::Resources;
 use simmer_snapshotter::{HOST, InUse, Template};
 use simmer_store::{Document, Listing, Owned};
 
+use super::activity::OomKills;
 use super::ports::{MAX_PORTS, PortChange, Ports};
 use crate::hosts::tag;
 use crate::stored::Stored;
@@ -51,6 +52,8 @@ pub struct Record {
     /// The time of the upload that it last had to go back to.
     #[serde(default)]
     pub recovered_from_ms: Option<u64>,
+    #[serde(default)]
+    pub oom_kills: OomKills,
     #[serde(skip)]
     pub(crate) fence: i64,
 }

@@ -6,7 +6,8 @@ use std::time::Instant;
 use simmer_runtime::Machine;
 use tokio_util::sync::CancellationToken;
 
-use super::{Reason, Record, housekeeping, usage};
+use super::activity::Activity;
+use super::{Reason, Record, usage};
 use crate::admission::Ticket;
 use crate::stored::Unsent;
 use crate::team::Slot;
@@ -74,7 +75,7 @@ pub(crate) struct State {
     pub was_shut_down: bool,
     /// Whether the gateway woke it unasked, which its next call is then told of.
     pub(super) is_wake_untold: bool,
-    pub(super) cpu: housekeeping::CpuWatch,
+    pub(super) activity: Activity,
     pub(super) usage: usage::History,
     /// Set while housekeeping has a job here, and for a while after one that failed.
     pub(super) leave_until: Option<Instant>,
@@ -159,7 +160,7 @@ impl State {
             untold_recovery: None,
             was_shut_down: false,
             is_wake_untold: false,
-            cpu: Default::default(),
+            activity: Default::default(),
             usage: Default::default(),
             leave_until: None,
             last_wake: Activation::new(Source::Active),

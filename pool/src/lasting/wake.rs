@@ -35,7 +35,7 @@ impl Sandbox {
             machine: machine.clone(),
             interrupt: interrupt.clone(),
             arrived,
-            hold: Hold::Lasting { _call: Call(self.clone()) },
+            hold: Hold::Lasting(Call(self.clone())),
         }))
     }
 }
@@ -176,7 +176,7 @@ impl Engine {
         metrics::histogram!("simmer_wake_seconds", "from" => place.name()).record(began.elapsed());
         let mut state = sandbox.state.lock();
         state.phase = Phase::active(machine, ticket);
-        (state.last_active, state.cpu, state.record.paused) =
+        (state.last_active, state.activity, state.record.paused) =
             (Instant::now(), Default::default(), None);
         (state.was_shut_down, state.is_wake_untold) = (false, false);
         let (woken_from, memory_preserved) = (Some(place), Some(memory_preserved));
@@ -211,6 +211,9 @@ impl Engine {
                 return Err(Error::starting(error));
             }
         };
+        if !started.memory_preserved {
+            sandbox.state.lock().record.oom_kills.start_again();
+        }
         if let Some(warning) = started.warning {
             tracing::warn!(sandbox = sandbox.id, warning, "a sandbox has not come back whole");
             sandbox.state.lock().record.warning = Some(warning);

@@ -144,7 +144,7 @@ impl Agent {
         within(limit, async {
             let mut connection = self.open(request).await?;
             match connection.reader.next().await? {
-                Some(Frame::Message(reply @ (Reply::Done | Reply::Usage { .. }))) => {
+                Some(Frame::Message(reply @ (Reply::Done | Reply::Usage(_)))) => {
                     self.keep(connection);
                     Ok(reply)
                 }

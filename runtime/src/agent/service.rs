@@ -153,7 +153,9 @@ impl Agent {
         let mut before = None;
         for _ in 0..MAX_LOOKS {
             sleep(Duration::from_millis(100)).await;
-            let Ok(Reply::Usage { cpu_us }) = self.call(&Request::Usage, PATIENCE).await else {
+            let Ok(Reply::Usage(simmer_protocol::Usage { cpu_us, .. })) =
+                self.call(&Request::Usage, PATIENCE).await
+            else {
                 return;
             };
             if before.replace(cpu_us).is_some_and(|before| cpu_us.saturating_sub(before) < 2000) {

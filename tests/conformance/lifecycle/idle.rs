@@ -62,6 +62,19 @@ async fn work_keeps_a_sandbox_awake_and_polls_do_not() {
 }
 
 #[tokio::test]
+async fn writing_to_disk_keeps_a_sandbox_awake() {
+    let gateway = gateway("").await;
+    let sandbox = gateway.create(json!({})).await;
+    let writer = "import os, time
+file = os.open('/home/user/log', os.O_CREAT | os.O_WRONLY)
+while not os.path.exists('/tmp/stop'): os.write(file, bytes(20_000)); time.sleep(0.1)";
+    sandbox.sh(&format!("python3 -c \"{writer}\" >/dev/null 2>&1 &")).await;
+    sandbox.stays_active(LONG, "of background writing").await;
+    sandbox.sh("touch /tmp/stop").await;
+    sandbox.reaches("status", "paused").await;
+}
+
+#[tokio::test]
 async fn idle_pausing_can_be_turned_off_and_on_again() {
     let gateway = gateway("").await;
     let sandbox = gateway.create(json!({"idle_pause_seconds": 0})).await;

@@ -84,6 +84,10 @@ impl Groups {
         }
     }
 
+    pub fn has_limits(&self) -> bool {
+        self.oom_counter.is_some()
+    }
+
     pub fn oom_kills(&self) -> u64 {
         self.oom_counter.as_ref().and_then(|file| counter(file, "oom_kill ").ok()).unwrap_or(0)
     }
