@@ -14,6 +14,7 @@ use crate::App;
 use crate::access::Key;
 use crate::call::{Call, MAX_UPLOAD, check_declared_length};
 use crate::error::{ApiError, Result};
+use crate::places::Standing;
 use crate::table::{Audit, Route, Who};
 
 /// What a request that the client abandoned is recorded as.
@@ -131,6 +132,7 @@ async fn admit(
     } else {
         let Caller { team_id, actor, is_admin } =
             authenticate(app, route.who, &head, params.first())?;
+        head.extensions.get().inspect(|standing: &&Standing| standing.vouch());
         // Before the audit log, so that a flood cannot fill that.
         let max_sandboxes = app.access.count_request(&team_id)?;
         let spill = head.extensions.get().copied().unwrap_or_default();

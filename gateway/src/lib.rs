@@ -12,6 +12,7 @@ mod exec;
 mod guard;
 mod interpreter;
 mod mcp;
+mod places;
 mod preview;
 mod routes;
 mod server;

@@ -21,7 +21,6 @@ use serde::Deserialize;
 use simmer_cluster::Link;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -30,6 +29,7 @@ use tower_http::catch_panic::CatchPanicLayer;
 use tower_http::request_id::{MakeRequestUuid, PropagateRequestIdLayer, SetRequestIdLayer};
 
 use crate::error::ApiError;
+use crate::places::{Place, Places, Standing};
 use crate::{App, cluster, preview, routes, unread};
 
 const HEADERS_WITHIN: Duration = Duration::from_secs(10);
@@ -154,8 +154,8 @@ impl Connections {
         link: Option<&Link>,
     ) {
         let idle = link.is_none().then_some(HEADERS_WITHIN);
-        let places = Arc::new(Semaphore::new(self.most));
-        while let Ok(place) = places.clone().acquire_owned().await {
+        let mut places = Places::new(self.most);
+        loop {
             let stream = match listener.accept().await {
                 Ok((stream, _)) => stream,
                 Err(error) => {
@@ -167,18 +167,21 @@ impl Connections {
             let _ = stream.set_nodelay(true);
             let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, READ_WITHIN_MS);
             link.inspect(|link| link.keep_alive(&stream));
-            let (stream, tls, router, draining) = (
-                Lingering(Some((stream, place))),
-                tls.clone(),
-                router.clone(),
-                self.draining.clone(),
-            );
-            self.tasks.spawn(self.cut.clone().run_until_cancelled_owned(async move {
-                let Some(tls) = tls else { return converse(stream, router, idle, draining).await };
+            let place = places.take(self.cut.child_token()).await;
+            let (standing, lost) = (place.standing.clone(), place.lost.clone());
+            if link.is_some() {
+                standing.vouch();
+            }
+            let (stream, tls) = (Lingering(Some((stream, place))), tls.clone());
+            let (router, draining) = (router.clone(), self.draining.clone());
+            self.tasks.spawn(lost.run_until_cancelled_owned(async move {
+                let Some(tls) = tls else {
+                    return converse(stream, standing, router, idle, draining).await;
+                };
                 if let Ok(Ok(stream)) =
                     tokio::time::timeout(HEADERS_WITHIN, tls.accept(stream)).await
                 {
-                    converse(stream, router, idle, draining).await;
+                    converse(stream, standing, router, idle, draining).await;
                 }
             }));
         }
@@ -187,13 +190,17 @@ impl Connections {
 
 async fn converse(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    standing: Standing,
     router: Router,
     idle: Option<Duration>,
     draining: CancellationToken,
 ) {
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(idle).max_header_size(MAX_HEADERS);
-    let service = service_fn(move |request| unread::answer(router.clone(), request));
+    let service = service_fn(move |mut request: hyper::Request<_>| {
+        request.extensions_mut().insert(standing.clone());
+        unread::answer(router.clone(), request)
+    });
     let connection = builder.serve_connection(TokioIo::new(stream), service);
     let mut connection = pin!(connection.with_upgrades());
     if draining.run_until_cancelled(connection.as_mut()).await.is_none() {
@@ -204,7 +211,7 @@ async fn converse(
 
 /// Reads on for a moment after the last reply. Closing on unread data resets the connection,
 /// and a client that is still sending a refused body would never see why.
-struct Lingering(Option<(TcpStream, OwnedSemaphorePermit)>);
+struct Lingering(Option<(TcpStream, Place)>);
 
 impl Lingering {
     fn stream(self: Pin<&mut Self>) -> Pin<&mut TcpStream> {
@@ -218,9 +225,11 @@ impl Drop for Lingering {
             (self.0.take(), tokio::runtime::Handle::try_current())
         {
             runtime.spawn(tokio::time::timeout(Duration::from_secs(2), async move {
-                let _place = place;
                 stream.shutdown().await?;
-                tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+                let mut sink = tokio::io::sink();
+                place.lost.run_until_cancelled(tokio::io::copy(&mut stream, &mut sink)).await;
+                drop(place);
+                io::Result::Ok(())
             }));
         }
     }

@@ -17,6 +17,7 @@ pub use self::credentials::{TOKEN_HEADER, TOKEN_PARAMETER};
 use crate::App;
 use crate::access::DEFAULT_TEAM;
 use crate::error::{ApiError, Result};
+use crate::places::Standing;
 
 /// Leaves room in a DNS label for the port.
 const MAX_LABEL: usize = 57;
@@ -110,6 +111,9 @@ async fn serve(app: &App, number: u16, label: &str, mut request: Request) -> Res
         credentials::admit(app, &sandbox, number, here, &mut request)?
     {
         return Ok(response);
+    }
+    if here.is_private {
+        request.extensions().get().inspect(|standing: &&Standing| standing.vouch());
     }
     let session = app.engine.enter_leased(&sandbox, arrived).await?;
     let revoked = async move { sandbox.port_changed(number, port).await };

@@ -106,6 +106,19 @@ async fn a_connection_past_the_limit_waits_for_a_place() {
 }
 
 #[tokio::test]
+async fn connections_that_have_shown_no_key_give_way_first() {
+    let builder = Gateway::builder().seed(Seed::Nothing).config("max_connections = 50");
+    let mut gateway = builder.no_pool().stopped();
+    gateway.listen().await;
+    let mut keyed = Raw::request(&gateway, "POST", "/teams", 15, br#"{"name":"#).await;
+    let _idle = join_all((0..150).map(|_| Raw::connect(&gateway))).await;
+    // Sooner than any of them would time out.
+    timeout(Duration::from_secs(9), gateway.get("/health")).await.expect("a place").expect(200);
+    keyed.send(br#""late"}"#).await;
+    assert_eq!(keyed.status().await, Some(201));
+}
+
+#[tokio::test]
 async fn a_refusal_that_comes_before_the_body_keeps_the_connection_or_says_that_it_does_not() {
     let mut gateway = Gateway::builder().seed(Seed::Nothing).no_pool().stopped();
     gateway.listen().await;
