@@ -189,3 +189,21 @@ async fn a_disk_that_is_written_in_bulk_leaves_the_hosts_cache_and_loses_nothing
         assert_eq!(fork.sh("md5sum /srv/file").await, busy.sh("md5sum /srv/file").await);
     }
 }
+
+#[tokio::test]
+async fn no_program_can_open_the_way_to_the_hosts_core_pattern() {
+    if !only_on(Backend::Namespace) {
+        return;
+    }
+    let (gateway, sandbox) = Gateway::with_sandbox().await;
+    let code = "
+import ctypes, resource
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+assert ctypes.CDLL(None).syscall(160, resource.RLIMIT_CORE, bytes(16)) == 0
+resource.setrlimit(resource.RLIMIT_NOFILE, (99, 99))
+print(resource.getrlimit(resource.RLIMIT_CORE), resource.getrlimit(resource.RLIMIT_NOFILE))
+";
+    let exec = json!({"language": "python", "code": code});
+    assert_eq!(sandbox.exec(exec.clone()).await.success(), "(1, 1) (99, 99)");
+    assert_eq!(gateway.run(exec).await.success(), "(1, 1) (99, 99)");
+}

@@ -8,6 +8,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::UnshareFlags;
 use simmer_protocol::launch::{Job, Placement, Report};
 use simmer_sys::passing;
@@ -27,6 +28,8 @@ pub fn run() -> ExitCode {
 
 fn run_job() -> Result<()> {
     let job = serde_json::from_reader(io::stdin().lock()).context("cannot read the job")?;
+    // Only the host's root can raise this from 0 to the limit that keeps dumps from the host.
+    let _ = setrlimit(Resource::Core, Rlimit { current: Some(1), maximum: Some(1) });
     let mut given = passing::receive(io::stderr())?.descriptors;
     match job {
         Job::Sandbox(sandbox) => namespace::launch(&sandbox),

@@ -77,6 +77,10 @@ const ARCH: u32 = 4;
 const FAMILY: u32 = 16;
 const TYPE: u32 = 24;
 const PROTOCOL: u32 = 32;
+const SETRLIMIT_RESOURCE: u32 = 16;
+const PRLIMIT_RESOURCE: u32 = 24;
+/// A pointer, in two halves.
+const PRLIMIT_NEW: [u32; 2] = [32, 36];
 
 const ALLOW: sock_filter = statement(BPF_RET, SECCOMP_RET_ALLOW);
 
@@ -134,6 +138,25 @@ fn sockets() -> Vec<sock_filter> {
     .concat()
 }
 
+/// The core limit must stay at 1: the kernel pipes a dump to the host's `core_pattern` at any
+/// other, 0 included. Programs lower it to keep their secrets, so they are told that they have.
+fn core_limit() -> Vec<sock_filter> {
+    vec![
+        jump(BPF_JEQ, SYS_setrlimit, 0, 2),
+        load(SETRLIMIT_RESOURCE),
+        jump(BPF_JEQ, RLIMIT_CORE, 8, 7),
+        jump(BPF_JEQ, SYS_prlimit64, 0, 8),
+        load(PRLIMIT_RESOURCE),
+        jump(BPF_JEQ, RLIMIT_CORE, 0, 4),
+        load(PRLIMIT_NEW[0]),
+        jump(BPF_JEQ, 0, 0, 3),
+        load(PRLIMIT_NEW[1]),
+        jump(BPF_JEQ, 0, 0, 1),
+        ALLOW,
+        refuse(0),
+    ]
+}
+
 pub fn filter(setns: Setns) -> Vec<sock_filter> {
     let sockets = sockets();
     let mut filter = vec![
@@ -148,6 +171,7 @@ pub fn filter(setns: Setns) -> Vec<sock_filter> {
         jump(BPF_JEQ, SYS_socketpair, 0, sockets.len() as u8),
     ];
     filter.extend(sockets);
+    filter.extend(core_limit());
     let ranges = ranges(setns);
     for (index, (first, last)) in ranges.iter().enumerate() {
         let after = 2 * (ranges.len() - index - 1) as u8;
