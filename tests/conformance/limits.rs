@@ -3,6 +3,7 @@
 //! Every program here is bounded, so a missing limit fails the test and not the host.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use serde_json::json;
@@ -206,4 +207,23 @@ print(resource.getrlimit(resource.RLIMIT_CORE), resource.getrlimit(resource.RLIM
     let exec = json!({"language": "python", "code": code});
     assert_eq!(sandbox.exec(exec.clone()).await.success(), "(1, 1) (99, 99)");
     assert_eq!(gateway.run(exec).await.success(), "(1, 1) (99, 99)");
+}
+
+#[tokio::test]
+async fn the_host_gets_back_the_space_of_a_deleted_file() {
+    // Firecracker's drives take no discards.
+    if !only_on(Backend::Namespace) {
+        return;
+    }
+    let (gateway, sandbox) = Gateway::with_sandbox().await;
+    let image = gateway.data().join("sandboxes").join(&sandbox.id).join("disk");
+    let mib = || fs::metadata(&image).unwrap().blocks() >> 11;
+    sandbox.sh("yes | head -c 64M >/srv/large; sync /srv/large").await;
+    assert!(mib() >= 64);
+    sandbox.sh("rm /srv/large").await;
+    eventually(
+        "the image to shrink",
+        async || if mib() < 16 { Ok(()) } else { Err(mib().to_string()) },
+    )
+    .await;
 }

@@ -199,7 +199,7 @@ pub fn cover_boot_id() -> Result<()> {
 
 /// Mounts an ext4 workspace, detached, and readies it if it is new.
 pub fn open_workspace(device: &Path) -> Result<OwnedFd> {
-    let workspace = detached("ext4", device, &["noinit_itable"])?;
+    let workspace = detached("ext4", device, &["noinit_itable", "discard"])?;
     // A new workspace should look empty, and suit whichever user a template runs as.
     if rustix::fs::unlinkat(&workspace, "lost+found", AtFlags::REMOVEDIR).is_ok() {
         rustix::fs::chmodat(&workspace, ".", Mode::from(0o777), AtFlags::empty())?;

@@ -107,14 +107,18 @@ pub fn open_image(path: &Path) -> Result<LoopDevice> {
 }
 
 /// Mounts a disk at `disk`.
-pub fn place_disk(disk: &LoopDevice, users: BorrowedFd) -> Result<()> {
+pub fn place_disk(disk: &LoopDevice, users: BorrowedFd, kind: Kind) -> Result<()> {
     // Most disks are thrown away. The gateway turns barriers on for those that are not.
-    let flags = ["noinit_itable", "no_prefetch_block_bitmaps", "nobarrier"];
+    let mut flags = vec!["noinit_itable", "no_prefetch_block_bitmaps", "nobarrier"];
+    if matches!(kind, Kind::Lasting) {
+        // Freed blocks become holes in the image, and so go back to the host.
+        flags.push("discard");
+    }
     mounts::place_mapped(mounts::detached("ext4", &disk.path, &flags)?, users, "disk")
 }
 
 fn build_root(sandbox: &Sandbox, disk: &LoopDevice, users: &File) -> Result<()> {
-    place_disk(disk, users.as_fd())?;
+    place_disk(disk, users.as_fd(), Kind::Lasting)?;
     mounts::stack(&mounts::attach_mapped_lowers(&sandbox.layers, users.as_fd())?, Kind::Lasting)?;
     mounts::place_dev(mounts::dev_with_nodes()?)?;
     mounts::finish_dev(sandbox.id_base + TTY_GROUP, sandbox.memory_mib.into())

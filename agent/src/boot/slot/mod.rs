@@ -25,7 +25,7 @@ use self::network::Network;
 use self::root::Root;
 use self::sandbox::Start;
 use super::helper::{enter, report};
-use super::mounts::{self, PLAIN};
+use super::mounts::{self, Kind, PLAIN};
 use super::{confine, namespace};
 
 /// Sets the slot up, and leaves its launcher running.
@@ -48,7 +48,7 @@ pub fn launch(slot: &Resident, [users, orders]: [OwnedFd; 2]) -> Result<()> {
     namespace::enter_stage(&sandbox.dir)?;
     // An overlay writes as whoever mounted it, who needs an id on the mounts beneath.
     confine::become_user(sandbox.id_base)?;
-    namespace::place_disk(&disk, users.as_fd())?;
+    namespace::place_disk(&disk, users.as_fd(), Kind::Volatile)?;
     let root = Root::mount(mounts::attach_mapped_lowers(&sandbox.layers, users.as_fd())?)?;
     // The kernel lets a sandbox mount its own /proc only where one is in full view.
     fs::create_dir("proc")?;
