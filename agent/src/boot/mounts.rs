@@ -120,12 +120,13 @@ pub fn attach_lowers(
     attach: impl Fn(&Path, &str) -> Result<()>,
 ) -> Result<Vec<Overlay>> {
     fs::create_dir("root")?;
-    let attach_all = |Layer { name, lowers }: &Layer| {
-        let names: Vec<_> = (0..lowers.len()).map(|index| format!("{name}.{index}")).collect();
+    let attach_all = |(number, Layer { name, lowers }): (usize, &Layer)| {
+        // Short, because all of an overlay's options must fit one page.
+        let names: Vec<_> = (0..lowers.len()).map(|index| format!("{number}.{index}")).collect();
         lowers.iter().zip(&names).try_for_each(|(lower, name)| attach(lower, name))?;
         Ok(Overlay { name: name.clone(), lowers: names.join(":") })
     };
-    layers.iter().map(attach_all).collect()
+    layers.iter().enumerate().map(attach_all).collect()
 }
 
 pub fn attach_mapped_lowers(layers: &[Layer], users: BorrowedFd) -> Result<Vec<Overlay>> {
