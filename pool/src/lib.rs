@@ -33,7 +33,7 @@ use tokio_util::task::TaskTracker;
 
 pub use crate::admission::{MemorySettings, host_memory};
 pub use crate::error::{Error, Result};
-pub use crate::hosts::{Destination, Found, Spill, Visit, Whereabouts};
+pub use crate::hosts::{Destination, Errand, Found, Spill, Visit, Whereabouts};
 pub use crate::lasting::{
     Changes, Created, Filter, NewSandbox, Origin, Place, Port, PortChange, Ports, Record, Sandbox,
     Status, Timers, View, check_secrets,

@@ -1,7 +1,7 @@
 //! Snapshots of lasting sandboxes, and rolling back to them.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -18,7 +18,7 @@ use simmer_store::Document;
 use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock};
 
 use crate::lasting::{Paused, Pin, Reason, drop_spares};
-use crate::{Activation, Engine, Error, Result, Sandbox, Status, new_id};
+use crate::{Activation, Engine, Error, Record, Result, Sandbox, Status, new_id};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -37,6 +37,9 @@ pub struct Snapshot {
     /// With this, its folder is only a copy.
     #[serde(default)]
     pub(crate) stored: Option<Blob>,
+    /// Whether it is of the files that a lost host came back with.
+    #[serde(default)]
+    pub(crate) is_rescued: bool,
 }
 
 impl Snapshot {
@@ -175,32 +178,44 @@ impl Engine {
                     return Ok(same);
                 }
             }
-            let (draft, id) = (engine.capture(&sandbox).await?, new_id());
-            let (dir, record) = (engine.snapshots_dir().join(&id), sandbox.view().record);
-            let files = engine.backend.saved_files(&draft);
-            let memory_preserved = files.fingerprint.is_some();
-            let mut snapshot = Snapshot {
-                id,
-                team_id: record.team_id,
-                sandbox_id: record.id,
-                name,
-                created_ms: unix_ms(),
-                size_bytes: files.all().iter().map(|(_, path)| disk::allocated_bytes(path)).sum(),
-                memory_preserved,
-                pin: record.pin,
-                env_vars: record.env_vars,
-                network: record.network,
-                idempotency_key,
-                stored: None,
-            };
-            snapshot.stored = engine.upload_snapshot(&snapshot, &draft).await?;
-            let files = blocking(move || draft.commit(dir)).await?;
-            engine.store.put(&snapshot).await?;
-            files.keep();
-            engine.index_snapshot(snapshot.clone());
-            Ok(snapshot)
+            let draft = engine.capture(&sandbox).await?;
+            let plain = engine.describe_snapshot(sandbox.view().record, &draft);
+            engine.keep_snapshot(Snapshot { name, idempotency_key, ..plain }, draft).await
         })
         .await
+    }
+
+    pub(crate) fn describe_snapshot(&self, of: Record, draft: &Path) -> Snapshot {
+        let files = self.backend.saved_files(draft);
+        Snapshot {
+            id: new_id(),
+            team_id: of.team_id,
+            sandbox_id: of.id,
+            name: None,
+            created_ms: unix_ms(),
+            memory_preserved: files.fingerprint.is_some(),
+            size_bytes: files.all().iter().map(|(_, path)| disk::allocated_bytes(path)).sum(),
+            pin: of.pin,
+            env_vars: of.env_vars,
+            network: of.network,
+            idempotency_key: None,
+            stored: None,
+            is_rescued: false,
+        }
+    }
+
+    pub(crate) async fn keep_snapshot(
+        &self,
+        mut snapshot: Snapshot,
+        draft: Scratch,
+    ) -> Result<Snapshot> {
+        snapshot.stored = self.upload_snapshot(&snapshot, &draft).await?;
+        let dir = self.snapshots_dir().join(&snapshot.id);
+        let files = blocking(move || draft.commit(dir)).await?;
+        self.store.put(&snapshot).await?;
+        files.keep();
+        self.index_snapshot(snapshot.clone());
+        Ok(snapshot)
     }
 
     pub async fn rename_snapshot(

@@ -11,7 +11,7 @@ use futures_util::{StreamExt, stream};
 use simmer_cluster::{Cluster, State};
 use simmer_egress::Egress;
 use simmer_runtime::{Backend, Sandboxes, disk};
-use simmer_snapshotter::{Catalog, Storage};
+use simmer_snapshotter::{Catalog, HOST, Storage, Template};
 use simmer_store::{AuditLog, Store, Transfer};
 use tokio_util::task::TaskTracker;
 
@@ -72,12 +72,13 @@ impl Engine {
         hard_limit().map(|bytes| engine.backend.limit_memory(bytes)).transpose()?;
         engine.recover().await?;
         let templates = engine.catalog.list()?;
-        let imported = templates.iter().filter(|template| template.built.is_none()).count();
+        let is_imported = |it: &Template| it.built.is_none() && it.image.name != HOST;
+        let imported = templates.iter().filter(|template| is_imported(template)).count();
         let default = engine.default_template();
         for template in templates {
             let is_default = match &default {
                 Some(name) => stands_for(&template.image.name, name),
-                None => imported == 1 && template.built.is_none(),
+                None => imported == 1 && is_imported(&template),
             };
             engine.serve_template(template, is_default)?;
         }
@@ -110,7 +111,7 @@ impl Engine {
 
         let listed: HashSet<_> = sandboxes.iter().map(|record| &record.id).collect();
         for id in self.backend.list()?.iter().filter(|id| !listed.contains(id)) {
-            if let Err(error) = self.backend.destroy(id).await {
+            if let Err(error) = self.give_up(id).await {
                 tracing::error!(
                     sandbox = id,
                     error = format!("{error:#}"),
@@ -246,7 +247,7 @@ impl Engine {
         if self.cluster().is_none_or(|cluster| cluster.holds_lease()) {
             stream::iter(sandboxes.clone()).for_each_concurrent(2 * cores(), pause).await;
             let upload =
-                |sandbox: Arc<Sandbox>| async move { self.upload_if_changed(&sandbox).await };
+                |sandbox: Arc<Sandbox>| async move { drop(self.upload_if_changed(&sandbox).await) };
             let changed = stream::iter(sandboxes).filter(|_| async { self.storage.is_some() });
             let uploads = async {
                 changed.for_each_concurrent(crate::stored::lanes(), upload).await;

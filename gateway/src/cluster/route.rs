@@ -11,12 +11,12 @@ use axum::http::{HeaderName, HeaderValue, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use simmer_cluster::{Cluster, Failure, HOPS, Subject};
-use simmer_pool::{Destination, Error, Spill, Visit, Whereabouts};
+use simmer_pool::{Destination, Errand, Error, Spill, Visit, Whereabouts};
 
 use super::follow::OverLink;
 use super::forward::forward;
 use super::tape::Tape;
-use super::target::{Target, may_spill};
+use super::target::{Target, may_spill, sandbox_deleter};
 use crate::App;
 use crate::error::{ApiError, Result};
 use crate::guard::key_of;
@@ -213,7 +213,11 @@ impl Journey {
         });
         let found = match known {
             Some(host) => Whereabouts::At(host),
-            None => app.engine.locate(&self.cluster, subject, self.hops > 0).await?,
+            None => {
+                let deleter = sandbox_deleter(&app, &self.head);
+                let errand = Errand { was_chosen: self.hops > 0, deleted_by: deleter.as_deref() };
+                app.engine.locate(&self.cluster, subject, errand).await?
+            }
         };
         let host = match (found, subject) {
             (Whereabouts::Nowhere, Subject::Workspace(_, name)) if must_exist => {

@@ -40,6 +40,19 @@ fn of_tenant(app: &App, head: &Parts, key: &str) -> Option<Target> {
     Some(Target::Owner(Subject::Tenant(key_of(app, head).ok()??.team_id, key.into())))
 }
 
+/// The dialects name things alike, behind their prefixes.
+fn path_parts(head: &Parts) -> impl Iterator<Item = &str> {
+    head.uri.path().split('/').skip(1).skip_while(|part| ["e2b", "v2", "v3"].contains(part))
+}
+
+/// The caller's team, if the call is to delete a sandbox or a tenant.
+pub fn sandbox_deleter(app: &App, head: &Parts) -> Option<String> {
+    let names_one =
+        matches!(path_parts(head).collect::<Vec<_>>()[..], ["sandboxes" | "tenants", _]);
+    let key = (head.method == Method::DELETE && names_one).then(|| key_of(app, head));
+    Some(key?.ok()??.team_id)
+}
+
 impl Target {
     pub fn of(app: &App, head: &Parts) -> Self {
         if let Some((_, label)) = preview::parse_host(app, preview::host(&head.headers)) {
@@ -49,9 +62,7 @@ impl Target {
         } else if e2b::is_signed(&head.uri) {
             return Self::Signer;
         }
-        // The dialects name things alike, behind their prefixes.
-        let parts = head.uri.path().split('/').skip(1);
-        let mut parts = parts.skip_while(|part| ["e2b", "v2", "v3"].contains(part));
+        let mut parts = path_parts(head);
         match (parts.next().unwrap_or_default(), parts.next()) {
             ("sandboxes" | "envd", Some(id)) => {
                 sandbox(&percent_decode_str(id).decode_utf8_lossy())

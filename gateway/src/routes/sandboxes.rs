@@ -87,6 +87,8 @@ pub struct SandboxReply {
     uploaded_at: Option<String>,
     /// The time of the upload that it went back to when it last lost its host.
     recovered_from: Option<String>,
+    /// Holds what that host had written since, if it came back.
+    rescued_snapshot_id: Option<String>,
     warning: Option<String>,
     /// How many of its processes have been killed for memory.
     oom_kills: u64,
@@ -104,6 +106,7 @@ impl SandboxReply {
         });
         Self {
             host,
+            rescued_snapshot_id: app.engine.rescued_snapshot(&record),
             uploaded_at: record.stored.as_ref().and_then(Stored::uploaded_ms).map(timestamp),
             recovered_from: record.recovered_from_ms.map(timestamp),
             auto_delete_at: record.auto_delete_at_ms().map(timestamp),

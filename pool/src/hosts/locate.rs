@@ -26,6 +26,15 @@ pub enum Whereabouts {
     Moving,
 }
 
+/// What a host knows of the call for which it looks.
+#[derive(Clone, Copy, Default)]
+pub struct Errand<'a> {
+    /// Whether another host has picked this one for it.
+    pub was_chosen: bool,
+    /// The caller's team, if the call deletes its subject.
+    pub deleted_by: Option<&'a str>,
+}
+
 enum Step {
     GoTo(String),
     /// With the last beat of the host that has lost it.
@@ -86,7 +95,7 @@ impl Engine {
         self: &Arc<Self>,
         cluster: &Cluster,
         subject: &Subject,
-        was_chosen: bool,
+        errand: Errand<'_>,
     ) -> Result<Whereabouts> {
         let ask_around = || async {
             cluster.ask_all(&Ask::Owns(subject.clone())).await.pop().map(Whereabouts::At)
@@ -109,7 +118,7 @@ impl Engine {
                 .check_exists()
                 .map_or(Whereabouts::Moving, |()| Whereabouts::Here(visit)));
         }
-        match self.look_up(cluster, subject, was_chosen).await {
+        match self.look_up(cluster, subject, errand).await {
             Err(error) if Refusal::is_outage(&error) => {
                 ask_around().await.ok_or_else(|| error.into())
             }
@@ -122,7 +131,7 @@ impl Engine {
         self: &Arc<Self>,
         cluster: &Cluster,
         subject: &Subject,
-        was_chosen: bool,
+        errand: Errand<'_>,
     ) -> anyhow::Result<Result<Whereabouts>> {
         let sandbox: Option<Placed<Record>> = match subject {
             Subject::Sandbox(id) => self.store.locate(Key::Id(id)).await?,
@@ -135,24 +144,29 @@ impl Engine {
                 let tags = vec![tag("workspace", name)];
                 let search = Search { team_id: Some(team_id), tags, ..Search::default() };
                 match self.store.search(search).await?.pop() {
-                    None => return Ok(self.follow_workspace(cluster, workspace, was_chosen).await),
+                    None => {
+                        return Ok(self
+                            .follow_workspace(cluster, workspace, errand.was_chosen)
+                            .await);
+                    }
                     attached_to => attached_to,
                 }
             }
         };
         let Some(sandbox) = sandbox else { return Ok(Ok(Whereabouts::Nowhere)) };
-        Ok(self.follow(cluster, sandbox, was_chosen).await)
+        Ok(self.follow(cluster, sandbox, errand).await)
     }
 
     async fn follow(
         self: &Arc<Self>,
         cluster: &Cluster,
         seen: Placed<Record>,
-        was_chosen: bool,
+        errand: Errand<'_>,
     ) -> Result<Whereabouts> {
         let record = &seen.document;
-        match decide(cluster, seen.owner.as_deref(), &need(record), !record.can_move(), was_chosen)?
-        {
+        // A delete needs none of its files.
+        let is_bound = !record.can_move() && errand.deleted_by != Some(&record.team_id);
+        match decide(cluster, seen.owner.as_deref(), &need(record), is_bound, errand.was_chosen)? {
             Step::GoTo(host) => Ok(Whereabouts::At(host)),
             Step::Take(beat) => {
                 self.check_lease().await?;
@@ -189,7 +203,7 @@ impl Engine {
             cluster.roster().others().filter(|it| it.is_lost()).map(|it| it.id.clone()).collect();
         if cluster.state() == State::Serving {
             for seen in self.store.due::<Record>(unix_ms(), &lost).await? {
-                self.follow(cluster, seen, false).await?;
+                self.follow(cluster, seen, Errand::default()).await?;
             }
         }
         Ok(())

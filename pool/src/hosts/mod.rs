@@ -5,6 +5,7 @@
 mod drain;
 mod locate;
 mod ownership;
+mod rescue;
 mod search;
 mod spill;
 
@@ -14,7 +15,7 @@ use std::time::Duration;
 use simmer_cluster::{Answer, Ask, Cluster, State, Subject};
 use simmer_store::{Change, Document};
 
-pub use self::locate::{Visit, Whereabouts};
+pub use self::locate::{Errand, Visit, Whereabouts};
 pub use self::ownership::Moving;
 pub use self::search::{Found, tag};
 pub use self::spill::Spill;
@@ -72,8 +73,18 @@ pub async fn keep_in_touch(engine: Arc<Engine>, cluster: Arc<Cluster>) {
             }
         }
     };
-    let all =
-        async { tokio::join!(reports, alarms, chores, drain::keep_draining(&engine, &cluster)) };
+    let rescues = async {
+        loop {
+            let rescued = engine.snapshot_what_was_rescued().await;
+            let rescued = rescued.inspect_err(
+                |error| tracing::error!(%error, "cannot keep a lost sandbox's files yet"),
+            );
+            tokio::time::sleep(Duration::from_secs(if rescued.is_ok() { 1 } else { 10 })).await;
+        }
+    };
+    let all = async {
+        tokio::join!(reports, alarms, chores, rescues, drain::keep_draining(&engine, &cluster))
+    };
     engine.closing.run_until_cancelled(all).await;
 }
 

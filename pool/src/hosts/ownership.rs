@@ -56,7 +56,7 @@ impl Engine {
         };
         // First, so that no crash can leave old files looking like the latest.
         if self.backend.dir(id).exists() {
-            self.backend.destroy(id).await?;
+            self.give_up(id).await?;
         }
         let Some(mut record) = self.store.take(&seen, beat).await? else { return Ok(false) };
         record.pin.in_use = self.catalog.in_use(&record.pin.template, &record.pin.version);
@@ -157,7 +157,7 @@ impl Engine {
         }
         tracing::warn!(sandbox = sandbox.id, "another host has taken a sandbox over");
         self.stop(sandbox).await?;
-        self.backend.destroy(&sandbox.id).await?;
+        self.give_up(&sandbox.id).await?;
         drop(turn);
         let record = sandbox.view().record;
         if let Some(Ok(workspace)) =

@@ -21,7 +21,18 @@ pub(crate) async fn drop_spares(machine: &dyn Machine) {
 }
 
 impl Engine {
+    /// In a cluster it succeeds only once the loss of this host would cost the sandbox nothing.
     pub async fn pause(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<()> {
+        let paused = self.pause_here(sandbox).await;
+        // A caller whose first pause failed at the upload tries again, and finds it paused.
+        if self.cluster.is_some() && matches!(paused, Ok(()) | Err(Error::Conflict(_))) {
+            let sandbox = sandbox.clone();
+            self.finish(|engine| async move { engine.upload_if_changed(&sandbox).await }).await?;
+        }
+        paused
+    }
+
+    async fn pause_here(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<()> {
         self.transition(sandbox, |engine, sandbox| async move {
             // Its owner cannot know of a pause that the gateway chose.
             if sandbox.view().record.paused.is_some_and(|paused| paused.reason == Reason::Asked) {

@@ -163,6 +163,7 @@ impl Engine {
             self.save(sandbox, |record| record.paused = None).await?;
         }
         sandbox.state.lock().unsent.mark();
+        self.unmark_uploaded(&sandbox.id)?;
         let woken = match frozen {
             Some(machine) => {
                 machine.set_frozen(false).map(|()| (machine, true)).map_err(Error::from)

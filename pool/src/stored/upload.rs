@@ -102,6 +102,9 @@ impl Engine {
         {
             let unsent = &mut sandbox.state.lock().unsent;
             unsent.since = (still.was_running || unsent.epoch != still.epoch).then_some(still.at.0);
+            if unsent.since.is_none() {
+                self.mark_uploaded(&sandbox.id);
+            }
         }
         metrics::histogram!("simmer_upload_seconds").record(still.at.0.elapsed());
         Ok(storage.drop_superseded(own).await?)
@@ -173,12 +176,14 @@ impl Engine {
         }
     }
 
-    /// At shutdown, so that a host that never returns loses nothing.
-    pub(crate) async fn upload_if_changed(&self, sandbox: &Sandbox) {
+    /// So that a host that never returns loses nothing of it. A failure is logged too.
+    pub(crate) async fn upload_if_changed(&self, sandbox: &Sandbox) -> Result<()> {
         let _uploading = sandbox.uploading.lock().await;
-        if sandbox.state.lock().unsent.since.is_some() {
-            let outcome = self.upload(sandbox).await;
-            sandbox.state.lock().unsent.note(&sandbox.id, &outcome);
+        if sandbox.state.lock().unsent.since.is_none() {
+            return Ok(());
         }
+        let outcome = self.upload(sandbox).await;
+        sandbox.state.lock().unsent.note(&sandbox.id, &outcome);
+        outcome
     }
 }

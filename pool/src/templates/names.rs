@@ -37,9 +37,12 @@ pub fn stands_for(key: &str, name: &str) -> bool {
 impl Engine {
     /// The pool that keeps members ready unless it is told otherwise.
     pub(crate) fn default_template(&self) -> Option<String> {
-        let host = || self.backend.shares_host_files().then(|| HOST.to_owned());
+        // A cluster's default must be one whose sandboxes can move.
+        let is_host = self.backend.shares_host_files() && self.cluster.is_none();
+        let host = || is_host.then(|| HOST.to_owned());
         let only = || {
-            let mut imported = self.pools.iter().filter(|pool| pool.template().built.is_none());
+            let pools = self.pools.iter().filter(|pool| pool.key() != HOST);
+            let mut imported = pools.filter(|pool| pool.template().built.is_none());
             imported.next().filter(|_| imported.next().is_none()).map(|pool| pool.key().clone())
         };
         self.settings.default_template.clone().or_else(host).or_else(only)

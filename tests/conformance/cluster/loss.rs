@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::site::{Cluster, Link, Places, State};
 use super::support::{SHORT_LEASE, host_becomes, metric, noted_tenant, time};
 use crate::harness::{Api, eventually, host, run};
-use crate::lifecycle::support::{listed, on_firecracker, only_folders_of, tenant, text};
+use crate::lifecycle::support::{listed, on_firecracker, only_folders_of, team, tenant, text};
 
 async fn recoveries(api: &Api, id: &str) -> Vec<Value> {
     let log = api.get(&format!("/audit?target={id}")).await.expect(200);
@@ -58,13 +58,43 @@ async fn a_lost_hosts_tenants_come_back_from_their_last_upload() {
     assert_eq!(unsaved.via(&b).by_id().await.id, unsaved_id);
     host_becomes(&c, "a", "down").await;
 
-    // It returns with changes that it never uploaded, and must give them up.
+    // It returns with changes that it never uploaded, which become a snapshot.
     acme.sh("echo newer | tee -a log /workspace/log").await;
     cluster.network.heal();
     cluster.hosts[0].restart().await;
     assert_eq!(acme.via(&a).sh("cat log /workspace/log").await, "kept\nnewer\nkept\nnewer");
     only_folders_of(&cluster.hosts[0], &[]).await;
     places.becomes(0, &id, State::Absent).await;
+    let rescued = eventually("the sandbox to name a snapshot", async || {
+        let info = acme.info().await;
+        info["rescued_snapshot_id"].as_str().map(String::from).ok_or(info.to_string())
+    })
+    .await;
+    let copy = c.create(json!({"from_snapshot": rescued})).await;
+    assert_eq!(copy.sh("cat log /workspace/log").await, "kept\nlost\nkept\nlost");
+}
+
+#[tokio::test]
+async fn a_pause_outlives_its_host_and_a_sandbox_that_cannot_move_can_be_deleted() {
+    let Some(mut cluster) = Cluster::start(&format!("{SHORT_LEASE}\nuploads.every = '5m'")).await
+    else {
+        return;
+    };
+    let [a, b] = cluster.clients();
+    let (acme, _) = noted_tenant(&a, "acme").await;
+    let bound = a.create(json!({"from_template": "host"})).await.via(&b);
+    acme.by_id().await.pause().await;
+    cluster.hosts[0].kill();
+    acme.via(&b).has_note("acme", false).await;
+
+    let (_, stranger) = team(&b, json!({"name": "other"})).await;
+    assert_ne!(stranger.delete(&bound.path).await.status, 204);
+    bound.try_sh("true").await.error(503, "unavailable");
+    bound.delete().await;
+    b.get(&bound.path).await.error(404, "not_found");
+    cluster.hosts[0].restart().await;
+    only_folders_of(&cluster.hosts[0], &[]).await;
+    assert_eq!(listed(&b, "/snapshots", "id").await, [""; 0]);
 }
 
 #[tokio::test]
