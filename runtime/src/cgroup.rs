@@ -16,6 +16,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use simmer_protocol::launch::{Placement, ZYGOTE_GROUP};
+use simmer_sys::procfs::Stat;
 
 use crate::Resources;
 
@@ -241,6 +242,13 @@ impl Cgroup {
     /// Charges a kernel thread to the sandbox, outside the part that freezes.
     pub fn charge(&self, pid: i32) -> Result<()> {
         self.folders().try_for_each(|folder| write(folder, "cgroup.procs", pid))
+    }
+
+    /// Before Linux 6.12, KVM puts a thread that cannot freeze beside each VMM.
+    pub fn move_kernel_threads_aside(&self) -> Result<()> {
+        let is_kernels =
+            |id: &i32| Stat::read(Path::new("/proc"), *id).is_some_and(|it| it.is_kernel_thread());
+        self.threads().into_iter().filter(is_kernels).try_for_each(|id| self.charge(id))
     }
 
     /// Drops the page cache, and swaps out the rest if the host can.

@@ -19,7 +19,6 @@ use serde::{Deserialize, Serialize};
 use simmer_protocol::launch::Job;
 use tokio::io::unix::AsyncFd;
 
-use crate::cgroup::Cgroup;
 use crate::group::Group;
 use crate::machine::and_stopped;
 use crate::network::Wiring;
@@ -225,9 +224,13 @@ impl<T: InProcess> Control for T {
     }
 
     async fn until_still(&self) -> Result<()> {
-        for _ in 0..10_000 {
-            if self.process().group.cgroup().is_none_or(Cgroup::is_still) {
+        let Some(cgroup) = self.process().group.cgroup().cloned() else { return Ok(()) };
+        for round in 0..10_000 {
+            if cgroup.is_still() {
                 return Ok(());
+            } else if round == 10 {
+                let cgroup = cgroup.clone();
+                blocking(move || cgroup.move_kernel_threads_aside()).await?;
             }
             tokio::time::sleep(Duration::from_millis(1)).await;
         }

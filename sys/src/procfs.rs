@@ -46,6 +46,10 @@ impl Stat {
         self.0.starts_with('T')
     }
 
+    pub fn is_kernel_thread(&self) -> bool {
+        self.field(9) & libc::PF_KTHREAD as u64 != 0
+    }
+
     /// Its own, and that of the children that it has waited for.
     pub fn cpu_us(&self) -> u64 {
         let ticks: u64 = (14..=17).map(|number| self.field(number)).sum();
