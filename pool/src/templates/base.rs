@@ -165,6 +165,12 @@ impl Job {
         }
         let file = self.engine.settings.images.docker_config.as_ref();
         let file = file.filter(|_| [DEFAULT_TEAM, SYSTEM].contains(&team_id));
-        Ok(file.map(|file| Credentials::from_docker_config(file, registry)).transpose()?.flatten())
+        match file.map_or(Ok(None), |file| Credentials::from_docker_config(file, registry)) {
+            Err(error) if error.is::<oci::Unusable>() => {
+                self.build.log.say(&format!("pulling with no login: {}", error.root_cause()));
+                Ok(None)
+            }
+            found => found,
+        }
     }
 }

@@ -23,6 +23,11 @@ impl fmt::Debug for Credentials {
     }
 }
 
+/// Docker has a login that we cannot use. A public image needs none.
+#[derive(Debug, thiserror::Error)]
+#[error("Docker's login needs {0}, which is not supported")]
+pub struct Unusable(String);
+
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct DockerConfig {
@@ -64,7 +69,7 @@ fn find(json: &[u8], registry: &str) -> Result<Option<Credentials>> {
     let helper = config.cred_helpers.into_iter().find(|(name, _)| canonical(name) == registry);
     let store = config.creds_store.filter(|_| login.is_some());
     let Login { auth, username, password, identitytoken } = login.unwrap_or_default().1;
-    ensure!(identitytoken.is_empty(), "identity tokens are not supported");
+    ensure!(identitytoken.is_empty(), Unusable("an identity token".into()));
     if !auth.is_empty() {
         let pair = BASE64_STANDARD.decode(auth).ok().and_then(|pair| String::from_utf8(pair).ok());
         let pair = pair.as_deref().and_then(|pair| pair.split_once(':'));
@@ -76,7 +81,7 @@ fn find(json: &[u8], registry: &str) -> Result<Option<Credentials>> {
     }
     match helper.map(|(_, helper)| helper).or(store) {
         Some(helper) => {
-            bail!("it is kept by the credential helper {helper:?}, which is not supported")
+            bail!(Unusable(format!("the credential helper {helper:?}")))
         }
         None => Ok(None),
     }
@@ -96,7 +101,8 @@ mod tests {
         assert_eq!(find(json, "docker.io").unwrap(), Some(login));
         assert_eq!(find(json, "other.test").unwrap(), None);
         for (registry, helper) in [("kept.test", "desktop"), ("cloud.test", "ecr-login")] {
-            assert!(find(json, registry).unwrap_err().to_string().contains(helper));
+            let error = find(json, registry).unwrap_err();
+            assert!(error.is::<Unusable>() && error.to_string().contains(helper));
         }
     }
 }

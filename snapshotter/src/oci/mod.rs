@@ -21,7 +21,7 @@ use simmer_runtime::blocking;
 use tokio_util::sync::CancellationToken;
 
 use self::apply::{Content, Layer};
-pub use self::credentials::Credentials;
+pub use self::credentials::{Credentials, Unusable};
 use self::image::{Blob, Image, Origin, blob_path};
 use self::local::Files;
 use self::manifest::Digest;
