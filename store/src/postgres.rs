@@ -1,10 +1,11 @@
 //! Connections to PostgreSQL, which can be out of reach for a while.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
-use sqlx::postgres::PgConnectOptions;
+use sqlx::postgres::{PgConnectOptions, PgSslMode};
 use sqlx::{ConnectOptions, Connection, PgConnection};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
@@ -91,18 +92,41 @@ pub struct Postgres {
     pub patience: Duration,
 }
 
+/// Whoever can pose as the database can make keys, so one beyond this machine must prove its name
+/// unless the operator has chosen a mode.
+pub fn options(url: &str) -> Result<PgConnectOptions> {
+    ensure!(
+        url.starts_with("postgres://") || url.starts_with("postgresql://"),
+        "the database must be a postgres:// URL"
+    );
+    let options: PgConnectOptions = url.parse().context("the database's URL is malformed")?;
+    let mut pairs = url.split_once('?').into_iter().flat_map(|(_, query)| query.split('&'));
+    let has_mode = pairs.any(|pair| pair.starts_with("sslmode=") || pair.starts_with("ssl-mode="))
+        || std::env::var_os("PGSSLMODE").is_some();
+    let host = options.get_host().trim_matches(['[', ']']);
+    let is_local = options.get_socket().is_some()
+        || host.starts_with('/')
+        || host == "localhost"
+        || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+    let options =
+        if has_mode || is_local { options } else { options.ssl_mode(PgSslMode::VerifyFull) };
+    // PgBouncer refuses a client that asks for float digits, and we store no floats.
+    Ok(options.application_name("simmer").extra_float_digits(None).disable_statement_logging())
+}
+
 impl Postgres {
     pub async fn open(url: &str, patience: Duration) -> Result<Self> {
-        ensure!(
-            url.starts_with("postgres://") || url.starts_with("postgresql://"),
-            "the database must be a postgres:// URL"
-        );
-        let options: PgConnectOptions = url.parse().context("the database's URL is malformed")?;
-        let options = options.application_name("simmer").disable_statement_logging();
+        let options = options(url)?;
+        let hint = match options.get_ssl_mode() {
+            PgSslMode::VerifyFull => {
+                ", whose certificate is verified (see sslrootcert and sslmode)"
+            }
+            _ => "",
+        };
         let place = format!("{}:{}", options.get_host(), options.get_port());
         let mut connection = async { anyhow::Ok(timeout(ATTEMPT, options.connect()).await??) }
             .await
-            .with_context(|| format!("cannot connect to the database at {place}"))?;
+            .with_context(|| format!("cannot connect to the database at {place}{hint}"))?;
         let mut migrations = crate::migrations::postgres();
         // During a rolling upgrade, a newer host may have added to the tables.
         migrations.set_ignore_missing(true);
@@ -136,6 +160,26 @@ impl Postgres {
                 }
                 outcome => return outcome,
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_database_beyond_loopback_is_verified_unless_its_url_says_otherwise() {
+        for (rest, is_verified) in [
+            ("db.example.test/simmer", true),
+            ("user:sslmode=@10.0.0.5/simmer?sslrootcert=ca.pem", true),
+            ("db.example.test/simmer?sslmode=disable", false),
+            ("localhost/simmer", false),
+            ("[::1]/simmer", false),
+            ("/simmer?host=/run/postgresql", false),
+        ] {
+            let mode = options(&format!("postgres://{rest}")).unwrap().get_ssl_mode();
+            assert_eq!(matches!(mode, PgSslMode::VerifyFull), is_verified, "{rest}");
         }
     }
 }

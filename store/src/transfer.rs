@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use sqlx::{Connection, PgConnection};
 
 use crate::owned::insertion;
-use crate::postgres::Postgres;
+use crate::postgres::{self, Postgres};
 use crate::sql::{Statement, run_on, sql};
 use crate::{INSTALLATION, Membership, Owned, Store, audit, network_log, sqlite};
 
@@ -30,7 +30,8 @@ impl Transfer {
             from.setting_or("first_host", || Ok(uuid::Uuid::new_v4().to_string())).await?;
         let member = Membership { host_id, installation: from.installation().await? };
         Postgres::open(url, Default::default()).await?;
-        let mut transfer = Self { from, to: PgConnection::connect(url).await?, member, records: 0 };
+        let to = PgConnection::connect_with(&postgres::options(url)?).await?;
+        let mut transfer = Self { from, to, member, records: 0 };
         sqlx::raw_sql("BEGIN; LOCK hosts, settings").execute(&mut transfer.to).await?;
         let in_use = sql!(
             "SELECT id FROM hosts WHERE place <> '' UNION ALL SELECT name FROM settings WHERE name = $1 AND value <> $2",

@@ -83,7 +83,7 @@ impl Postgres {
     }
 
     fn url_of(&self, database: &str) -> String {
-        format!("postgres://simmer@{}:{PORT}/{database}", self.address)
+        format!("postgres://simmer@{}:{PORT}/{database}?sslmode=disable", self.address)
     }
 
     /// Makes one more database, and returns its URL.
