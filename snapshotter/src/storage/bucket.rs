@@ -28,18 +28,22 @@ pub struct Bucket {
 
 fn s3(name: &str) -> Result<impl ObjectStore + use<>> {
     let builder = AmazonS3Builder::from_env().with_bucket_name(name);
-    let endpoint = builder.get_config_value(&AmazonS3ConfigKey::Endpoint).unwrap_or_default();
+    let endpoints = [AmazonS3ConfigKey::Endpoint, AmazonS3ConfigKey::S3Endpoint];
+    let mut endpoints = endpoints.iter().filter_map(|key| builder.get_config_value(key));
+    let is_plain = endpoints.any(|url| url.starts_with("http://"));
     // A call may be waiting, and whatever runs in the background is tried again anyway.
     let retry = RetryConfig {
         max_retries: 4,
         retry_timeout: Duration::from_secs(10),
         ..Default::default()
     };
+    // Objects are small. A request must give up in time for a stalled one to be tried again.
+    let timeout = std::env::var("AWS_TIMEOUT").unwrap_or("5s".into());
     let builder = builder
         .with_retry(retry)
-        .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::ConnectTimeout), "3s");
-    let builder =
-        if endpoint.starts_with("http://") { builder.with_allow_http(true) } else { builder };
+        .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::ConnectTimeout), "3s")
+        .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), timeout);
+    let builder = if is_plain { builder.with_allow_http(true) } else { builder };
     Ok(builder.build()?)
 }
 
