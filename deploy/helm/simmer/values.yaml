@@ -12,9 +12,11 @@ image:
 # an image that has Firecracker and a guest kernel.
 backend: ""
 
-# A Secret of yours with SIMMER_DATABASE, SIMMER_API_KEY, AWS_ACCESS_KEY_ID and
-# AWS_SECRET_ACCESS_KEY.
+# A Secret of yours with SIMMER_DATABASE and SIMMER_API_KEY. Unless the pods reach the bucket by an
+# IAM role, it also has AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
 secretName: simmer
+# A ServiceAccount of yours that has such a role.
+serviceAccountName: ""
 
 storage:
   # Required: s3://BUCKET or s3://BUCKET/PREFIX. The bucket must exist.

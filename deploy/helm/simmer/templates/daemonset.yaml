@@ -38,7 +38,7 @@ spec:
       nodeSelector:
         {{- $platform := dict "kubernetes.io/os" "linux" "kubernetes.io/arch" "amd64" }}
         {{- toYaml (mergeOverwrite $platform .Values.nodeSelector) | nindent 8 }}
-      {{- range $key := list "tolerations" "affinity" "priorityClassName" }}
+      {{- range $key := list "tolerations" "affinity" "priorityClassName" "serviceAccountName" }}
       {{- with index $.Values $key }}
       {{- toYaml (dict $key .) | nindent 6 }}
       {{- end }}
@@ -72,7 +72,7 @@ spec:
             {{- end }}
             {{- range list "SIMMER_DATABASE" "SIMMER_API_KEY" "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY" }}
             - name: {{ . }}
-              valueFrom: {secretKeyRef: {name: {{ $.Values.secretName | quote }}, key: {{ . }}}}
+              valueFrom: {secretKeyRef: {name: {{ $.Values.secretName | quote }}, key: {{ . }}, optional: {{ hasPrefix "AWS_" . }}}}
             {{- end }}
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
