@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::header;
+use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use futures_util::future::BoxFuture;
 use rmcp::model::{
@@ -25,6 +25,8 @@ use utoipa::ToSchema;
 
 use crate::call::{Call, MAX_JSON, check_key};
 use crate::error::{ApiError, Result};
+use crate::guard::header_text;
+use crate::preview;
 use crate::table::{Table, Who};
 
 pub fn routes(table: &mut Table) {
@@ -86,6 +88,17 @@ impl ServerHandler for Server {
 
 async fn over_http(mut call: Call) -> Result<impl IntoResponse> {
     check_key("a tenant's key", call.subject())?;
+    // The protocol has servers refuse other sites' pages.
+    let is_own = |origin: &str| {
+        origin.split_once("://").is_some_and(|(_, from)| from == preview::host(&call.head.headers))
+    };
+    if !header_text(&call.head, "origin").is_none_or(is_own) {
+        return Err(ApiError::new(
+            StatusCode::FORBIDDEN,
+            "forbidden",
+            "the Origin is another site",
+        ));
+    }
     let request = Request::from_parts(call.head.clone(), Body::from(call.bytes().await?));
     let call = Arc::new(call);
     let server = Server(Arc::new(move |name, arguments| {

@@ -11,7 +11,7 @@ use tokio_tungstenite::connect_async;
 use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 
 use super::objects::{Objects, Route};
-use crate::harness::{Api, Gateway, Raw, Seed, emulated, patience, skip};
+use crate::harness::{Api, Gateway, Raw, Reply, Seed, emulated, patience, skip};
 use crate::lifecycle::support::team;
 
 /// Never pauses for as long as a stall, and never gets far.
@@ -116,6 +116,18 @@ async fn connections_that_have_shown_no_key_give_way_first() {
     timeout(Duration::from_secs(9), gateway.get("/health")).await.expect("a place").expect(200);
     keyed.send(br#""late"}"#).await;
     assert_eq!(keyed.status().await, Some(201));
+}
+
+#[tokio::test]
+async fn mcp_refuses_another_sites_page() {
+    let mut gateway = Gateway::builder().seed(Seed::Nothing).no_pool().stopped();
+    gateway.listen().await;
+    let list = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/list"});
+    for (origin, status) in [("https://other.test".into(), 403), (gateway.url(), 200)] {
+        let call = gateway.with_body(Method::POST, "/tenants/acme/mcp", &list);
+        let call = call.header("accept", "application/json, text/event-stream");
+        Reply::of(call.header("origin", origin)).await.expect(status);
+    }
 }
 
 #[tokio::test]
