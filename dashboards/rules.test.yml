@@ -210,3 +210,34 @@ tests:
             exp_annotations:
               summary: "Sandboxes of a lost host were started from their last upload, without later changes."
       - { eval_time: 15m, alertname: SimmerSandboxesRecovered }
+
+  - name: a low disk, busy cores and memory that paused sandboxes keep each name their host
+    interval: 1m
+    input_series:
+      - { series: 'simmer_disk_bytes{instance="a", kind="size"}', values: "100x30" }
+      - { series: 'simmer_disk_bytes{instance="a", kind="free"}', values: "50x9 5x20" }
+      - { series: 'simmer_host_cores{instance="a"}', values: "2x30" }
+      - { series: 'simmer_host_cpu_seconds{instance="a"}', values: "0+114x30" }
+      - { series: 'simmer_host_cores{instance="b"}', values: "8x30" }
+      - { series: 'simmer_host_cpu_seconds{instance="b"}', values: "0+114x30" }
+      - { series: 'simmer_memory_bytes{instance="a", kind="budget"}', values: "100x30" }
+      - { series: 'simmer_memory_bytes{instance="a", kind="paused"}', values: "40x9 60x20" }
+    alert_rule_test:
+      - { eval_time: 9m, alertname: SimmerDiskLow }
+      - { eval_time: 9m, alertname: SimmerMemoryHeldByPaused }
+      - eval_time: 30m
+        alertname: SimmerDiskLow
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a }
+            exp_annotations: { summary: "Only 5% of the disk of a is free." }
+      - eval_time: 30m
+        alertname: SimmerCpuBusy
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "The cores of a are 95% busy." }
+      - eval_time: 30m
+        alertname: SimmerMemoryHeldByPaused
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations:
+              summary: "Paused sandboxes hold over half of the memory budget of a: add swap, restart them, or set memory.end_paused."

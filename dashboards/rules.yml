@@ -36,6 +36,14 @@ groups:
           sum by (instance) (simmer_memory_bytes{kind="used"})
           / (sum by (instance) (simmer_memory_bytes{kind="budget"}) > 0)
 
+      - record: instance:simmer_disk_free:ratio
+        expr: |
+          sum by (instance) (simmer_disk_bytes{kind="free"})
+          / (sum by (instance) (simmer_disk_bytes{kind="size"}) > 0)
+
+      - record: instance:simmer_cpu_busy:ratio_rate5m
+        expr: sum by (instance) (rate(simmer_host_cpu_seconds[5m]) / simmer_host_cores)
+
       - alert: SimmerDown
         expr: up{job="simmer"} == 0
         for: 1m
@@ -96,6 +104,32 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} uses {{ $value | humanizePercentage }} of its memory budget."
+
+      - alert: SimmerMemoryHeldByPaused
+        expr: |
+          sum by (instance) (simmer_memory_bytes{kind="paused"})
+          > sum by (instance) (simmer_memory_bytes{kind="budget"}) / 2
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Paused sandboxes hold over half of the memory budget of {{ $labels.instance }}: add swap, restart them, or set memory.end_paused."
+
+      - alert: SimmerDiskLow
+        expr: instance:simmer_disk_free:ratio < 0.1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Only {{ $value | humanizePercentage }} of the disk of {{ $labels.instance }} is free."
+
+      - alert: SimmerCpuBusy
+        expr: instance:simmer_cpu_busy:ratio_rate5m > 0.9
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The cores of {{ $labels.instance }} are {{ $value | humanizePercentage }} busy."
 
       # Rate limits and quotas are the caller's doing; these two reasons mean that the host is full.
       - alert: SimmerOverloaded

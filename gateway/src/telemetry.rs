@@ -50,6 +50,8 @@ impl Telemetry {
             ("simmer_lease_seconds", "Left until this host's lasting sandboxes would be frozen"),
             ("simmer_upload_lag_seconds", "The age of the oldest change that is not uploaded"),
             ("simmer_host_cpu_seconds", "CPU time that the whole host has used since it booted"),
+            ("simmer_host_cores", "The cores that the gateway may use"),
+            ("simmer_disk_bytes", "The size and free space of the data folder's file system"),
             ("simmer_tenants", "Tenants by their sandbox's state"),
             ("simmer_memory_bytes", "The memory budget, and what sandboxes use and were promised"),
         ] {

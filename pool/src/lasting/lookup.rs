@@ -7,6 +7,7 @@ use simmer_store::{Key, Order, Search};
 
 use super::record::metadata_tag;
 use super::{Sandbox, Status, View};
+use crate::admission::cores;
 use crate::hosts::tag;
 use crate::{Engine, Error, Found, Result};
 
@@ -185,6 +186,13 @@ impl Engine {
         metrics::gauge!("simmer_sandboxes", "state" => "ephemeral").set(ephemeral as f64);
         self.admission.report();
         metrics::gauge!("simmer_memory_bytes", "kind" => "paused").set(stuck as f64);
+        if let Ok(disk) = rustix::fs::statvfs(&self.settings.data_dir) {
+            for (kind, blocks) in [("size", disk.f_blocks), ("free", disk.f_bavail)] {
+                metrics::gauge!("simmer_disk_bytes", "kind" => kind)
+                    .set((blocks * disk.f_frsize) as f64);
+            }
+        }
+        metrics::gauge!("simmer_host_cores").set(cores() as f64);
         if self.storage.is_some() {
             metrics::gauge!("simmer_upload_lag_seconds").set(lag.unwrap_or_default());
         }
