@@ -48,3 +48,21 @@ inBrowser(
     await until(() => sh(tenant, "test -s pid && ! kill -0 $(cat pid) && echo gone"));
   },
 );
+
+inBrowser(
+  "code does not outlast its key",
+  async ({ page, click, follow, see, signIn }) => {
+    const { id, key } = await api("POST /keys", { name: "leaving" });
+    await signIn(key);
+    await follow("Playground");
+    await page.getByLabel("Code").fill("print('a private thought')");
+    await api(`DELETE /keys/${id}`);
+    await page.keyboard.press("Control+Enter");
+    await see("Sign in to Simmer");
+    assert.doesNotMatch(await page.evaluate(() => JSON.stringify(sessionStorage)), /private/);
+    await page.getByLabel("API key").fill(KEY);
+    await click("Sign in");
+    assert.doesNotMatch(await page.getByLabel("Code").inputValue(), /private/);
+  },
+  { refusals: [401] },
+);

@@ -62,7 +62,14 @@ inBrowser(
     await submit("Delete");
     await see("This folder is empty");
     assert.equal(await sh(sandbox, "find . -name '*.html' -o -name 'a b*'"), "./a b&c#d\n");
+
+    // The listing does not show this one.
+    await sh(sandbox, "echo old >'a b&c#d/unseen'");
+    await page.locator("input[type=file]").setInputFiles({ ...file, name: "unseen" });
+    await see("Replace unseen?");
+    assert.equal(await sh(sandbox, "cat 'a b&c#d/unseen'"), "old\n");
   },
+  { refusals: [412] },
 );
 
 inBrowser(
@@ -169,4 +176,21 @@ inBrowser(
     await sh(sandbox, "getent hosts blocked.example");
     await see("blocked", row("blocked.example:53").first());
   },
+);
+
+inBrowser(
+  "a new tenant whose key is taken changes nothing",
+  async ({ page, click, follow, see, signIn }) => {
+    await api("PUT /tenants/taken", { metadata: { plan: "gold" } });
+    await signIn();
+    await follow("Tenants");
+    await click("New tenant");
+    await page.getByLabel("Key").fill("taken");
+    await page.getByLabel("Metadata").fill("plan=free");
+    await click("Create");
+    await see('The tenant "taken" exists');
+    assert.deepEqual((await api("GET /tenants/taken")).metadata, { plan: "gold" });
+    await api("DELETE /tenants/taken");
+  },
+  { refusals: [412] },
 );

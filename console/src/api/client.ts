@@ -54,9 +54,19 @@ export async function request(url: string, init: RequestInit): Promise<Response>
   return reply;
 }
 
+const jsonHeaders = (): Record<string, string> => ({
+  [PROOF_HEADER]: proof(),
+  "Content-Type": "application/json",
+});
+
 export function send(method: string, url: string, body?: object, signal?: AbortSignal): Promise<Response> {
-  const headers = { [PROOF_HEADER]: proof(), "Content-Type": "application/json" };
-  return request(url, { method, headers, signal, body: JSON.stringify(body) });
+  return request(url, { method, headers: jsonHeaders(), signal, body: JSON.stringify(body) });
+}
+
+/** A `PUT` that is refused if there is something at `url` already. */
+export async function putNew<T>(url: string, body: object): Promise<T> {
+  const headers = { ...jsonHeaders(), "If-None-Match": "*" };
+  return (await (await request(url, { method: "PUT", headers, body: JSON.stringify(body) })).json()) as T;
 }
 
 export async function call<T>(method: string, url: string, body?: object, signal?: AbortSignal): Promise<T> {

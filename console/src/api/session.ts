@@ -8,7 +8,12 @@ export interface Session {
 }
 
 // Tabs share the session, so none may go on showing another key's pages.
-addEventListener("storage", ({ key }) => key === "proof" && location.reload());
+addEventListener("storage", ({ key }) => {
+  if (key !== "proof") return;
+  sessionStorage.clear();
+  location.reload();
+});
+identity.watch(() => identity.value === null && sessionStorage.clear());
 
 export async function signIn(key: string): Promise<void> {
   if (/[^ -~]/.test(key)) throw new Error("an API key has only ASCII characters");
@@ -22,6 +27,5 @@ export async function signIn(key: string): Promise<void> {
 export async function signOut(): Promise<void> {
   await call("DELETE", SESSION);
   localStorage.removeItem("proof");
-  sessionStorage.clear();
   identity.set(null);
 }

@@ -1,15 +1,25 @@
 import { PROOF_HEADER, proof, refusal, send, unreachable } from "./client";
 
-/** Not `fetch`, which tells nothing of an upload's progress. */
-export function upload(url: string, file: Blob, onProgress: (share: number) => void): Promise<void> {
+const EXISTS = 412;
+
+/** Returns whether it was stored. Not by `fetch`, which tells nothing of an upload's progress. */
+export function upload(
+  url: string,
+  file: Blob,
+  replaces: boolean,
+  onProgress: (share: number) => void,
+): Promise<boolean> {
   return new Promise((resolve, reject) => {
     const request = new XMLHttpRequest();
     request.open("POST", url);
     request.setRequestHeader(PROOF_HEADER, proof());
+    if (!replaces) request.setRequestHeader("If-None-Match", "*");
     request.upload.onprogress = ({ loaded, total }) => onProgress(total ? loaded / total : 1);
     request.onerror = () => reject(unreachable());
     request.onload = () =>
-      request.status < 300 ? resolve() : reject(refusal(request.status, request.responseText));
+      request.status < 300 || request.status === EXISTS
+        ? resolve(request.status !== EXISTS)
+        : reject(refusal(request.status, request.responseText));
     request.send(file);
   });
 }

@@ -150,6 +150,7 @@ export interface Port {
   access: "public" | "private";
   url: string;
   tenant_url: string | null;
+  tenant_access: "public" | "private" | null;
 }
 
 export interface Snapshot {

@@ -1,6 +1,6 @@
 import type { VNode } from "preact";
 import { useEffect, useState } from "preact/hooks";
-import { path } from "../../api/client";
+import { identity, path } from "../../api/client";
 import { Button, Copy } from "../../ui/button";
 import { Code, Editor, type Language } from "../../ui/code";
 import { Choice } from "../../ui/fields";
@@ -45,11 +45,13 @@ type Draft = typeof FIRST_DRAFT;
 
 /** Lasts as long as the tab, or the sign-in. */
 function useDraft(): [Draft, (changes: Partial<Draft>) => void] {
+  // A tab that was closed or elsewhere may have missed the end of the last sign-in.
+  const name = `draft ${identity.value?.key_id}`;
   const [draft, setDraft] = useState<Draft>(() => ({
     ...FIRST_DRAFT,
-    ...JSON.parse(sessionStorage.getItem("draft") ?? "{}"),
+    ...JSON.parse(sessionStorage.getItem(name) ?? "{}"),
   }));
-  useEffect(() => sessionStorage.setItem("draft", JSON.stringify(draft)), [draft]);
+  useEffect(() => sessionStorage.setItem(name, JSON.stringify(draft)), [name, draft]);
   return [draft, (changes) => setDraft((draft) => ({ ...draft, ...changes }))];
 }
 

@@ -109,28 +109,25 @@ function Browser({ sandbox }: { sandbox: Sandbox }): VNode {
   const here = wanted ?? loaded.data?.path;
   const url = (route: string, name: string): string =>
     `${apiOf(sandbox)}/${route}${query({ path: join(here ?? "/", name) })}`;
-  const send = async (files: File[]): Promise<void> => {
+  const send = async (files: File[], replaces: boolean): Promise<void> => {
+    const taken: File[] = [];
     try {
-      for (const file of files)
-        await upload(url("files", file.name), file, (share) => setProgress({ name: file.name, share }));
-      toast(`Uploaded ${plural(files.length, "file")}`);
+      for (const file of files) {
+        const show = (share: number): void => setProgress({ name: file.name, share });
+        if (!(await upload(url("files", file.name), file, replaces, show))) taken.push(file);
+      }
+      if (files.length > taken.length) toast(`Uploaded ${plural(files.length - taken.length, "file")}`);
     } catch (error) {
       toast(explain(error), true);
     }
     setProgress(null);
     refresh();
+    const names = taken.map(({ name }) => name).join(", ");
+    if (names)
+      confirmFirst("Replace", names, "What is there now will be lost.", async () => void send(taken, true));
   };
   const take = (list?: FileList | null): void => {
-    const files = [...(list ?? [])];
-    const taken = files.filter((file) => loaded.data?.entries.some(({ name }) => name === file.name));
-    if (taken.length)
-      confirmFirst(
-        "Replace",
-        taken.map(({ name }) => name).join(", "),
-        "What is there now will be lost.",
-        async () => void send(files),
-      );
-    else if (files.length && here) void send(files);
+    if (list?.length && here) void send([...list], false);
     if (picker.current) picker.current.value = "";
   };
   const drop = (event: DragEvent): void => {

@@ -12,6 +12,9 @@ import { apiOf } from "../sandboxes/actions";
 
 const TOKEN_SECONDS = 3600;
 
+/** A tenant's own address, unless it would need a token that the other does not. */
+const address = (port: Port): string => (port.tenant_access === port.access && port.tenant_url) || port.url;
+
 export function Previews({ sandbox }: { sandbox: Sandbox }): VNode {
   const api = `${apiOf(sandbox)}/preview-ports`;
   const loaded = useLoad<{ ports: Port[] }>(api);
@@ -46,7 +49,7 @@ export function Previews({ sandbox }: { sandbox: Sandbox }): VNode {
   const actions = (port: Port): VNode => (
     <>
       <Button label="Open" icon="globe" onClick={() => visit(port)} />
-      <Copy text={port.tenant_url ?? port.url} label="Copy the address" look="bare" />
+      <Copy text={address(port)} label="Copy the address" look="bare" />
       <Button
         label="Unpublish"
         icon="trash"
@@ -77,7 +80,7 @@ export function Previews({ sandbox }: { sandbox: Sandbox }): VNode {
                 "Access",
                 ({ access }) => <Badge text={access} tone={access === "public" ? "warn" : "plain"} />,
               ],
-              ["Address", (port) => <span class="mono clip">{port.tenant_url ?? port.url}</span>, "wide"],
+              ["Address", (port) => <span class="mono clip">{address(port)}</span>, "wide"],
               ["", actions, "actions"],
             ]}
           />

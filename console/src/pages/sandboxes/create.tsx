@@ -1,5 +1,5 @@
 import type { VNode } from "preact";
-import { call, path } from "../../api/client";
+import { call, path, putNew } from "../../api/client";
 import type { Sandbox } from "../../api/types";
 import { go } from "../../lib/router";
 import { type Fields, FormDialog } from "../../ui/dialog";
@@ -47,23 +47,12 @@ export function NewSandbox(): VNode {
 
 export function NewTenant(): VNode {
   const act = async (fields: Fields): Promise<void> => {
-    // An empty list would wipe the metadata of a tenant that exists.
-    const metadata = fields("metadata") ? pairs(fields("metadata")) : undefined;
-    go(
-      linkTo(
-        await call<Sandbox>("PUT", path`/tenants/${fields("key")}`, {
-          template: fields("template") || undefined,
-          metadata,
-        }),
-      ),
-    );
+    const settings = { template: fields("template") || undefined, metadata: pairs(fields("metadata")) };
+    go(linkTo(await putNew<Sandbox>(path`/tenants/${fields("key")}`, settings)));
   };
   return (
     <FormDialog title="New tenant" verb="Create" act={act}>
-      <Field
-        label="Key"
-        hint="Your own name for it, such as a user’s id. A tenant that has this key already is opened."
-      >
+      <Field label="Key" hint="Your own name for it, such as a user’s id.">
         <input name="key" required />
       </Field>
       <Settings />

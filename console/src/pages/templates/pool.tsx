@@ -12,7 +12,7 @@ const MOST_PIPS = 16;
 export function usePools(me: Identity): (template: Template) => Pool | undefined {
   const pools = useLoad<Pool[]>(me.admin ? "/pools" : null, 2000).data;
   const named = (name: string): Pool | undefined => pools?.find((pool) => pool.template === name);
-  return ({ name, team_id: team }) => named(`${name}@${team}`) ?? named(name);
+  return ({ name, team_id: team }) => named(["default", "system"].includes(team) ? name : `${name}@${team}`);
 }
 
 /** A pip for each member that the pool aims for, or for several in a large pool. */
@@ -38,8 +38,7 @@ export function ResizeButton({ pool }: { pool: Pool }): VNode {
   const dialog = (
     <FormDialog title={`The ${pool.template} pool`} verb="Save" act={act}>
       <p class="muted">
-        It follows demand between these bounds. They last until the gateway restarts; the settings file keeps
-        them for good.
+        It follows demand between these bounds. They last until the settings file gives this pool others.
       </p>
       <div class="pair">
         <Field label="Minimum">
