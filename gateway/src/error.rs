@@ -89,6 +89,7 @@ impl From<Error> for ApiError {
             Error::Damaged(_) => (StatusCode::CONFLICT, "snapshot_damaged"),
             Error::Overloaded(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
             Error::Quota(_) => (StatusCode::TOO_MANY_REQUESTS, "too_many_sandboxes"),
+            Error::OverQuota { .. } => (StatusCode::TOO_MANY_REQUESTS, "over_quota"),
             Error::TooMany(code, _) => (StatusCode::TOO_MANY_REQUESTS, *code),
             Error::NeedsAdmin(_) => (StatusCode::FORBIDDEN, "forbidden"),
             Error::Building(_) => (StatusCode::CONFLICT, "template_building"),

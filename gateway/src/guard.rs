@@ -128,15 +128,15 @@ async fn admit(
     }
     let is_open = route.who == Who::Anyone || (route.who == Who::Monitor && app.on_loopback);
     let (owner, is_admin) = if is_open {
-        (Owner { team_id: String::new(), max_sandboxes: None, spill: Spill::Never }, false)
+        (Owner { team_id: String::new(), quotas: Default::default(), spill: Spill::Never }, false)
     } else {
         let Caller { team_id, actor, is_admin } =
             authenticate(app, route.who, &head, params.first())?;
         head.extensions.get().inspect(|standing: &&Standing| standing.vouch());
         // Before the audit log, so that a flood cannot fill that.
-        let max_sandboxes = app.access.count_request(&team_id)?;
+        let quotas = app.access.count_request(&team_id)?;
         let spill = head.extensions.get().copied().unwrap_or_default();
-        let owner = Owner { team_id: team_id.clone(), max_sandboxes, spill };
+        let owner = Owner { team_id: team_id.clone(), quotas, spill };
         if route.audit != Audit::Never {
             let entry = AuditEntry::new(
                 &team_id,

@@ -33,6 +33,8 @@ pub enum Error {
     Overloaded(&'static str),
     #[error("the team is at its quota of {0} sandboxes")]
     Quota(u32),
+    #[error("the team would have {needed} MiB of {what}, and its quota is {quota} MiB")]
+    OverQuota { what: &'static str, needed: u64, quota: u64 },
     /// With its code.
     #[error("{1}")]
     TooMany(&'static str, &'static str),

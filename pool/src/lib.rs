@@ -7,6 +7,7 @@ mod admission;
 mod error;
 mod hosts;
 mod lasting;
+mod quotas;
 mod services;
 mod session;
 mod snapshots;
@@ -39,6 +40,7 @@ pub use crate::lasting::{
     Status, Timers, View, check_secrets,
 };
 pub use crate::lasting::{Holder, Lease, LeaseChange, Sample};
+pub use crate::quotas::Quotas;
 pub use crate::services::{CellRun, Feed};
 pub use crate::session::{Activation, Download, Execution, Overrides, Session, Source};
 pub use crate::snapshots::Snapshot;

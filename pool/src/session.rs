@@ -14,6 +14,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use crate::lasting::{Call, Place};
+use crate::quotas::Reservation;
 use crate::team::Slot;
 use crate::warm::Member;
 use crate::{Error, Result};
@@ -87,7 +88,7 @@ pub struct Overrides {
 /// What ends with a session.
 pub(crate) enum Hold {
     /// The sandbox itself.
-    Ephemeral { _member: Member, _slot: Slot },
+    Ephemeral { _member: Member, _slot: Slot, _reserved: Option<Reservation> },
     /// A lasting sandbox's reason to stay awake.
     Lasting(Call),
 }

@@ -18,7 +18,8 @@ use simmer_store::Document;
 use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock};
 
 use crate::lasting::{Paused, Pin, Reason, drop_spares};
-use crate::{Activation, Engine, Error, Record, Result, Sandbox, Status, new_id};
+use crate::quotas::Amount;
+use crate::{Activation, Engine, Error, Owner, Record, Result, Sandbox, Status, new_id};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -163,11 +164,12 @@ impl Engine {
 
     pub async fn take_snapshot(
         self: &Arc<Self>,
+        owner: &Owner,
         sandbox: &Arc<Sandbox>,
         name: Option<String>,
         idempotency_key: Option<String>,
     ) -> Result<Snapshot> {
-        let sandbox = sandbox.clone();
+        let (owner, sandbox) = (owner.clone(), sandbox.clone());
         self.finish(|engine| async move {
             let _name = engine.names.lock(&sandbox.team_id, &sandbox.id).await;
             if idempotency_key.is_some() {
@@ -180,6 +182,7 @@ impl Engine {
             }
             let draft = engine.capture(&sandbox).await?;
             let plain = engine.describe_snapshot(sandbox.view().record, &draft);
+            let _reserved = engine.reserve(&owner, Amount::of_file(plain.size_bytes)).await?;
             engine.keep_snapshot(Snapshot { name, idempotency_key, ..plain }, draft).await
         })
         .await

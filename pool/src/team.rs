@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
+use crate::quotas::{Pending, Quotas};
 use crate::workspaces::Workspace;
 use crate::{Engine, Error, Result, Sandbox, Snapshot};
 
@@ -16,13 +17,14 @@ pub const DEFAULT_TEAM: &str = "default";
 #[derive(Debug, Clone)]
 pub struct Owner {
     pub team_id: String,
-    pub max_sandboxes: Option<u32>,
+    pub quotas: Quotas,
     pub spill: crate::Spill,
 }
 
 #[derive(Default)]
 pub struct Team {
     pub index: Mutex<Index>,
+    pub pending: Pending,
     sandbox_count: Arc<AtomicU32>,
 }
 

@@ -11,7 +11,7 @@ use super::Call;
 use crate::client::escaped;
 
 const SECRET: &str = "name auth_type hosts updated_at last_used_at";
-const TEAM: &str = "id name max_sandboxes requests_per_second";
+const TEAM: &str = "id name max_sandboxes max_memory_mib max_disk_mib requests_per_second";
 
 #[derive(clap::Subcommand)]
 pub enum Secret {
@@ -131,6 +131,10 @@ pub enum Team {
         #[arg(long)]
         max_sandboxes: Option<u32>,
         #[arg(long)]
+        max_memory_mib: Option<u64>,
+        #[arg(long)]
+        max_disk_mib: Option<u64>,
+        #[arg(long)]
         requests_per_second: Option<f64>,
     },
     /// List the teams
@@ -140,8 +144,17 @@ pub enum Team {
 impl Team {
     pub fn call(self) -> Call {
         match self {
-            Self::Create { name, max_sandboxes, requests_per_second } => {
-                let body = json!({"name": name, "max_sandboxes": max_sandboxes, "requests_per_second": requests_per_second});
+            Self::Create {
+                name,
+                max_sandboxes,
+                max_memory_mib,
+                max_disk_mib,
+                requests_per_second,
+            } => {
+                let body = json!({
+                    "name": name, "max_sandboxes": max_sandboxes, "max_memory_mib": max_memory_mib,
+                    "max_disk_mib": max_disk_mib, "requests_per_second": requests_per_second,
+                });
                 Call::new(Method::POST, "/teams", TEAM).with(body)
             }
             Self::List => Call::new(Method::GET, "/teams?limit=1000", TEAM),

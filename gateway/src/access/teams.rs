@@ -6,18 +6,20 @@ use axum::http::StatusCode;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 pub use simmer_pool::DEFAULT_TEAM;
-use simmer_pool::Error;
+use simmer_pool::{Error, Quotas};
 use simmer_store::Document;
 use utoipa::ToSchema;
 
 use super::Access;
 use crate::error::ApiError;
 
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Team {
     pub id: String,
     pub name: String,
     pub max_sandboxes: Option<u32>,
+    pub max_memory_mib: Option<u64>,
+    pub max_disk_mib: Option<u64>,
     pub requests_per_second: Option<f64>,
 }
 
@@ -70,8 +72,7 @@ impl Access {
     pub(super) async fn ensure_default_team(&self) -> anyhow::Result<()> {
         if self.team(DEFAULT_TEAM).is_err() {
             let (id, name) = (DEFAULT_TEAM.into(), DEFAULT_TEAM.into());
-            self.save_team(Team { id, name, max_sandboxes: None, requests_per_second: None })
-                .await?;
+            self.save_team(Team { id, name, ..Team::default() }).await?;
         }
         Ok(())
     }
@@ -95,8 +96,8 @@ impl Access {
         Ok(self.save_team(team).await?)
     }
 
-    /// Counts a request against the team's rate. Gives its quota of sandboxes.
-    pub(crate) fn count_request(&self, team_id: &str) -> Result<Option<u32>, ApiError> {
+    /// Counts a request against the team's rate. Gives its quotas.
+    pub(crate) fn count_request(&self, team_id: &str) -> Result<Quotas, ApiError> {
         let teams = self.teams.read();
         let Live { team, allowance } =
             teams.get(team_id).ok_or_else(|| Error::no_such("team", team_id))?;
@@ -111,6 +112,10 @@ impl Access {
             }
             *left -= 1.0;
         }
-        Ok(team.max_sandboxes)
+        Ok(Quotas {
+            sandboxes: team.max_sandboxes,
+            memory_mib: team.max_memory_mib,
+            disk_mib: team.max_disk_mib,
+        })
     }
 }

@@ -57,7 +57,7 @@ async fn take(mut call: Call) -> Result<Created<Value>> {
     let saves_memory = engine.backend().saves_memory();
     refuse(memory == Some(true) && !saves_memory, "a snapshot with memory, on this backend")?;
     refuse(memory == Some(false) && saves_memory, "a snapshot without memory, on this backend")?;
-    let snapshot = engine.take_snapshot(&sandbox, name.map(Into::into), None).await?;
+    let snapshot = engine.take_snapshot(&call.owner, &sandbox, name.map(Into::into), None).await?;
     Ok(created(snapshot.id.clone(), describe(&snapshot)))
 }
 

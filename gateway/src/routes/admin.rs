@@ -40,6 +40,8 @@ pub fn routes(table: &mut Table) {
 struct AddTeam {
     name: String,
     max_sandboxes: Option<u32>,
+    max_memory_mib: Option<u64>,
+    max_disk_mib: Option<u64>,
     requests_per_second: Option<f64>,
 }
 
@@ -48,6 +50,10 @@ struct AddTeam {
 struct Quotas {
     #[serde(default, deserialize_with = "nullable")]
     max_sandboxes: Option<Option<u32>>,
+    #[serde(default, deserialize_with = "nullable")]
+    max_memory_mib: Option<Option<u64>>,
+    #[serde(default, deserialize_with = "nullable")]
+    max_disk_mib: Option<Option<u64>>,
     #[serde(default, deserialize_with = "nullable")]
     requests_per_second: Option<Option<f64>>,
 }
@@ -106,12 +112,19 @@ fn check_rate(rate: Option<f64>) -> Result<()> {
 }
 
 async fn add_team(mut call: Call) -> Result<Created<Team>> {
-    let AddTeam { name, max_sandboxes, requests_per_second } = call.json().await?;
+    let AddTeam { name, max_sandboxes, max_memory_mib, max_disk_mib, requests_per_second } =
+        call.json().await?;
     require(!name.is_empty(), "name is empty")?;
     check_label("name", Some(&name))?;
     check_rate(requests_per_second)?;
-    let team =
-        Team { id: uuid::Uuid::new_v4().to_string(), name, max_sandboxes, requests_per_second };
+    let team = Team {
+        id: uuid::Uuid::new_v4().to_string(),
+        name,
+        max_sandboxes,
+        max_memory_mib,
+        max_disk_mib,
+        requests_per_second,
+    };
     let team = to_the_end(async move { call.app.access.add_team(team).await }).await?;
     Ok(created(team.id.clone(), team))
 }
@@ -125,6 +138,8 @@ async fn change_team(mut call: Call) -> Result<Json<Team>> {
     check_rate(quotas.requests_per_second.flatten())?;
     let change = move |team: &mut Team| {
         team.max_sandboxes = quotas.max_sandboxes.unwrap_or(team.max_sandboxes);
+        team.max_memory_mib = quotas.max_memory_mib.unwrap_or(team.max_memory_mib);
+        team.max_disk_mib = quotas.max_disk_mib.unwrap_or(team.max_disk_mib);
         team.requests_per_second = quotas.requests_per_second.unwrap_or(team.requests_per_second);
     };
     to_the_end(async move { call.app.access.change_team(&call.params[0], change).await })

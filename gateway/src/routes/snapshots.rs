@@ -115,8 +115,11 @@ async fn take(mut call: Call) -> Result<Created<SnapshotReply>> {
     require(request.kind.is_none_or(|kind| kind == KIND), "kind must be \"mem+fs\"")?;
     check_label("name", request.name.as_deref())?;
     request.idempotency_key.iter().try_for_each(|key| check_key("idempotency_key", key))?;
-    let snapshot =
-        call.app.engine.take_snapshot(&sandbox, request.name, request.idempotency_key).await?;
+    let snapshot = call
+        .app
+        .engine
+        .take_snapshot(&call.owner, &sandbox, request.name, request.idempotency_key)
+        .await?;
     Ok(created(snapshot.id.clone(), snapshot.into()))
 }
 

@@ -134,7 +134,7 @@ async fn create(mut call: Call) -> Result<Created<Workspace>> {
     let view = call
         .app
         .engine
-        .create_workspace(call.team_id(), name.clone(), size_mib.unwrap_or(4096), from)
+        .create_workspace(call.owner.clone(), name.clone(), size_mib.unwrap_or(4096), from)
         .await?;
     Ok(created(name, view.into()))
 }
@@ -157,7 +157,8 @@ async fn delete(call: Call) -> Result<StatusCode> {
 async fn add_version(mut call: Call) -> Result<(StatusCode, Json<VersionReply>)> {
     let AddVersion { label } = call.json().await?;
     check_label("label", label.as_deref())?;
-    let version = call.app.engine.add_version(call.team_id(), call.subject().into(), label).await?;
+    let version =
+        call.app.engine.add_version(call.owner.clone(), call.subject().into(), label).await?;
     Ok((StatusCode::CREATED, Json(version.into())))
 }
 

@@ -10,6 +10,7 @@ use simmer_runtime::{Lifetime, blocking, saved};
 
 use super::{Changes, Phase, Pin, Record, Sandbox};
 use crate::admission::Claimant;
+use crate::quotas::Amount;
 use crate::stored::Stored;
 use crate::warm::Wants;
 use crate::{Activation, Engine, Error, Owner, Result, Source, Spill, new_id, unix_us};
@@ -142,7 +143,7 @@ impl Engine {
         template: Option<&str>,
         arrived: Instant,
     ) -> Result<Created> {
-        let slot = self.team(&owner.team_id).take_slot(owner.max_sandboxes)?;
+        let slot = self.team(&owner.team_id).take_slot(owner.quotas.sandboxes)?;
         let workspace = match &new.workspace {
             Some(name) => Some(self.hold_free_workspace(&owner.team_id, name).await?),
             None => None,
@@ -155,8 +156,10 @@ impl Engine {
         let (language, secrets) = (new.language, new.settings.secrets.is_some());
         let wants =
             Wants { language, network: true, secrets, lifetime: Lifetime::Lasting, durable: true };
-        let (member, source) =
-            self.claim(&Owner { spill, ..owner.clone() }, template, wants).await?;
+        let pool = self.pool(&owner.team_id, template).await?;
+        let amount = Amount::of_sandbox(&pool.template().image.resources);
+        let _reserved = self.reserve(owner, amount).await?;
+        let (member, source) = self.claim(&Owner { spill, ..owner.clone() }, pool, wants).await?;
         let mut record =
             new.record(member.machine.id().into(), owner, Pin::from(&*member.template));
         record.stored = self.storage.as_ref().map(|_| Stored::from_template(unix_ms()));
@@ -171,13 +174,13 @@ impl Engine {
                 machine.make_durable().await?;
             }
             self.guard(&record.id)?;
-            self.store.insert(std::slice::from_ref(&record), owner.max_sandboxes).await
+            self.store.insert(std::slice::from_ref(&record), owner.quotas.sandboxes).await
         };
         if let Err(error) = make_lasting.await {
             // The workspace must be unmounted before anyone else may have it.
             machine.stop().await?;
             self.dismiss(&record.id);
-            return Err(self.explain_refusal(error, &record, owner.max_sandboxes).await);
+            return Err(self.explain_refusal(error, &record, owner.quotas.sandboxes).await);
         }
         let template = record.pin.template.clone();
         let ticket =
@@ -252,8 +255,11 @@ impl Engine {
         arrived: Instant,
     ) -> Result<Vec<Created>> {
         let team = self.team(&owner.team_id);
-        let slots =
-            (0..count).map(|_| team.take_slot(owner.max_sandboxes)).collect::<Result<Vec<_>>>()?;
+        let slots = (0..count)
+            .map(|_| team.take_slot(owner.quotas.sandboxes))
+            .collect::<Result<Vec<_>>>()?;
+        let amount = (0..count).map(|_| Amount::of_sandbox(&model.pin.resources)).sum();
+        let _reserved = self.reserve(owner, amount).await?;
         let mut records: Vec<_> =
             (0..count).map(|_| Record { id: new_id(), ..model.clone() }).collect();
         let _motions: Vec<_> = records.iter().map(|it| self.moving.try_begin(&it.id)).collect();
@@ -264,9 +270,9 @@ impl Engine {
             outcome.map(|clone| started.push(clone)).unwrap_or_else(|error| failure = Some(error));
         }
         if failure.is_none()
-            && let Err(error) = self.store.insert(&records, owner.max_sandboxes).await
+            && let Err(error) = self.store.insert(&records, owner.quotas.sandboxes).await
         {
-            failure = Some(self.explain_refusal(error, &model, owner.max_sandboxes).await);
+            failure = Some(self.explain_refusal(error, &model, owner.quotas.sandboxes).await);
         }
         if let Some(failure) = failure {
             for machine in started.iter().filter_map(|(phase, _)| phase.machine()) {

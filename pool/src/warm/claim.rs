@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Member, Pool, Wants};
 use crate::admission::Claimant;
+use crate::quotas::Amount;
 use crate::session::Hold;
 use crate::{Activation, Engine, Error, Owner, Result, Session, Source};
 
@@ -38,7 +39,7 @@ impl Engine {
         mut network: Rules,
         arrived: Instant,
     ) -> Result<Session> {
-        let slot = self.team(&owner.team_id).take_slot(owner.max_sandboxes)?;
+        let slot = self.team(&owner.team_id).take_slot(owner.quotas.sandboxes)?;
         let wants = Wants {
             language,
             network: !network.policy.allow_out.is_empty(),
@@ -46,7 +47,10 @@ impl Engine {
             lifetime,
             durable: false,
         };
-        let (member, source) = self.claim(owner, template, wants).await?;
+        let pool = self.pool(&owner.team_id, template).await?;
+        let _reserved =
+            self.reserve(owner, Amount::of_call(&pool.template().image.resources)).await?;
+        let (member, source) = self.claim(owner, pool, wants).await?;
         let image = &member.template.image;
         let mut defaults = image.prestart.context.clone();
         if wants.network || wants.secrets {
@@ -71,17 +75,16 @@ impl Engine {
             machine: member.machine.clone(),
             interrupt: CancellationToken::new(),
             arrived,
-            hold: Hold::Ephemeral { _member: member, _slot: slot },
+            hold: Hold::Ephemeral { _member: member, _slot: slot, _reserved },
         })
     }
 
     pub(crate) async fn claim(
         self: &Arc<Self>,
         owner: &Owner,
-        template: Option<&str>,
+        pool: Arc<Pool>,
         wants: Wants,
     ) -> Result<(Member, Source)> {
-        let pool = self.pool(&owner.team_id, template).await?;
         if self.is_draining() {
             self.spill_if_warm(owner, &pool).and_then(|()| self.spill_if_room(owner))?;
         }

@@ -22,7 +22,7 @@ struct Rig {
 }
 
 fn owner() -> Owner {
-    Owner { team_id: DEFAULT_TEAM.into(), max_sandboxes: None, spill: Spill::Never }
+    Owner { team_id: DEFAULT_TEAM.into(), quotas: Default::default(), spill: Spill::Never }
 }
 
 impl Rig {

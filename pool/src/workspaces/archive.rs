@@ -21,7 +21,8 @@ fn command(program: Program) -> Command {
 impl Engine {
     async fn open_copy(self: &Arc<Self>, owner: &Owner, copy: &Scratch) -> Result<Session> {
         // A team at its quota must still be able to get its data out.
-        let owner = Owner { max_sandboxes: None, spill: crate::Spill::Never, ..owner.clone() };
+        let owner =
+            Owner { quotas: Default::default(), spill: crate::Spill::Never, ..owner.clone() };
         let (rules, now) = (Default::default(), Instant::now());
         let session = self.run_as(Lifetime::Lasting, &owner, None, None, rules, now).await?;
         session.machine.attach_workspace(copy).await?;

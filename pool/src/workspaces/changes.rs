@@ -8,7 +8,8 @@ use simmer_runtime::{blocking, disk};
 use simmer_store::Refusal;
 
 use super::{IMAGE, Record, WorkspaceView};
-use crate::{Engine, Error, Result, new_id};
+use crate::quotas::Amount;
+use crate::{Engine, Error, Owner, Result, new_id};
 
 /// The workspace, and perhaps the version of it, that a new one starts from.
 pub struct Branch {
@@ -19,7 +20,7 @@ pub struct Branch {
 impl Engine {
     pub async fn create_workspace(
         self: &Arc<Self>,
-        team_id: String,
+        owner: Owner,
         name: String,
         mut size_mib: u32,
         from: Option<Branch>,
@@ -27,6 +28,7 @@ impl Engine {
         simmer_snapshotter::check_name(&name)?;
         self.finish(|engine| async move {
             engine.backend.check_takes_workspaces()?;
+            let team_id = owner.team_id.clone();
             let _name = engine.names.lock(&team_id, &name).await;
             let exists = Error::Conflict(format!("the workspace {name:?} exists"));
             if engine.workspace(&team_id, &name).is_ok() {
@@ -44,6 +46,8 @@ impl Engine {
                         .await?
                 }
             };
+            let _reserved =
+                engine.reserve(&owner, Amount::of_file(u64::from(size_mib) << 20)).await?;
             let (id, created_ms) = (new_id(), unix_ms());
             let dir = engine.workspaces_dir().join(&id);
             let draft = engine.backend.scratch();

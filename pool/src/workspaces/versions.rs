@@ -11,7 +11,8 @@ use simmer_runtime::{Scratch, blocking, disk};
 use simmer_snapshotter::Blob;
 
 use super::{Held, IMAGE, Record};
-use crate::{Engine, Error, Result};
+use crate::quotas::Amount;
+use crate::{Engine, Error, Owner, Result};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Version {
@@ -118,13 +119,15 @@ impl Engine {
 
     pub async fn add_version(
         self: &Arc<Self>,
-        team_id: String,
+        owner: Owner,
         name: String,
         label: Option<String>,
     ) -> Result<Version> {
         self.finish(|engine| async move {
-            let held = engine.hold_workspace(&team_id, &name).await?;
+            let held = engine.hold_workspace(&owner.team_id, &name).await?;
             let copy = engine.copy_of(&held, None).await?;
+            let _reserved =
+                engine.reserve(&owner, Amount::of_file(disk::allocated_bytes(&copy))).await?;
             let number = held.record.lock().last_version + 1;
             let file = held.version_file(number);
             let (stored, dir) =

@@ -146,3 +146,30 @@ async fn a_rate_limit_binds_one_team_and_recovers() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_team_keeps_to_its_quotas_of_disk_and_memory() {
+    let gateway = gateway().await;
+    // The template has 256 MiB of each.
+    let quotas = json!({"name": "small", "max_disk_mib": 400, "max_memory_mib": 300});
+    let (id, api) = team(&gateway, quotas).await;
+    let workspace = async |number: u32| {
+        api.post("/workspaces", json!({"name": format!("w{number}"), "size_mib": 64})).await
+    };
+    let sandbox = api.create(json!({})).await;
+    let made = futures_util::future::join_all((0..6).map(workspace)).await;
+    assert_eq!(made.iter().filter(|reply| reply.status == 201).count(), 2);
+    assert!(workspace(9).await.error(429, "over_quota").contains("448 MiB of disk"));
+    sandbox.sh("yes | head -c 20M >/srv/large").await;
+    api.post(&sandbox.route("snapshot"), json!({})).await.error(429, "over_quota");
+
+    for path in ["/run".into(), "/tenants/acme/exec".into(), sandbox.route("fork")] {
+        let body = if path.ends_with("fork") { json!({}) } else { json!({"command": "true"}) };
+        assert!(api.post(&path, body).await.error(429, "over_quota").contains("memory"), "{path}");
+    }
+    let lifted = json!({"max_disk_mib": null});
+    gateway.call(reqwest::Method::PATCH, &format!("/teams/{id}"), lifted).await.expect(200);
+    workspace(9).await.expect(201);
+    sandbox.delete().await;
+    api.run(json!({"command": "true"})).await.success();
+}
