@@ -111,6 +111,7 @@ pub async fn run(args: &Args, config: &Config, is_traced: bool) -> Result<()> {
     let store = cluster::open_store(dir.path(), config).await?;
     let opened = host::open(&dir, config, firecracker)?;
     check_names(config, &args.pool, &opened)?;
+    dir.raise_format()?;
     let served = serve(dir.path(), config, is_traced, &opened, &store, stop).await;
     store.close().await;
     served.and(disk::remove(&dir.path().join(URL_FILE)))

@@ -30,6 +30,8 @@ pub struct Report {
     pub fingerprint: Option<String>,
     pub has_room: bool,
     pub is_building: bool,
+    /// Whether it can read a record whose `env_vars` are encrypted.
+    pub opens_variables: bool,
     /// Ready members, by pool.
     pub warm: BTreeMap<String, usize>,
     pub sandboxes: usize,

@@ -8,6 +8,7 @@ mod error;
 mod hosts;
 mod lasting;
 mod quotas;
+mod sealing;
 mod services;
 mod session;
 mod snapshots;

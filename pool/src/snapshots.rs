@@ -9,7 +9,7 @@ use anyhow::Context;
 use rustix::fs::{CWD, RenameFlags};
 use serde::{Deserialize, Serialize};
 use simmer_egress::Rules;
-use simmer_protocol::Env;
+use simmer_egress::secrets::Variables;
 use simmer_protocol::unix_ms;
 use simmer_runtime::saved;
 use simmer_runtime::{Scratch, blocking, disk};
@@ -31,7 +31,7 @@ pub struct Snapshot {
     pub size_bytes: u64,
     pub memory_preserved: bool,
     pub pin: Pin,
-    pub(crate) env_vars: Env,
+    pub(crate) env_vars: Variables,
     #[serde(default)]
     pub(crate) network: Rules,
     pub(crate) idempotency_key: Option<String>,
@@ -212,6 +212,7 @@ impl Engine {
         mut snapshot: Snapshot,
         draft: Scratch,
     ) -> Result<Snapshot> {
+        self.seal(&snapshot.team_id, &mut snapshot.env_vars).await?;
         snapshot.stored = self.upload_snapshot(&snapshot, &draft).await?;
         let dir = self.snapshots_dir().join(&snapshot.id);
         let files = blocking(move || draft.commit(dir)).await?;

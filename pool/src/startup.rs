@@ -92,6 +92,7 @@ impl Engine {
         if engine.storage.is_some() {
             engine.tasks.spawn(crate::stored::keep_stored(engine.clone()));
         }
+        engine.tasks.spawn(crate::sealing::seal_what_was_stored(engine.clone()));
         engine.tasks.spawn(keep_tidy(engine.clone()));
         engine.tasks.spawn(keep_house(engine.clone()));
         let (backend, closing) = (engine.backend.clone(), engine.closing.clone());

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-/// The layout of the folder and of everything in it.
-const FORMAT: u32 = 1;
+/// The layout of the folder and of everything in it. From 2 on, `env_vars` may be encrypted.
+const FORMAT: u32 = 2;
 
 /// A data folder that no other process has open.
 pub struct DataDir {
@@ -58,10 +58,7 @@ impl DataDir {
                         "{path:?} holds {ours:?} but is not a Simmer data folder"
                     );
                 }
-                let mut draft = File::create(path.join("format.draft"))?;
-                writeln!(draft, "{FORMAT}").and_then(|()| draft.sync_all())?;
-                fs::rename(path.join("format.draft"), format)?;
-                lock.sync_all()?;
+                write_format(&path)?;
             }
             Err(error) => return Err(error).context(format!("cannot read {format:?}")),
         }
@@ -70,7 +67,20 @@ impl DataDir {
         Ok(Some(Self { path, _lock: lock }))
     }
 
+    /// Before anything is stored that an earlier release could not read.
+    pub fn raise_format(&self) -> Result<()> {
+        let is_current = fs::read_to_string(self.path.join("format"))?.trim().parse() == Ok(FORMAT);
+        if is_current { Ok(()) } else { write_format(&self.path) }
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
+}
+
+fn write_format(folder: &Path) -> Result<()> {
+    let mut draft = File::create(folder.join("format.draft"))?;
+    writeln!(draft, "{FORMAT}").and_then(|()| draft.sync_all())?;
+    fs::rename(folder.join("format.draft"), folder.join("format"))?;
+    Ok(File::open(folder)?.sync_all()?)
 }

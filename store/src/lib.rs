@@ -140,6 +140,15 @@ impl Store {
         self.postgres().ok().map(Postgres::address)
     }
 
+    /// Rids SQLite's files of what records used to hold. PostgreSQL is its operator's to vacuum.
+    pub async fn scrub(&self) -> Result<()> {
+        if matches!(*self.database, Database::Sqlite(_)) {
+            self.run(&[sql::sql!("VACUUM")]).await?;
+            self.run(&[sql::sql!("PRAGMA wal_checkpoint(TRUNCATE)")]).await?;
+        }
+        Ok(())
+    }
+
     pub async fn close(&self) {
         if let Database::Sqlite(pool) = &*self.database {
             pool.close().await;

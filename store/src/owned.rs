@@ -239,6 +239,25 @@ impl Store {
         placed(self.run(&[query]).await?)
     }
 
+    /// Some that no host owns, and whose JSON has this text.
+    pub async fn unowned_with<D: Owned>(&self, text: &str) -> Result<Vec<Placed<D>>> {
+        let query = format!(
+            "SELECT {PLACED} FROM {} WHERE owner IS NULL AND strpos(record, $1) > 0 LIMIT 1000",
+            D::TABLE
+        );
+        placed(self.run(&[sql!(query, text)]).await?)
+    }
+
+    /// Does nothing if a host has taken it since it was read. Its listing must be the same.
+    pub async fn save_unowned<D: Owned>(&self, document: &D) -> Result<()> {
+        let text = format!(
+            "UPDATE {} SET record = $2 WHERE id = $1 AND owner IS NULL AND fence = $3",
+            D::TABLE
+        );
+        let record = serde_json::to_string(document)?;
+        self.run(&[sql!(text, document.id(), &*record, document.fence())]).await.map(drop)
+    }
+
     /// Some whose time has come, and whose owner is none or one of `dead`.
     pub async fn due<D: Owned>(&self, now_ms: u64, dead: &[String]) -> Result<Vec<Placed<D>>> {
         let text = format!(

@@ -44,6 +44,29 @@ async fn file(api: &Api, owner: &str, path: &str) -> String {
     reply.text()
 }
 
+fn database_has(gateway: &Gateway, text: &str) -> bool {
+    let files = ["simmer.db", "simmer.db-wal"]
+        .into_iter()
+        .flat_map(|name| fs::read(gateway.data().join(name)));
+    files.into_iter().any(|bytes| memmem::find(&bytes, text.as_bytes()).is_some())
+}
+
+#[tokio::test]
+async fn env_vars_are_never_stored_plain_and_outlive_a_new_key() {
+    let mut gateway = Gateway::builder().seed(Seed::BusyBox).no_pool().start().await;
+    let sandbox = gateway.create(json!({"env_vars": {"FIRST": "hush-1"}})).await;
+    let more = json!({"from_snapshot": sandbox.snapshot().await, "env_vars": {"SECOND": "hush-2"}});
+    let copy = gateway.create(more).await;
+    sandbox.patch(json!({"env_vars": {"SECOND": "hush-3"}})).await;
+    gateway.post("/secrets-key/rotate", Value::Null).await.expect(200);
+    gateway.kill();
+    assert!(database_has(&gateway, &copy.id) && !database_has(&gateway, "hush-"));
+    gateway.restart().await;
+    assert_eq!(copy.sh("echo $FIRST $SECOND").await, "hush-1 hush-2");
+    assert_eq!(sandbox.sh("echo $FIRST $SECOND").await, "hush-3");
+    assert_eq!(gateway.get("/secrets").await.expect(200), json!([]));
+}
+
 #[tokio::test]
 async fn every_stored_format_opens_whole() {
     if !only_on(Backend::Namespace) {
@@ -80,6 +103,10 @@ async fn every_stored_format_opens_whole() {
         assert_eq!(file(&api, &fresh.path, "/workspace/note").await, "versioned");
         // This decrypts every value.
         gateway.post("/secrets-key/rotate", Value::Null).await.expect(200);
+        eventually("no env_vars to be stored plain", async || {
+            if database_has(&gateway, r#""B":"c""#) { Err("they are".into()) } else { Ok(()) }
+        })
+        .await;
     }
     let current = fs::read_to_string(Gateway::builder().no_pool().stopped().data().join("format"));
     let current = format!("format-{}", current.unwrap().trim());
@@ -189,9 +216,12 @@ async fn a_tenant_that_was_paused_under_an_older_agent_wakes() {
         with_another_agent(&gateway, &scratch.join("simmer"));
         scratch.join("simmer")
     });
+    // Nothing that format 1 lacks has been stored yet.
+    fs::write(gateway.data().join("format"), "1\n").unwrap();
     gateway.set_binary(Some(older));
     gateway.restart().await;
     let (acme, older_agent) = (tenant(&gateway, "acme"), agent(&gateway));
+    gateway.put(&acme.path, json!({"env_vars": {"KEPT": "whole"}})).await.expect(200);
     acme.mark("older").await;
     gateway.terminate().await;
 
@@ -203,5 +233,8 @@ async fn a_tenant_that_was_paused_under_an_older_agent_wakes() {
     let sandbox = acme.by_id().await;
     sandbox.pause().await;
     let fork = gateway.post(&sandbox.route("fork"), json!({})).await.expect(201);
-    assert_eq!(gateway.sandbox(&text(&fork[0], "id")).sh("cat /new").await, "written");
+    assert_eq!(
+        gateway.sandbox(&text(&fork[0], "id")).sh("echo $(cat /new) $KEPT").await,
+        "written whole"
+    );
 }

@@ -11,6 +11,23 @@ use chacha20poly1305::aead::{Aead, Payload};
 use chacha20poly1305::{KeyInit, XChaCha20Poly1305};
 use simmer_runtime::disk;
 
+pub type Key = [u8; 32];
+
+/// The result opens only under the same `label`, so it cannot be moved to another record.
+pub fn seal(key: &Key, label: &str, value: &str) -> Result<String> {
+    let nonce = rand::random::<[u8; 24]>();
+    let payload = Payload { msg: value.as_bytes(), aad: label.as_bytes() };
+    let sealed = XChaCha20Poly1305::new(key.into()).encrypt(&nonce.into(), payload);
+    Ok(STANDARD.encode([&nonce, &sealed.map_err(|_| anyhow!("cannot encrypt"))?[..]].concat()))
+}
+
+pub fn unseal(key: &Key, label: &str, sealed: &str) -> Option<String> {
+    let sealed = STANDARD.decode(sealed).ok()?;
+    let (nonce, msg) = sealed.split_first_chunk::<24>()?;
+    let payload = Payload { msg, aad: label.as_bytes() };
+    String::from_utf8(XChaCha20Poly1305::new(key.into()).decrypt(nonce.into(), payload).ok()?).ok()
+}
+
 /// Unless there is one.
 pub fn create_key_file(file: &std::path::Path) -> Result<()> {
     let mut keyring = Keyring::read(file.into())?;
@@ -19,7 +36,7 @@ pub fn create_key_file(file: &std::path::Path) -> Result<()> {
 
 pub struct Keyring {
     pub file: PathBuf,
-    keys: Vec<[u8; 32]>,
+    keys: Vec<Key>,
 }
 
 impl Keyring {
@@ -39,7 +56,7 @@ impl Keyring {
         self.keys.is_empty()
     }
 
-    fn save(&mut self, keys: Vec<[u8; 32]>) -> Result<()> {
+    fn save(&mut self, keys: Vec<Key>) -> Result<()> {
         let text: String = keys.iter().map(|key| hex::encode(key) + "\n").collect();
         disk::write_atomically(&self.file, text.as_bytes())?;
         self.keys = keys;
@@ -58,26 +75,12 @@ impl Keyring {
         self.save(self.keys[..1].into())
     }
 
-    /// The result opens only under the same `label`, so it cannot be moved to another record.
     pub fn seal(&self, label: &str, value: &str) -> Result<String> {
-        let (key, nonce) =
-            (self.keys.first().context("there is no key")?, rand::random::<[u8; 24]>());
-        let payload = Payload { msg: value.as_bytes(), aad: label.as_bytes() };
-        let sealed = XChaCha20Poly1305::new(key.into()).encrypt(&nonce.into(), payload);
-        Ok(STANDARD.encode([&nonce, &sealed.map_err(|_| anyhow!("cannot encrypt"))?[..]].concat()))
+        seal(self.keys.first().context("there is no key")?, label, value)
     }
 
     pub fn unseal(&self, label: &str, sealed: &str) -> Result<String> {
-        let open = |key: &[u8; 32]| {
-            let sealed = STANDARD.decode(sealed).ok()?;
-            let (nonce, msg) = sealed.split_first_chunk::<24>()?;
-            let payload = Payload { msg, aad: label.as_bytes() };
-            String::from_utf8(
-                XChaCha20Poly1305::new(key.into()).decrypt(nonce.into(), payload).ok()?,
-            )
-            .ok()
-        };
-        self.keys.iter().find_map(open).with_context(|| {
+        self.keys.iter().find_map(|key| unseal(key, label, sealed)).with_context(|| {
             format!(
                 "{:?} is missing, or is not the key of the stored secrets: restore it",
                 self.file

@@ -4,6 +4,7 @@ mod auth;
 mod keyring;
 mod providers;
 mod rotation;
+mod variables;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
@@ -19,6 +20,7 @@ use self::keyring::Keyring;
 pub use self::keyring::create_key_file;
 use self::providers::provider;
 pub use self::providers::{Provider, providers};
+pub use self::variables::Variables;
 use crate::Domain;
 
 const MAX_VALUE: usize = 8192;

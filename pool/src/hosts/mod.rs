@@ -105,7 +105,7 @@ impl Engine {
         (report.memory_used, report.memory_budget) = self.admission.memory();
         (report.has_room, report.sandboxes) = (self.admission.has_room(), self.sandboxes.len());
         report.fingerprint = self.backend.fingerprint().map(Into::into);
-        report.is_building = self.is_building();
+        (report.is_building, report.opens_variables) = (self.is_building(), true);
     }
 
     pub fn update_report(&self, cluster: &Cluster) {

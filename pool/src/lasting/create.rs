@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use futures_util::future::join_all;
+use simmer_egress::secrets::Variables;
 use simmer_protocol::{Env, Language, unix_ms};
 use simmer_runtime::{Lifetime, blocking, saved};
 
@@ -55,7 +56,7 @@ impl NewSandbox {
             name: String::new(),
             tenant: self.tenant.clone(),
             metadata: Default::default(),
-            env_vars: Env::new(),
+            env_vars: Variables::Plain(Env::new()),
             network: Default::default(),
             ports: Default::default(),
             timers: Default::default(),
@@ -163,7 +164,8 @@ impl Engine {
         let mut record =
             new.record(member.machine.id().into(), owner, Pin::from(&*member.template));
         record.stored = self.storage.as_ref().map(|_| Stored::from_template(unix_ms()));
-        record.check()?;
+        record.check(&self.egress)?;
+        self.seal(&owner.team_id, &mut record.env_vars).await?;
         let _motion = self.moving.try_begin(&record.id);
         let machine = member.machine.clone();
         let make_lasting = async {
@@ -210,14 +212,16 @@ impl Engine {
         let (snapshot, _reading) = self.read_snapshot(&owner.team_id, id).await?;
         let dir = self.verified_snapshot(&snapshot).await?;
         let mut record = new.record(String::new(), owner, snapshot.pin);
-        record.env_vars = snapshot.env_vars.into_iter().chain(record.env_vars).collect();
+        let mut env = self.egress.vault.open_variables(&snapshot.env_vars)?;
+        env.extend(new.settings.env_vars.clone().unwrap_or_default());
+        record.env_vars = Variables::Plain(env);
         record.network = snapshot.network;
         new.settings.policy.iter().for_each(|policy| record.network.policy.clone_from(policy));
         for (name, binding) in new.settings.secrets.clone().unwrap_or_default() {
             Changes { secret: Some((name, Some(binding))), ..Changes::default() }
                 .apply(&mut record);
         }
-        record.check()?;
+        record.check(&self.egress)?;
         record.source_snapshot_id = Some(snapshot.id);
         let mut created = self.clone_snapshot(owner, &dir, record, 1, arrived).await?;
         created.pop().ok_or_else(|| Error::Internal("no clone was made".into()))
@@ -250,7 +254,7 @@ impl Engine {
         self: &Arc<Self>,
         owner: &Owner,
         dir: &Path,
-        model: Record,
+        mut model: Record,
         count: usize,
         arrived: Instant,
     ) -> Result<Vec<Created>> {
@@ -260,6 +264,7 @@ impl Engine {
             .collect::<Result<Vec<_>>>()?;
         let amount = (0..count).map(|_| Amount::of_sandbox(&model.pin.resources)).sum();
         let _reserved = self.reserve(owner, amount).await?;
+        self.seal(&owner.team_id, &mut model.env_vars).await?;
         let mut records: Vec<_> =
             (0..count).map(|_| Record { id: new_id(), ..model.clone() }).collect();
         let _motions: Vec<_> = records.iter().map(|it| self.moving.try_begin(&it.id)).collect();

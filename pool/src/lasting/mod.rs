@@ -169,10 +169,14 @@ impl Engine {
     async fn run_claim_cmd(&self, sandbox: &Sandbox, machine: &dyn Machine) {
         let record = sandbox.view().record;
         let Some(script) = &record.pin.claim_cmd else { return };
-        if let Err(failure) =
-            machine.agent().run_claim_cmd(script, &record.context(&self.egress)).await
-        {
-            sandbox.state.lock().record.warning = Some(failure.to_string());
+        let failure = match record.context(&self.egress) {
+            Ok(context) => {
+                machine.agent().run_claim_cmd(script, &context).await.err().map(|it| it.to_string())
+            }
+            Err(error) => Some(error.to_string()),
+        };
+        if failure.is_some() {
+            sandbox.state.lock().record.warning = failure;
         }
     }
 
@@ -275,9 +279,14 @@ impl Engine {
         sandbox.check_exists()?;
         let mut record = sandbox.state.lock().record.clone();
         change(&mut record);
-        record.check()?;
+        record.check(&self.egress)?;
+        self.seal(&record.team_id, &mut record.env_vars).await?;
         self.store.save(&record).await?;
-        change(&mut sandbox.state.lock().record);
+        {
+            let own = &mut sandbox.state.lock().record;
+            change(own);
+            own.env_vars = record.env_vars;
+        }
         sandbox.gate.set_rules(&record.network);
         sandbox.saved.send_replace(());
         Ok(())

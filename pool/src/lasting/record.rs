@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use simmer_egress::secrets::Binding;
+use simmer_egress::secrets::{Binding, Variables};
 use simmer_egress::{Egress, Policy, Rules};
 use simmer_protocol::unix_ms;
 use simmer_protocol::{Context, Env};
@@ -29,7 +29,7 @@ pub struct Record {
     pub name: String,
     pub tenant: Option<String>,
     pub metadata: BTreeMap<String, String>,
-    pub env_vars: Env,
+    pub env_vars: Variables,
     #[serde(default)]
     pub network: Rules,
     #[serde(default)]
@@ -118,16 +118,16 @@ impl Paused {
 
 impl Record {
     /// What its programs get unless they say otherwise.
-    pub(crate) fn context(&self, egress: &Egress) -> Context {
+    pub(crate) fn context(&self, egress: &Egress) -> Result<Context> {
         let mut context = self.pin.context.clone();
-        context.env.extend(self.env_vars.clone());
+        context.env.extend(egress.vault.open_variables(&self.env_vars)?);
         egress.equip(&mut context, &self.network);
-        context
+        Ok(context)
     }
 
     /// The limits that depend on more than one change.
-    pub(crate) fn check(&self) -> Result<()> {
-        check_secrets(&self.network, &self.env_vars)?;
+    pub(crate) fn check(&self, egress: &Egress) -> Result<()> {
+        check_secrets(&self.network, &egress.vault.open_variables(&self.env_vars)?)?;
         match self.ports.published.len() {
             0..=MAX_PORTS => Ok(()),
             _ => Err(Error::Invalid(format!("a sandbox may publish {MAX_PORTS} ports"))),
@@ -271,7 +271,7 @@ impl Changes {
         }
         set(&mut record.name, &self.name);
         set(&mut record.metadata, &self.metadata);
-        set(&mut record.env_vars, &self.env_vars);
+        set(&mut record.env_vars, &self.env_vars.clone().map(Variables::Plain));
         set(&mut record.timers.idle_pause_seconds, &self.idle_pause_seconds);
         set(&mut record.timers.timeout_seconds, &self.timeout_seconds);
         set(&mut record.timers.auto_delete_seconds, &self.auto_delete_seconds);

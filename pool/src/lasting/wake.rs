@@ -24,8 +24,8 @@ impl Sandbox {
         if state.calls >= MAX_CALLS {
             return Err(Error::Overloaded("the sandbox has 128 calls in progress").refused("queue"));
         }
+        let defaults = state.record.context(egress)?;
         state.calls += 1;
-        let defaults = state.record.context(egress);
         let is_untold = std::mem::take(&mut state.is_wake_untold);
         Ok(Some(Session {
             activation: if is_untold { state.last_wake } else { Activation::new(Source::Active) },
