@@ -6,10 +6,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use sha2::{Digest, Sha256};
+use sqlx::error::ErrorKind;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 
-use crate::sql::{Statement, Value};
+use crate::sql::{Statement, Value, sql};
 use crate::{Refusal, Store};
 
 const BATCH_WAIT: Duration = Duration::from_millis(200);
@@ -24,6 +26,11 @@ const MAX_HELD: usize = 20 * BATCH;
 const MAX_SPOOL: u64 = 1 << 30;
 /// After an outage shows, batches go straight to the spool for this long.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+/// A batch that got no answer may have been written, and is the next that its host sends. For the
+/// same batch twice in a row this sets a null, which undoes the transaction.
+const NOTE_BATCH: &str = "INSERT INTO settings (name, value) VALUES ($1, $2) \
+    ON CONFLICT (name) DO UPDATE SET value = NULLIF(excluded.value, settings.value)";
 
 pub trait Writer: Send + 'static {
     type Entry: Send + Sync;
@@ -141,6 +148,10 @@ async fn write_batches<W: Writer>(
 struct Log {
     store: Store,
     table: String,
+    /// The setting that has the hash of this host's last batch.
+    last_batch: String,
+    /// That hash, once the batch is known to have been written.
+    written: String,
     spool: PathBuf,
     /// How much of the spool has been written since. `None` if there is no spool.
     replayed: Option<u64>,
@@ -155,17 +166,32 @@ impl Log {
         Self {
             replayed: spool.exists().then_some(0),
             retry_at: Instant::now(),
+            last_batch: format!("last batch of {} from {}", W::TABLE, store.host_id()),
+            written: String::new(),
             store,
             table,
             spool,
         }
     }
 
-    async fn insert(&self, batch: &[Vec<Value>]) -> Result<()> {
+    async fn insert(&mut self, batch: &[Vec<Value>]) -> Result<()> {
         if batch.is_empty() {
             return Ok(());
         }
-        self.store.run_now(&[Statement::insert(&self.table, batch.to_vec(), "")]).await.map(drop)
+        let insert = Statement::insert(&self.table, batch.to_vec(), "");
+        if self.store.postgres().is_err() {
+            return self.store.run_now(&[insert]).await.map(drop);
+        }
+        let mut hash = hex::encode(Sha256::digest(serde_json::to_vec(batch)?));
+        // A flood can fill two batches alike.
+        if hash == self.written {
+            hash.push('+');
+        }
+        match self.store.run_now(&[sql!(NOTE_BATCH, &*self.last_batch, &*hash), insert]).await {
+            Err(error) if !is_repeat(&error) => return Err(error),
+            _ => self.written = hash,
+        }
+        Ok(())
     }
 
     /// Takes out of `rows` those that it has written.
@@ -236,6 +262,13 @@ impl Log {
         }
         Ok(has_more)
     }
+}
+
+fn is_repeat(error: &anyhow::Error) -> bool {
+    let cause = error.downcast_ref().and_then(sqlx::Error::as_database_error);
+    cause.is_some_and(|it| {
+        it.kind() == ErrorKind::NotNullViolation && it.table() == Some("settings")
+    })
 }
 
 pub fn oldest_kept(retention: Duration) -> i64 {

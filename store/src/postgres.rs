@@ -16,9 +16,11 @@ use crate::sql::{Row, Statement, run_on};
 const CONNECTIONS: usize = 6;
 const ATTEMPT: Duration = Duration::from_secs(10);
 const BETWEEN_ATTEMPTS: Duration = Duration::from_millis(200);
-/// A host that is cut off must not keep its locks.
-const SESSION: &str =
-    "SET idle_in_transaction_session_timeout = '5s'; SET statement_timeout = '60s'";
+const SESSION: &str = "SET statement_timeout = '60s'";
+/// A host that is cut off must not keep its locks. Behind a pooler, a session's setting would not hold.
+const BEGIN: &str = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'";
+/// Hosts that start together take turns. A pooler could strand a session's lock, which sqlx would take.
+const MIGRATION_LOCK: &str = "SELECT pg_advisory_xact_lock(hashtext('simmer migrations'))";
 
 /// Unlike sqlx's pool, it drops a connection whose caller gave up, and does not wait to drain it.
 pub struct Connections {
@@ -48,7 +50,7 @@ impl Connections {
                 None => self.connect().await?,
             };
             let borrowed = &mut connection;
-            let outcome = run_on!(borrowed, statements).await;
+            let outcome = run_on!(borrowed, BEGIN, statements).await;
             match &outcome {
                 // The others are most likely as dead.
                 Err(error) if is_passing(error) => self.idle.lock().clear(),
@@ -129,8 +131,14 @@ impl Postgres {
             .with_context(|| format!("cannot connect to the database at {place}{hint}"))?;
         let mut migrations = crate::migrations::postgres();
         // During a rolling upgrade, a newer host may have added to the tables.
-        migrations.set_ignore_missing(true);
-        migrations.run(&mut connection).await.context("cannot set up the database")?;
+        migrations.set_ignore_missing(true).set_locking(false);
+        let migrate = async {
+            let mut transaction = connection.begin_with(BEGIN).await?;
+            sqlx::raw_sql(MIGRATION_LOCK).execute(&mut *transaction).await?;
+            migrations.run(&mut *transaction).await?;
+            anyhow::Ok(transaction.commit().await?)
+        };
+        migrate.await.context("cannot set up the database")?;
         connection.close().await?;
         Ok(Self {
             connections: Connections::new(options.clone(), CONNECTIONS),

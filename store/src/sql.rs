@@ -93,7 +93,7 @@ impl Row {
 
 /// Runs statements on a connection of either kind, as one transaction. Gives the last one's rows.
 macro_rules! run_on {
-    ($connection:expr, $statements:expr) => {
+    ($connection:expr, $begin:expr, $statements:expr) => {
         async {
             use sqlx::{Connection, Row as _};
             use $crate::sql::{Row, Statement, Value};
@@ -111,7 +111,7 @@ macro_rules! run_on {
             if let [only] = $statements {
                 rows = query(only).fetch_all(&mut *$connection).await?;
             } else {
-                let mut transaction = $connection.begin().await?;
+                let mut transaction = $connection.begin_with($begin).await?;
                 for statement in $statements {
                     rows = query(statement).fetch_all(&mut *transaction).await?;
                 }

@@ -46,5 +46,5 @@ pub async fn open(data_dir: &Path) -> Result<SqlitePool> {
 
 pub async fn run(pool: &SqlitePool, statements: &[Statement]) -> sqlx::Result<Vec<Row>> {
     let mut connection = pool.acquire().await?;
-    run_on!(connection, statements).await
+    run_on!(connection, "BEGIN", statements).await
 }

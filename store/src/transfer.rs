@@ -40,7 +40,7 @@ impl Transfer {
         );
         let (to, in_use) = (&mut transfer.to, [in_use]);
         ensure!(
-            run_on!(to, &in_use[..]).await?.is_empty(),
+            run_on!(to, "BEGIN", &in_use[..]).await?.is_empty(),
             "the database is not empty: only the first host's records can be moved in"
         );
         let all = format!(
@@ -53,7 +53,10 @@ impl Transfer {
 
     async fn write(&mut self, statement: Statement) -> Result<()> {
         let (to, statements) = (&mut self.to, [statement]);
-        run_on!(to, &statements[..]).await.map(drop).context("cannot write to the database")
+        run_on!(to, "BEGIN", &statements[..])
+            .await
+            .map(drop)
+            .context("cannot write to the database")
     }
 
     pub async fn copy_owned<D: Owned>(&mut self) -> Result<()> {

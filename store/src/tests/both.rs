@@ -197,3 +197,18 @@ async fn an_outage_delays_a_write_and_loses_no_entry() {
     tokio::time::sleep(Duration::from_secs(1)).await;
     assert_eq!(targets(&log).await, [Some("during".into())]);
 }
+
+#[tokio::test]
+async fn a_batch_that_is_sent_again_is_written_once_and_one_that_is_only_alike_twice() {
+    let Some(server) = Server::start() else { return };
+    let (host, same) = (server.host("a").await, entry(Some("same")));
+    // A new log does not know that the last one's batch was written.
+    for (batches, total) in [(1, 1), (1, 1), (2, 2)] {
+        let log = AuditLog::start(host.store.clone(), Duration::MAX);
+        for _ in 0..batches {
+            log.append(same.clone()).await;
+            log.flush().await.unwrap();
+        }
+        assert_eq!(targets(&log).await.len(), total);
+    }
+}
