@@ -5,7 +5,7 @@
 //! ```
 //!
 //! A scope holds one thing, such as a sandbox, so deleting that deletes its data. An upload shares
-//! chunks only with the upload that it replaces, and writes the rest under new names. An object
+//! chunks only with the upload that it replaces and its own failed tries, and writes the rest under new names. An object
 //! that has once gone out of use is thus never used again, and a delete may arrive however late.
 
 mod bucket;
@@ -62,6 +62,7 @@ pub struct Storage {
     bucket: Bucket,
     sealer: Sealer,
     cache: Cache,
+    unfinished: upload::Unfinished,
 }
 
 impl Storage {
@@ -74,7 +75,12 @@ impl Storage {
         cache_bytes: u64,
     ) -> Result<Arc<Self>> {
         let (bucket, cache) = (Bucket::open(url, installation)?, Cache::open(cache, cache_bytes)?);
-        Ok(Arc::new(Self { bucket, sealer: Sealer::new(key), cache }))
+        Ok(Arc::new(Self {
+            bucket,
+            sealer: Sealer::new(key),
+            cache,
+            unfinished: Default::default(),
+        }))
     }
 
     /// Fails unless the bucket allows all four things that we ask of it.

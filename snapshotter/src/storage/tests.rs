@@ -116,3 +116,19 @@ async fn the_cache_keeps_to_its_limit() {
     let bytes: u64 = copies.map(|copy| copy.unwrap().metadata().unwrap().len()).sum();
     assert!(bytes <= 16 * CHUNK as u64, "{bytes}");
 }
+
+#[tokio::test]
+async fn an_upload_that_failed_goes_on_from_what_it_had_sent() {
+    let (setting, content) = (Setting::new(), content());
+    let (host, folder) = (setting.host("a", 1, 0), setting.0.path());
+    fs::write(folder.join("file"), &content).unwrap();
+    let files = vec![("disk", folder.join("file")), ("missing", folder.join("missing"))];
+    assert!(host.upload(SCOPE, files, None).await.is_err());
+    assert_eq!(setting.objects().len(), 4);
+
+    let upload = setting.upload(&host, &content, None).await;
+    assert_eq!(setting.objects().len(), 5, "only the index was missing");
+    let blob = upload.blob.clone();
+    host.drop_superseded(upload).await.unwrap();
+    assert!(setting.download(&host, &blob).await.unwrap() == content);
+}

@@ -5,9 +5,11 @@ use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 use simmer_runtime::blocking;
@@ -16,12 +18,32 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::{Blob, CHUNK, Index, LANES, Layout, Storage};
 
+const RESUME_WITHIN: Duration = Duration::from_secs(600);
 static ZEROS: [u8; CHUNK] = [0; CHUNK];
 
 pub struct Upload {
     pub blob: Blob,
     /// What the scope held before, and this does not use.
     pub(super) superseded: Vec<String>,
+}
+
+/// Uploads that have begun and not ended, by scope: each one's name, its base, and its last try.
+#[derive(Default)]
+pub(super) struct Unfinished(Mutex<HashMap<String, (String, Option<Blob>, Instant)>>);
+
+impl Unfinished {
+    /// The name for an upload. It is that of a failed one, whose objects it can then use, if those
+    /// cannot be due for deletion: no upload has been recorded since, and they are recent.
+    fn resume(&self, scope: &str, base: Option<&Blob>) -> String {
+        let mut all = self.0.lock();
+        all.retain(|_, (.., tried)| tried.elapsed() < RESUME_WITHIN);
+        let name = match all.remove(scope) {
+            Some((name, its_base, _)) if its_base.as_ref() == base => name,
+            _ => hex::encode(rand::random::<[u8; 8]>()),
+        };
+        all.insert(scope.into(), (name.clone(), base.cloned(), Instant::now()));
+        name
+    }
 }
 
 struct Cutter {
@@ -102,12 +124,15 @@ impl Storage {
             reusable.retain(|object| present.contains(&format!("{scope}/{object}")));
             reusable.extend(base.0.rsplit('/').next().map(String::from));
         }
+        let upload = self.unfinished.resume(scope, base);
+        let own = present.iter().filter_map(|name| name.rsplit('/').next());
+        reusable.extend(own.filter(|object| object.starts_with(&upload)).map(String::from));
         let by_hash = |object: String| Some((object.split_once('-')?.1.into(), object));
         let ((queue, mut sealed), (done, cut)) = (mpsc::channel(LANES), oneshot::channel());
         let cutter = Cutter {
             storage: self.clone(),
             scope: scope.into(),
-            upload: hex::encode(rand::random::<[u8; 8]>()),
+            upload,
             known: reusable.into_iter().filter_map(by_hash).collect(),
             queue,
         };
@@ -122,6 +147,7 @@ impl Storage {
             .try_for_each_concurrent(LANES, send)
             .await?;
         let (index, used) = cut.await??;
+        self.unfinished.0.lock().remove(scope);
         let is_used = |name: &String| name.rsplit('/').next().is_some_and(|it| used.contains(it));
         let superseded = present.into_iter().filter(|name| !is_used(name)).collect();
         Ok(Upload { blob: Blob(format!("{scope}/{index}")), superseded })
