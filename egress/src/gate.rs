@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -20,6 +19,7 @@ use crate::dialer::CLOSED;
 use crate::policy::Target;
 use crate::secrets::{Binding, Secret};
 use crate::threads::CARRIERS;
+use crate::traffic::Traffic;
 use crate::{Egress, Policy, Refusal, dns, proxy};
 
 const MAX_LOOKED_UP: usize = 4096;
@@ -36,7 +36,7 @@ pub struct Rules {
 pub struct Gate {
     pub(crate) egress: Arc<Egress>,
     pub(crate) rules: watch::Sender<Arc<Rules>>,
-    pub(crate) traffic: Arc<AtomicU64>,
+    pub(crate) traffic: Arc<Traffic>,
     sandbox_id: String,
     /// Nobody can ask for the connections of a sandbox that has no record.
     logs_connections: bool,
@@ -79,7 +79,7 @@ impl Gate {
 
     /// The bytes that its connections have carried, both ways.
     pub fn traffic(&self) -> u64 {
-        self.traffic.load(Relaxed)
+        self.traffic.bytes()
     }
 
     pub(crate) fn rules(&self) -> Arc<Rules> {

@@ -12,6 +12,7 @@ mod proxy;
 pub mod secrets;
 mod settings;
 mod threads;
+mod traffic;
 mod upstream;
 
 use std::path::Path;

@@ -20,12 +20,12 @@ use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
-use tokio_util::io::{InspectReader, InspectWriter};
 
 use self::relay::Counts;
 use self::sniff::{Opening, Sniffer};
 use crate::gate::Route;
 use crate::policy::Target;
+use crate::traffic::Counted;
 use crate::{Gate, Refusal, dns};
 
 /// After this long in silence, the server may be the one to speak first.
@@ -206,7 +206,7 @@ impl Connection {
             Opening::Other | Opening::Malformed => None,
         };
         let (_, mut server) = self.connect(claimed.as_deref()).await?;
-        self.counts.sent.add(seen.len());
+        self.counts.sent.add(seen.len()).await;
         let relayed = async {
             server.write_all(&seen).await?;
             relay::both_ways(&mut guest, &mut server, &self.counts).await
@@ -220,14 +220,9 @@ impl Connection {
     /// The stream from its start again, counted. HTTP's own framing shows a cut.
     fn replay(self: &Arc<Self>, seen: Vec<u8>, guest: TcpStream) -> impl Stream {
         let _ = set_socket_linger(&guest, None);
-        let ((reader, writer), up, down) = (guest.into_split(), self.clone(), self.clone());
-        let reader = InspectReader::new(Cursor::new(seen).chain(reader), move |bytes| {
-            up.counts.sent.add(bytes.len());
-        });
-        let writer = InspectWriter::new(writer, move |bytes| {
-            down.counts.received.add(bytes.len());
-        });
-        tokio::io::join(reader, writer)
+        let ((reader, writer), Counts { sent, received }) = (guest.into_split(), &self.counts);
+        let reader = Counted::new(Cursor::new(seen).chain(reader), sent);
+        tokio::io::join(reader, Counted::new(writer, received))
     }
 
     async fn end_tls(self: &Arc<Self>, name: String, guest: impl Stream) -> Result<(), Refusal> {

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use rustix::net::sockopt;
@@ -11,24 +10,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 
+use crate::traffic::{Count, Traffic};
+
 const PIPE: usize = 1 << 20;
-
-/// A connection's bytes in one direction, which add to its sandbox's traffic too.
-pub struct Count {
-    own: AtomicU64,
-    traffic: Arc<AtomicU64>,
-}
-
-impl Count {
-    pub fn add(&self, bytes: usize) {
-        self.own.fetch_add(bytes as u64, Relaxed);
-        self.traffic.fetch_add(bytes as u64, Relaxed);
-    }
-
-    pub fn get(&self) -> u64 {
-        self.own.load(Relaxed)
-    }
-}
 
 pub struct Counts {
     pub sent: Count,
@@ -36,9 +20,8 @@ pub struct Counts {
 }
 
 impl Counts {
-    pub fn new(traffic: &Arc<AtomicU64>) -> Self {
-        let count = || Count { own: AtomicU64::new(0), traffic: traffic.clone() };
-        Self { sent: count(), received: count() }
+    pub fn new(traffic: &Arc<Traffic>) -> Self {
+        Self { sent: Count::new(traffic), received: Count::new(traffic) }
     }
 }
 
@@ -64,7 +47,7 @@ async fn pump(mut from: ReadHalf<'_>, mut to: WriteHalf<'_>, count: &Count) -> i
             _ = to.as_ref().ready(Interest::ERROR) => return Err(io::ErrorKind::ConnectionReset.into()),
         };
         to.write_all(&buffer[..length]).await?;
-        count.add(length);
+        count.add(length).await;
         if length == buffer.len() {
             drop(buffer);
             break in_kernel(from.as_ref(), to.as_ref(), count).await?;
@@ -93,7 +76,7 @@ async fn in_kernel(from: &TcpStream, to: &TcpStream, count: &Count) -> io::Resul
         if left == 0 {
             return Ok(());
         }
-        count.add(left);
+        count.add(left).await;
         while left > 0 {
             let drain = || Ok(splice(&outlet, None, to, None, left, flags)?);
             left -= to.async_io(Interest::WRITABLE, drain).await?;

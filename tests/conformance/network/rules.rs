@@ -1,11 +1,13 @@
 //! What the rules let through, and that they hold through a sandbox's life.
 
+use std::time::Duration;
+
 use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::support::{REFUSED, check_run, script};
 use super::world::{A, B, C, SIX, World};
-use crate::harness::{Sandbox, eventually, host};
+use crate::harness::{Sandbox, eventually, host, rounds};
 use crate::lifecycle::support::tenant;
 
 /// Requires that exactly these of the three sites answer: by name, and by address.
@@ -33,6 +35,11 @@ async fn lasting_sandboxes_reach_the_internet_and_run_only_what_it_names() {
     let rules = json!({"network": {"allow_out": ["a.test"], "deny_out": [C]}});
     let probes = [("get https://a.test", A), ("greet 93.184.216.2", REFUSED)];
     check_run(&gateway, rules, &probes).await;
+    // A later run in the same slot must not inherit the way out, even one that was never taken.
+    for _ in 0..rounds(6, 0) {
+        check_run(&gateway, json!({"network": {"allow_out": [A]}}), &[]).await;
+        check_run(&gateway, json!({}), &closed).await;
+    }
 
     let large: Vec<u8> = (0..1_500_000).map(|_| rand::random()).collect();
     std::fs::write(world.files.join("large"), &large).unwrap();
@@ -54,6 +61,23 @@ async fn lasting_sandboxes_reach_the_internet_and_run_only_what_it_names() {
         .await;
     assert!(sandbox.download("/home/user/up").await.body == large, "bytes changed on the way");
     assert_eq!(world.datagrams(), 0, "UDP left the sandbox");
+}
+
+#[tokio::test]
+async fn traffic_keeps_a_sandbox_awake() {
+    let world = World::new().await;
+    let gateway = world.gateway().config("idle_pause = '1s'").start().await;
+    let sandbox = gateway.create(json!({})).await;
+    let talker = format!(
+        "import os, socket, time
+echo = socket.create_connection(('{A}', 7))
+while not os.path.exists('/tmp/stop'): echo.sendall(bytes(1000)); echo.recv(1000); time.sleep(0.2)"
+    );
+    sandbox.sh(&format!("python3 -c \"{talker}\" >/dev/null 2>&1 &")).await;
+    world.holds(A, 1).await;
+    sandbox.stays_active(Duration::from_secs(4), "of background traffic").await;
+    sandbox.sh("touch /tmp/stop").await;
+    sandbox.reaches("status", "paused").await;
 }
 
 #[tokio::test]
