@@ -7,8 +7,11 @@ use serde_json::json;
 
 use crate::harness::{Backend, Gateway, eventually, only_on, rounds};
 
-const TRACES: [&str; 10] = [
+const TRACES: [&str; 13] = [
     "no file",
+    "a connection",
+    "a packet",
+    "a socket in flight",
     "files",
     "a mode",
     "an owner",
@@ -23,7 +26,7 @@ const TRACES: [&str; 10] = [
 #[tokio::test]
 async fn no_run_finds_what_an_earlier_one_left() {
     let gateway = Gateway::builder().config("templates.test = { min = 2, max = 2 }").start().await;
-    let (code, rounds) = (include_str!("programs/leftovers.py"), rounds(300, 11));
+    let (code, rounds) = (include_str!("programs/leftovers.py"), rounds(300, 14));
     let run = async |number: u64| {
         let leave = TRACES[number as usize % TRACES.len()];
         let result =

@@ -93,7 +93,7 @@ impl Engine {
             return Ok(());
         }
         // Most of it goes while calls are still served.
-        self.upload_if_changed(sandbox).await;
+        _ = self.upload_if_changed(sandbox).await;
         if sandbox.state.lock().unsent.has_failed() {
             return Err(Error::Unavailable("uploads are failing".into()));
         }

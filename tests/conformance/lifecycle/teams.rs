@@ -1,10 +1,13 @@
 //! Keys, quotas, and the walls between teams.
 
+use std::cell::Cell;
+use std::time::Duration;
+
 use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::support::{column, gateway, listed, team, tenant, text};
-use crate::harness::eventually;
+use crate::harness::{Backend, Gateway, Seed, eventually, only_on};
 
 #[tokio::test]
 async fn ordinary_keys_cannot_administer_and_revoked_keys_stay_dead() {
@@ -172,4 +175,33 @@ async fn a_team_keeps_to_its_quotas_of_disk_and_memory() {
     workspace(9).await.expect(201);
     sandbox.delete().await;
     api.run(json!({"command": "true"})).await.success();
+}
+
+#[tokio::test]
+async fn a_team_that_floods_the_queue_gets_every_refusal() {
+    if !only_on(Backend::Namespace) {
+        return;
+    }
+    let gateway = Gateway::builder().seed(Seed::BusyBox).no_pool().start().await;
+    let (_, quiet) = team(&gateway, json!({"name": "quiet"})).await;
+    let (refusals, is_done) = (Cell::new(0), Cell::new(false));
+    let flood = async || {
+        while !is_done.get() {
+            if gateway.post("/run", json!({"command": "sleep 0.1"})).await.status == 429 {
+                refusals.set(refusals.get() + 1);
+                tokio::time::sleep(Duration::from_millis(200)).await;
+            }
+        }
+    };
+    let ask = async {
+        eventually("a full queue", async || {
+            (refusals.get() > 0).then_some(()).ok_or("room".into())
+        })
+        .await;
+        for _ in 0..14 {
+            quiet.run(json!({"command": "true"})).await.success();
+        }
+        is_done.set(true);
+    };
+    tokio::join!(futures_util::future::join_all((0..200).map(|_| flood())), ask);
 }

@@ -67,12 +67,13 @@ async fn a_put_names_what_it_did_not_apply_and_a_conditional_write_replaces_noth
     };
     upload("/tmp/one", "first".into()).await.expect(200);
     upload("/tmp/one", "second".into()).await.error(412, "exists");
-    let overtaken = acme.clone();
-    let late = futures_util::stream::once(async move {
-        overtaken.until("ls -a /tmp | grep simmer-upload && echo -n first >/tmp/two").await;
-        std::io::Result::Ok("second")
-    });
-    upload("/tmp/two", reqwest::Body::wrap_stream(late)).await.error(412, "exists");
+    let (overtaken, go_on) = tokio::sync::oneshot::channel();
+    let late = reqwest::Body::wrap_stream(futures_util::stream::once(go_on));
+    let overtake = async {
+        acme.until("ls -a /tmp | grep simmer-upload && echo -n first >/tmp/two").await;
+        overtaken.send("second").unwrap();
+    };
+    tokio::join!(upload("/tmp/two", late), overtake).0.error(412, "exists");
     assert_eq!(acme.sh("cat /tmp/one /tmp/two").await, "firstfirst");
 }
 

@@ -60,6 +60,9 @@ def traces():
         yield "a message queue"
     if f":{8000:04X} " in read("/proc/net/tcp") or MARK in read("/proc/net/unix"):
         yield "a socket"
+    (loopback,) = [line for line in read("/proc/net/dev").splitlines() if "lo:" in line]
+    if set(loopback.split()[1:]) != {"0"}:
+        yield "a count of packets"
     if os.listdir("/dev/pts") != ["ptmx"]:
         yield "a terminal"
     with open("/etc/passwd") as file:
@@ -75,8 +78,6 @@ def leave_all_but_files():
     os.utime("/dev/null", (THEN, THEN))
     libc.shmget(1, 4096, 0o1600), libc.msgget(1, 0o1600), libc.semget(1, 1, 0o1600)
     libc.mq_open(f"/{MARK}".encode(), os.O_CREAT | os.O_RDWR, 0o600, None)
-    server = socket.create_server(("127.0.0.1", 8000))
-    socket.create_connection(("127.0.0.1", 8000)).close()
     abstract = socket.socket(socket.AF_UNIX)
     abstract.bind(f"\0{MARK}")
     locked = open("/etc/passwd")
@@ -86,10 +87,21 @@ def leave_all_but_files():
     if os.fork() == 0:
         os.setsid()
         time.sleep(600)
-    server.close()
     setattr(builtins, MARK, 1)
     sys.modules[MARK], os.environ[MARK] = sys, "1"
     sys.path.append(MARK)
+
+
+def leave_a_connection():
+    with socket.create_server(("127.0.0.1", 8000)):
+        socket.create_connection(("127.0.0.1", 8000)).close()
+
+
+def leave_a_socket_in_flight():
+    """Only the kernel's collector can close a socket that has been sent to itself."""
+    ours, theirs = socket.socketpair()
+    theirs.bind(f"\0{MARK}-in-flight")
+    socket.send_fds(ours, [b"!"], [theirs.fileno()])
 
 
 def leave_files():
@@ -135,6 +147,9 @@ sys.stdout.flush()
 leave_all_but_files()
 {
     "no file": lambda: None,
+    "a connection": leave_a_connection,
+    "a packet": lambda: socket.socket(type=socket.SOCK_DGRAM).sendto(b"!", ("127.0.0.1", 9)),
+    "a socket in flight": leave_a_socket_in_flight,
     "files": leave_files,
     "a mode": lambda: os.chmod("/", 0o1755),
     "an owner": lambda: os.chown("/usr", 1000, 1000),

@@ -31,7 +31,10 @@ pub fn plan(random: &mut StdRng, span: Range<u64>, kills: u64) -> Vec<Blow> {
         Blow {
             at: random.random_range(span.clone()),
             delay: Duration::from_millis(random.random_range(longest_ms / 4..longest_ms)),
-            fills: fills.then(|| random.random_range(0..4u64) << 20),
+            // Either nothing to speak of, or so little that sandboxes are being stopped.
+            fills: fills.then(|| {
+                random.random_range(if number.is_multiple_of(2) { 0..4u64 } else { 100..300 }) << 20
+            }),
             kills: number < kills,
         }
     };

@@ -7,6 +7,7 @@ mod errands;
 mod faults;
 mod files;
 mod life;
+mod neighbour;
 mod world;
 
 use std::env;
@@ -22,11 +23,12 @@ use self::life::Life;
 use self::world::World;
 use crate::harness::disk::{mount_small_disk, with_private_mounts};
 use crate::harness::{Census, Gateway, Scratch, Seed, emulated, eventually, host};
-use crate::lifecycle::support::{listed, seed};
+use crate::lifecycle::support::{listed, seed, team};
 
 const SETTINGS: &str = r#"
 idle_pause = "300ms"
 idle_to_disk = "1s"
+memory = { budget_mib = 384, overcommit = 64.0 }
 "#;
 /// Allocators and the database's cache keep some of what they have once needed.
 const FLAT_MIB: u64 = 32;
@@ -121,7 +123,8 @@ fn every_answer_fits_the_model_and_nothing_is_left() {
         let builder = Gateway::builder().seed(Seed::BusyBox).data_dir(&data);
         mount_small_disk(&images.join("disk"), &data);
         let mut gateway = builder.config(SETTINGS).config(&sized).start().await;
-        let world = World::new(&gateway);
+        let (world, (_, second)) =
+            (World::new(&gateway), team(&gateway, json!({"name": "second"})).await);
 
         // So that the first counts have what is opened only once.
         all_work(&world, &mut random, sandboxes / 20).await;
@@ -133,6 +136,7 @@ fn every_answer_fits_the_model_and_nothing_is_left() {
         let mut victims = StdRng::from_rng(&mut random);
         tokio::join!(
             all_work(&world, &mut random, sandboxes),
+            neighbour::hog(&world, second.key(), sandboxes),
             faults::inflict(&world, &mut gateway, plan, &mut victims)
         );
         let (last, last_mib) = at_rest(&gateway).await;

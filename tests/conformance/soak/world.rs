@@ -75,6 +75,10 @@ impl World {
         assert!(is_new, "the sandbox {machine_id} was given to a second owner");
     }
 
+    pub fn has_handed_out(&self, machine_id: &str) -> bool {
+        self.machine_ids.borrow().contains(machine_id)
+    }
+
     pub fn made(&self) -> u64 {
         self.machine_ids.borrow().len() as u64
     }
