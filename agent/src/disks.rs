@@ -8,6 +8,7 @@ use rustix::fs::StatVfsMountFlags;
 use rustix::io::Errno;
 use simmer_protocol::WORKSPACE;
 
+use crate::drives;
 use crate::files::read_config;
 
 fn roots() -> impl Iterator<Item = io::Result<File>> {
@@ -20,6 +21,7 @@ fn roots() -> impl Iterator<Item = io::Result<File>> {
 }
 
 pub fn flush() -> io::Result<()> {
+    drives::flush()?;
     roots().try_for_each(|root| Ok(rustix::fs::syncfs(root?)?))
 }
 
@@ -53,5 +55,5 @@ pub fn probe() -> io::Result<()> {
             return Err(Errno::ROFS.into());
         }
     }
-    Ok(())
+    drives::flush()
 }

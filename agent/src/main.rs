@@ -8,6 +8,7 @@ mod account;
 mod boot;
 mod dial;
 mod disks;
+mod drives;
 mod exec;
 mod failure;
 mod files;

@@ -19,7 +19,7 @@ use tokio::task::{LocalSet, spawn_local};
 use crate::boot::{Listener, World, microvm};
 use crate::exec::Processes;
 use crate::failure::{Explain, Result};
-use crate::{dial, disks, files, identity, trust};
+use crate::{dial, disks, drives, files, identity, trust};
 
 pub type Reader = FrameReader<OwnedReadHalf>;
 pub type Writer = FrameWriter<OwnedWriteHalf>;
@@ -72,6 +72,9 @@ async fn converse(stream: UnixStream, processes: Rc<Processes>, own_kernel: bool
             Frame::Message(Request::Dial { port }) => {
                 return drop(dial::carry(port, reader, writer).await);
             }
+            Frame::Message(Request::LendFreeBlocks) => {
+                return drop(drives::lend_free_blocks(reader, writer));
+            }
             Frame::Message(request) => request,
         };
         let reply = answer(request, &processes, own_kernel, &mut reader, &mut writer).await;
@@ -98,7 +101,17 @@ async fn answer(
             return processes.run(exec, reader, writer).await.map(Reply::Exited);
         }
         Request::Usage => return processes.usage().map(Reply::Usage),
-        Request::Renew(renewal) => identity::renew(&renewal, own_kernel)?,
+        Request::Renew(renewal) => {
+            let renewed = identity::renew(&renewal, own_kernel);
+            // A guest's root can unmount the cgroups, and then nothing was held.
+            let _ = own_kernel.then(|| microvm::hold_programs(false));
+            renewed?;
+        }
+        Request::HoldPrograms(held) => microvm::hold_programs(held).or_cannot("stop programs")?,
+        Request::LimitDisks { growth } => {
+            drives::limit(growth).or_cannot("limit the disks")?;
+            return Ok(Reply::Used { bytes: disks::used_bytes() });
+        }
         Request::Prestart(prestart) => processes.prestart(prestart).await?,
         Request::DropSpares => {
             processes.drop_spares().await;
@@ -126,6 +139,7 @@ async fn answer(
         | Request::CloseStdin
         | Request::Resize(_)
         | Request::EndOfFile
+        | Request::LendFreeBlocks
         | Request::Dial { .. } => {}
     }
     Ok(Reply::Done)

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use simmer_protocol::Program;
+use simmer_protocol::launch::MAX_TERMINALS;
 use simmer_runtime::agent::{Command, Event};
 use simmer_runtime::firecracker::Tools;
 use simmer_runtime::{Lifetime, Machine, Spawn};
@@ -59,6 +60,13 @@ pub async fn run(location: &Location, entered: Result<()>) -> Result<ExitCode> {
              restart the sandboxes that hold most, or set memory.end_paused."
         );
     }
+    if let Some(count) = sandboxes_that_take_all_terminals().filter(|it| namespace && *it < 10_000)
+    {
+        println!(
+            "{count} namespace sandboxes together can take all of this host's terminals.\n\
+             Run `sysctl kernel.pty.max=1048576`."
+        );
+    }
     if namespace {
         println!(
             "The `host` template is for getting started: it changes when this host is upgraded, and its\n\
@@ -70,6 +78,13 @@ pub async fn run(location: &Location, entered: Result<()>) -> Result<ExitCode> {
 
 fn has_swap() -> bool {
     rustix::system::sysinfo().totalswap > 0
+}
+
+fn sandboxes_that_take_all_terminals() -> Option<u32> {
+    let read = |name| -> Option<u32> {
+        fs::read_to_string(format!("/proc/sys/kernel/pty/{name}")).ok()?.trim().parse().ok()
+    };
+    Some(read("max")?.saturating_sub(read("reserve")?) / MAX_TERMINALS)
 }
 
 fn kernel() -> Result<String> {

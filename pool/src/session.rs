@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use simmer_protocol::services::{Entry, FileCall, Service};
-use simmer_protocol::{Context, Env, WRITEBACK_STEP, WriteFile};
+use simmer_protocol::{Context, Env, Exit, WRITEBACK_STEP, WriteFile};
 use simmer_runtime::agent::{self, AgentError, Command, Event, Input, Running, Signaller};
 use simmer_runtime::{Machine, Resources, right_of_way, spans};
 use tokio::net::UnixStream;
@@ -139,7 +139,7 @@ impl Session {
         if !self.is_lasting() {
             running.detach(); // Destroying the sandbox ends it.
         }
-        Ok(Execution { running, session: self, printed: 0, span })
+        Ok(Execution { running, session: self, printed: 0, exit: None, span })
     }
 
     /// `user` owns a new file. Returns the size.
@@ -208,17 +208,33 @@ pub struct Execution {
     running: Running,
     pub session: Session,
     printed: usize,
+    /// Kept while the disks are checked.
+    exit: Option<Exit>,
     span: spans::Execution,
 }
 
 impl Execution {
     /// Safe to cancel.
     pub async fn next(&mut self) -> Result<Event> {
-        let Self { running, session, printed, span } = self;
+        let Self { running, session, printed, exit, span } = self;
         if *printed > BULK {
             right_of_way::give_way().await;
         }
-        let event = session.guard(async { Ok::<_, Error>(running.next().await?) }).await;
+        let next = async {
+            let ended = match *exit {
+                Some(ended) => ended,
+                None => match running.next().await? {
+                    Event::Exit(ended) => *exit.insert(ended),
+                    output => return Ok(output),
+                },
+            };
+            // Most programs never learn that a write of theirs was lost.
+            if ended.code == 0 && session.machine.was_host_full_since(session.arrived) {
+                session.machine.flush().await?;
+            }
+            Ok::<_, Error>(Event::Exit(ended))
+        };
+        let event = session.guard(next).await;
         if let Ok(Event::Exit(exit)) = &event {
             span.exited(exit, running.prestarted);
             if let Hold::Lasting(call) = &session.hold {

@@ -13,6 +13,9 @@ use crate::{Prestart, Renewal};
 /// How many user and group ids a namespace sandbox owns.
 pub const ID_RANGE: u32 = 65536;
 
+/// For each sandbox. The host's kernel has one table of them, with 3,072 places by default.
+pub const MAX_TERMINALS: u32 = 32;
+
 /// The host group that may start a process in a slot's cgroup. Only zygotes are in it.
 pub const ZYGOTE_GROUP: u32 = 0x7fff_0000;
 

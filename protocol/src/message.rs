@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 pub type Env = BTreeMap<String, String>;
 
+/// In the answer to [`Request::LendFreeBlocks`].
+pub const MAX_FREE_RANGES: usize = 1 << 16;
+
 /// Every request ends with [`Reply::Done`] or [`Reply::Failed`] unless it says otherwise.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -48,6 +51,16 @@ pub enum Request {
     ProbeDisks,
     /// Answered by `Usage`.
     Usage,
+    /// Lets each of a microVM's disks take only this many more bytes, or any. Answered by `Used`.
+    LimitDisks {
+        growth: Option<u64>,
+    },
+    /// Freezes a microVM's disks until the connection closes. Answered, in no frame, by the number of
+    /// their free ranges and then each one's disk (1 is the workspace), start and length: all
+    /// big-endian `u64`s.
+    LendFreeBlocks,
+    /// Stops or continues every program in a microVM. `Renew` continues them too.
+    HoldPrograms(bool),
     /// Mounts a microVM's third drive.
     MountWorkspace,
     /// Answered by `Connected`. The host then sends one byte, so that the agent knows that it has
@@ -73,6 +86,9 @@ pub enum Reply {
         length: usize,
     },
     Usage(Usage),
+    Used {
+        bytes: u64,
+    },
 }
 
 /// Counts since the sandbox last started from its files.

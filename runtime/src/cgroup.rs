@@ -106,7 +106,18 @@ impl Cgroup {
             fs::create_dir_all(folder).with_context(|| format!("cannot create {folder:?}"))?;
         }
         root.delegate()?;
+        root.leave_the_host_processes()?;
         Ok(root)
+    }
+
+    /// Sandboxes' own limits add up to more than the kernel's tables hold.
+    fn leave_the_host_processes(&self) -> Result<()> {
+        let read = |name| fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok();
+        let tables = ["pid_max", "threads-max"].into_iter().filter_map(read);
+        let Some(most) = tables.filter_map(|text| text.trim().parse::<u64>().ok()).min() else {
+            return Ok(());
+        };
+        write(self.legacy.as_ref().map_or(&self.unified, |it| &it.pids), "pids.max", most / 4 * 3)
     }
 
     /// The root that the folder's last gateway used.
@@ -210,6 +221,19 @@ impl Cgroup {
     pub fn set_background(&self, background: bool) -> Result<()> {
         let folder = self.legacy.as_ref().map_or(&self.unified, |legacy| &legacy.cpu);
         write(folder, "cpu.idle", u8::from(background))
+    }
+
+    /// A slowed cgroup has a tenth of its CPU time. Its quota stays, so nothing has to be remembered.
+    pub fn set_slowed(&self, slowed: bool) {
+        let period = if slowed { 10 * PERIOD_US } else { PERIOD_US };
+        // It fails only if the sandbox has ended.
+        let _ = match (&self.legacy, self.vcpus()) {
+            (_, None) => Ok(()),
+            (Some(legacy), _) => write(&legacy.cpu, "cpu.cfs_period_us", period),
+            (None, Some(vcpus)) => {
+                write(&self.unified, "cpu.max", format!("{} {period}", vcpus * PERIOD_US))
+            }
+        };
     }
 
     pub fn set_frozen(&self, frozen: bool) -> Result<()> {

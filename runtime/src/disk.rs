@@ -7,13 +7,15 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::SeekFrom;
+use rustix::fs::{SeekFrom, StatVfs};
 use rustix::io::Errno;
 use xxhash_rust::xxh64::Xxh64;
 
 use crate::rootless;
 
 const BLOCK: usize = 4096;
+/// A copy of this size may dip into the floor, so that a new sandbox can still be made.
+const SMALL_COPY: usize = 4 << 20;
 static ZEROS: [u8; BLOCK] = [0; BLOCK];
 
 #[derive(Debug, thiserror::Error)]
@@ -77,9 +79,17 @@ pub fn copy(from: &Path, to: &Path) -> Result<()> {
     if rustix::fs::ioctl_ficlone(&target, &source).is_ok() {
         return Ok(());
     }
+    let mut copied = 0;
+    let write = |offset, data: &[u8]| {
+        copied += data.len();
+        if copied > SMALL_COPY {
+            check_room(&target)?;
+        }
+        target.write_all_at(data, offset)
+    };
     target
         .set_len(source.metadata()?.len())
-        .and_then(|()| scan(&source, |offset, data| target.write_all_at(data, offset)))
+        .and_then(|()| scan(&source, write))
         .with_context(|| format!("cannot copy {from:?}"))
 }
 
@@ -170,8 +180,17 @@ pub fn format(path: &Path, size_mib: u64, contents: Option<&Path>, extra: &[&str
 
 /// An image that a sandbox will write to, and that must survive a power cut.
 pub fn format_journaled(path: &Path, size_mib: u32, contents: Option<&Path>) -> Result<()> {
-    let journal = format!("size={}", (size_mib / 64).clamp(4, 32));
+    let journal = format!("size={}", journal_mib(size_mib.into()));
     format(path, size_mib.into(), contents, &["-J", &journal])
+}
+
+fn journal_mib(size_mib: u64) -> u64 {
+    (size_mib / 64).clamp(4, 32)
+}
+
+/// About what such an image sets aside for its journal and its inodes. Most of that stays a hole.
+pub(crate) fn overhead(size: u64) -> u64 {
+    (journal_mib(size >> 20) << 20) + size / 64 + size / 16384
 }
 
 /// Whether an error comes down to a full disk. Its text never decides, since a sandbox's output
@@ -192,7 +211,49 @@ pub(crate) fn blame_if_full(error: anyhow::Error, path: &Path) -> anyhow::Error 
 
 /// Whether the next writes under `folder` may fail.
 pub fn is_nearly_full(folder: &Path) -> bool {
-    rustix::fs::statvfs(folder).is_ok_and(|disk| disk.f_bavail * disk.f_frsize < 64 << 20)
+    Room::of(folder).is_ok_and(Room::is_nearly_full)
+}
+
+/// Fails if more of sandboxes' data would take the disk that holds `file` below its floor.
+pub fn check_room(file: &File) -> io::Result<()> {
+    match Room::from(rustix::fs::fstatvfs(file)?).above_floor() {
+        0 => Err(ErrorKind::StorageFull.into()),
+        _ => Ok(()),
+    }
+}
+
+/// The free bytes of one of the host's disks.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Room {
+    pub free: u64,
+    /// What is kept for records, for journals, and for writes that are on their way.
+    pub floor: u64,
+}
+
+impl From<StatVfs> for Room {
+    fn from(disk: StatVfs) -> Self {
+        let floor = (disk.f_blocks * disk.f_frsize / 20).clamp(256 << 20, 2 << 30);
+        Self { free: disk.f_bavail * disk.f_frsize, floor }
+    }
+}
+
+impl Room {
+    pub fn of(path: &Path) -> io::Result<Self> {
+        Ok(rustix::fs::statvfs(path)?.into())
+    }
+
+    pub fn above_floor(self) -> u64 {
+        self.free.saturating_sub(self.floor)
+    }
+
+    /// Whether not even a new sandbox's first blocks can be spared.
+    pub fn is_critical(self) -> bool {
+        self.free < self.floor / 4
+    }
+
+    pub fn is_nearly_full(self) -> bool {
+        self.free < 64 << 20
+    }
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use simmer_protocol::launch::{DISK_FOLDERS, Placement};
@@ -20,6 +20,7 @@ use crate::ids::Ids;
 use crate::machine::and_stopped;
 use crate::rootless::tree::{self, Tree};
 use crate::rootless::{self, NeedsRoot};
+use crate::space::Space;
 use crate::{Resources, Sandboxes, Scratch, blocking, disk, namespace, process, saved};
 
 pub const SOCKET: &str = "agent.sock";
@@ -34,6 +35,7 @@ pub struct Host {
     /// Where the agent is installed, to be run as a helper.
     pub(crate) agent: PathBuf,
     pub(crate) agent_binary: &'static [u8],
+    pub(crate) space: Arc<Space>,
     sandboxes: PathBuf,
     residents: PathBuf,
     scratch: PathBuf,
@@ -81,8 +83,17 @@ impl Host {
             let (cgroups, ids) = (Cgroup::open_root(data_dir, cgroup_parent)?, Ids::open()?);
             (agent, Powers::Root { cgroups, ids })
         };
-        let blanks = Mutex::default();
-        Ok(Arc::new(Self { agent, agent_binary, sandboxes, residents, scratch, powers, blanks }))
+        let (space, blanks) = (Space::new(data_dir)?, Mutex::default());
+        Ok(Arc::new(Self {
+            agent,
+            agent_binary,
+            space,
+            sandboxes,
+            residents,
+            scratch,
+            powers,
+            blanks,
+        }))
     }
 
     /// The parent of every sandbox's cgroup. `None` without root.
@@ -125,10 +136,15 @@ impl Host {
         Ok((self.lease_ids(id, 1)?[0], self.create_cgroup(id, limits, background)?))
     }
 
+    pub(crate) fn create_folder(self: &Arc<Self>, id: &str) -> Result<()> {
+        ensure!(!disk::Room::of(&self.sandboxes)?.is_critical(), disk::Full);
+        fs::create_dir(self.dir(id)).context("cannot create the sandbox's folder")
+    }
+
     /// Makes a sandbox's folder, with an empty disk.
     pub(crate) fn create(self: &Arc<Self>, id: &str, disk_mib: u32) -> Result<()> {
         let blank = self.blank(disk_mib)?;
-        fs::create_dir(self.dir(id)).context("cannot create the sandbox's folder")?;
+        self.create_folder(id)?;
         let file = disk::create(&self.dir(id).join(saved::DISK))?;
         file.set_len(u64::from(disk_mib) << 20)?;
         let written = blank.iter().try_for_each(|(offset, data)| file.write_all_at(data, *offset));

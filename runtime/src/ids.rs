@@ -13,7 +13,8 @@ use anyhow::{Context, Result, bail};
 use simmer_protocol::launch::ID_RANGE;
 
 const LEASES: &str = "/run/simmer/ids";
-/// Above what login users and container tools are given, and below 2^31, which trips old code.
+/// Above login users and the defaults of `/etc/subuid`, and below 2^31, which trips old code.
+/// `systemd-nspawn` may also pick its ranges here.
 const FIRST_ID: u32 = 0x4000_0000;
 const RANGES: u32 = 0x3fff;
 

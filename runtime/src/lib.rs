@@ -28,6 +28,7 @@ pub mod right_of_way;
 pub mod rootless;
 pub mod saved;
 mod scratch;
+mod space;
 pub mod spans;
 mod spare_core;
 pub mod watchdog;

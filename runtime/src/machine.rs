@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -31,6 +32,11 @@ pub trait Control: Send + Sync {
     /// Bytes that the host has given it, and bytes of page cache beyond those.
     fn memory(&self) -> Option<(u64, u64)>;
 
+    /// If so, only a flush tells whether what it has written since was kept.
+    fn was_host_full_since(&self, _then: Instant) -> bool {
+        false
+    }
+
     /// Does the slow part of `open_network` ahead of a claim.
     async fn prepare_network(&self) -> Result<()>;
 
@@ -58,7 +64,7 @@ pub trait Machine: Control {
     /// Mounts an ext4 image as the workspace. Only before any of the user's code has run.
     async fn attach_workspace(&self, image: &Path) -> Result<()>;
 
-    /// Puts all that has been written on the host's disk.
+    /// Puts all that has been written on the host's disk. Fails if any of it was lost.
     async fn flush(&self) -> Result<()>;
 
     /// Whether a disk has lost a write, after which it takes no more until it is mounted again.

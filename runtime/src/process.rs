@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
@@ -20,9 +20,11 @@ use simmer_protocol::launch::Job;
 use tokio::io::unix::AsyncFd;
 
 use crate::group::Group;
+use crate::loop_disk::LoopDisks;
 use crate::machine::and_stopped;
 use crate::network::Wiring;
 use crate::saved::{DISK, WORKSPACE};
+use crate::space::{Volumes, Writer};
 use crate::{Control, Host, Landing, Sandboxes, blocking, helper};
 
 /// Names a running sandbox for the next gateway. It need not survive a reboot.
@@ -44,6 +46,12 @@ impl Note {
         serde_json::from_slice(&fs::read(dir.join(NOTE)).ok()?).ok()
     }
 
+    /// Each image in `dir` that is mounted, and its loop device.
+    pub fn loop_disks(self, dir: &Path) -> Vec<(PathBuf, PathBuf)> {
+        let all = [(DISK, self.disk), (WORKSPACE, self.workspace)];
+        all.into_iter().filter_map(|(name, device)| Some((dir.join(name), device?))).collect()
+    }
+
     pub fn write(&self, dir: &Path) -> Result<()> {
         let draft = dir.join("machine.draft");
         fs::write(&draft, serde_json::to_vec(self)?)
@@ -60,6 +68,7 @@ pub struct Process {
     pub(crate) note: parking_lot::Mutex<Note>,
     pub(crate) wiring: parking_lot::Mutex<Option<Wiring>>,
     was_network_entered: AtomicBool,
+    writer: parking_lot::Mutex<Option<Arc<Writer>>>,
     pidfd: AsyncFd<File>,
 }
 
@@ -80,6 +89,7 @@ impl Process {
             note,
             wiring,
             was_network_entered: false.into(),
+            writer: None.into(),
             pidfd,
         })
     }
@@ -119,6 +129,17 @@ impl Process {
     pub(crate) async fn announce(&self) -> Result<()> {
         let (note, dir) = (self.note.lock().clone(), self.dir.clone());
         blocking(move || note.write(&dir)).await
+    }
+
+    /// From here on its writes cannot fill the host's disk.
+    pub(crate) fn limit_writes(&self, volumes: Arc<dyn Volumes>) {
+        *self.writer.lock() = Some(self.host.space.admit(&self.dir, self.group.clone(), volumes));
+    }
+
+    /// The same, for the images that its note says are mounted.
+    pub(crate) fn limit_loop_disks(&self) {
+        let disks = self.note.lock().clone().loop_disks(&self.dir);
+        self.limit_writes(Arc::new(LoopDisks::new(disks)));
     }
 
     /// Runs `work` in the process's network namespace, on a thread that then ends, so that nothing
@@ -179,6 +200,7 @@ pub trait InProcess: Send + Sync {
     async fn release(&self, keep_files: bool) -> Result<()> {
         let process = self.process();
         let (wiring, group) = (process.wiring.lock().take(), process.group.clone());
+        *process.writer.lock() = None;
         blocking(move || {
             group.kill();
             drop(wiring);
@@ -216,7 +238,9 @@ impl<T: InProcess> Control for T {
     }
 
     fn set_frozen(&self, frozen: bool) -> Result<()> {
-        self.process().group.set_frozen(frozen)
+        let Process { host, group, writer, .. } = self.process();
+        writer.lock().iter().for_each(|writer| host.space.set_frozen(writer, frozen));
+        group.set_frozen(frozen)
     }
 
     fn is_frozen(&self) -> bool {
@@ -243,6 +267,10 @@ impl<T: InProcess> Control for T {
 
     fn memory(&self) -> Option<(u64, u64)> {
         self.process().group.memory()
+    }
+
+    fn was_host_full_since(&self, then: Instant) -> bool {
+        self.process().host.space.was_full_since(then)
     }
 
     async fn prepare_network(&self) -> Result<()> {

@@ -5,6 +5,7 @@ compile_error!("Simmer runs on x86-64 Linux");
 
 pub mod bpf;
 pub mod device;
+pub mod ext4;
 pub mod mount;
 pub mod net;
 pub mod netlink;

@@ -211,19 +211,36 @@ print(resource.getrlimit(resource.RLIMIT_CORE), resource.getrlimit(resource.RLIM
 
 #[tokio::test]
 async fn the_host_gets_back_the_space_of_a_deleted_file() {
-    // Firecracker's drives take no discards.
-    if !only_on(Backend::Namespace) {
-        return;
-    }
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     let image = gateway.data().join("sandboxes").join(&sandbox.id).join("disk");
     let mib = || fs::metadata(&image).unwrap().blocks() >> 11;
-    sandbox.sh("yes | head -c 64M >/srv/large; sync /srv/large").await;
-    assert!(mib() >= 64);
-    sandbox.sh("rm /srv/large").await;
+    let write =
+        "cd /srv; for n in 1 2 3; do seq $n 50000 >kept$n; yes | head -c 24M >large$n; sync; done";
+    let sums = sandbox.sh(&format!("{write}; md5sum kept*")).await;
+    assert!(mib() >= 72);
+    sandbox.sh("rm /srv/large*").await;
     eventually(
         "the image to shrink",
         async || if mib() < 16 { Ok(()) } else { Err(mib().to_string()) },
     )
     .await;
+    // No cache may answer for the disk.
+    sandbox.act("restart").await.expect(200);
+    assert_eq!(sandbox.sh("cd /srv; md5sum kept*").await, sums);
+}
+
+#[tokio::test]
+async fn a_sandbox_gets_few_of_the_hosts_terminals() {
+    let (gateway, sandbox) = Gateway::with_sandbox().await;
+    let code = "
+import os
+try:
+    for count in range(300):
+        os.openpty()
+except OSError:
+    print(count)
+";
+    let exec = json!({"language": "python", "code": code});
+    assert_eq!(sandbox.exec(exec.clone()).await.success(), "32");
+    assert_eq!(gateway.run(exec).await.success(), "32");
 }

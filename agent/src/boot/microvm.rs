@@ -16,10 +16,13 @@ use simmer_sys::netlink::{LOOPBACK, Netlink};
 
 use super::mounts::{self, PLAIN, mount};
 use super::{Listener, World};
+use crate::drives;
 use crate::exec::Groups;
 
 /// Guest memory that programs cannot take from the kernel and the agent.
 const RESERVE_KIB: u64 = 12 * 1024;
+/// The cgroup of every process but the agent.
+const WORK: &str = "/sys/fs/cgroup/work";
 
 pub fn boot() -> Result<World> {
     load_modules()?;
@@ -27,6 +30,7 @@ pub fn boot() -> Result<World> {
     mounts::place(mounts::detached("ext4", Path::new("/dev/vda"), &["ro"])?, "base")?;
     let flags = ["noinit_itable", "no_prefetch_block_bitmaps"];
     mounts::place(mounts::detached("ext4", Path::new("/dev/vdb"), &flags)?, "disk")?;
+    drives::hold_disk("disk")?;
     fs::create_dir_all("root")?;
     mounts::overlay("root", "base", mounts::Kind::Lasting)?;
     rustix::mount::mount_move("/dev", "root/dev")?;
@@ -44,7 +48,7 @@ pub fn boot() -> Result<World> {
     configure_network().context("cannot configure the network")?;
     let files = Some(65536);
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files })?;
-    let work = Path::new("/sys/fs/cgroup/work");
+    let work = Path::new(WORK);
     fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory +pids")
         .context("the guest kernel lacks the memory or pids cgroup controller")?;
     fs::create_dir(work)?;
@@ -89,12 +93,17 @@ fn available_kib() -> Result<u64> {
     Ok(line.context("no MemAvailable")?.trim_end_matches("kB").trim().parse()?)
 }
 
+pub fn hold_programs(held: bool) -> std::io::Result<()> {
+    fs::write(format!("{WORK}/cgroup.freeze"), if held { "1" } else { "0" })
+}
+
 pub async fn mount_workspace() -> Result<()> {
     let device = Path::new("/dev/vdc");
     // The kernel learns of the swap from an interrupt, which can arrive after this request.
     for _ in 0..5000 {
         if File::open(device)?.seek(SeekFrom::End(0))? > 4096 {
-            return mounts::place_workspace(mounts::open_workspace(device)?);
+            mounts::place_workspace(mounts::open_workspace(device)?)?;
+            return Ok(drives::hold_workspace()?);
         }
         tokio::time::sleep(Duration::from_millis(1)).await;
     }

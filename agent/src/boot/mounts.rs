@@ -13,7 +13,7 @@ use rustix::mount::{
     fsconfig_create, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen,
 };
 use simmer_protocol::WORKSPACE;
-use simmer_protocol::launch::Layer;
+use simmer_protocol::launch::{Layer, MAX_TERMINALS};
 use simmer_sys::mount::map_ids;
 
 use crate::identity::BOOT_ID;
@@ -173,7 +173,8 @@ pub fn finish_dev(tty_group: u32, memory_mib: u64) -> Result<()> {
     for folder in ["root/dev/pts", "root/dev/shm"] {
         fs::create_dir(folder)?;
     }
-    let terminals = format!("newinstance,ptmxmode=0666,mode=0620,max=256,gid={tty_group}");
+    let terminals =
+        format!("newinstance,ptmxmode=0666,mode=0620,max={MAX_TERMINALS},gid={tty_group}");
     mount("devpts", "root/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, &terminals)?;
     // Shared memory outlives the processes that the OOM killer ends, so it must not fill the limit.
     let shared = format!("mode=1777,size={}m,nr_inodes=16384", memory_mib / 2);

@@ -46,6 +46,7 @@ async fn ready(call: Call) -> Result<Json<Health>> {
     let why_not = match &call.app.engine {
         engine if engine.is_draining() => "this host is being drained",
         engine if !engine.is_ready() => "the pools have not filled yet",
+        engine if engine.is_disk_full() => "this host's disk is full",
         _ => return health(call).await,
     };
     Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "not_ready", why_not))

@@ -10,9 +10,13 @@ use crate::Engine;
 const LATELY: Duration = Duration::from_secs(300);
 
 impl Engine {
+    pub fn is_disk_full(&self) -> bool {
+        disk::is_nearly_full(&self.settings.data_dir)
+    }
+
     /// Returns whether the disk is full, which the next round gives back as `was_full`.
     pub(super) fn watch_disk(&self, was_full: bool) -> bool {
-        let is_full = disk::is_nearly_full(&self.settings.data_dir);
+        let is_full = self.is_disk_full();
         if is_full {
             *self.disk_last_full.lock() = Some(Instant::now());
         }

@@ -252,8 +252,7 @@ impl Engine {
     pub(crate) async fn notice_death(&self, sandbox: &Sandbox) -> Result<()> {
         let Some(machine) = sandbox.state.lock().phase.machine() else { return Ok(()) };
         // While there is no room, the probe's own write would be the one that is lost.
-        let doubts_disk = sandbox.state.lock().is_disk_in_doubt()
-            && !simmer_runtime::disk::is_nearly_full(&self.settings.data_dir);
+        let doubts_disk = sandbox.state.lock().is_disk_in_doubt() && !self.is_disk_full();
         sandbox.state.lock().doubts_disk &= !doubts_disk;
         if machine.has_ended() {
             tracing::warn!(sandbox = sandbox.id, "a sandbox has died");

@@ -4,6 +4,7 @@
 
 mod connection;
 mod dial;
+mod disks;
 mod exec;
 mod feed;
 mod files;
@@ -20,6 +21,7 @@ use simmer_protocol::{
 
 use self::connection::Connection;
 pub(crate) use self::connection::{Endpoint, connect_unix};
+pub(crate) use self::disks::FreeBlocks;
 pub use self::exec::{Command, Event, Input, Running, Signaller};
 pub use self::feed::{Feed, Piece};
 pub use self::files::Download;
@@ -49,6 +51,7 @@ pub struct Agent {
     endpoint: Endpoint,
     idle: Mutex<Idle>,
     doubts_disk: AtomicBool,
+    has_lost_write: AtomicBool,
 }
 
 #[derive(Default)]
@@ -84,7 +87,8 @@ fn nonsense() -> AgentError {
 
 impl Agent {
     pub(crate) fn new(endpoint: Endpoint) -> Arc<Self> {
-        Arc::new(Self { endpoint, idle: Mutex::default(), doubts_disk: false.into() })
+        let (idle, doubts_disk, has_lost_write) = Default::default();
+        Arc::new(Self { endpoint, idle, doubts_disk, has_lost_write })
     }
 
     /// The error for a frame that is not the one expected.
@@ -104,6 +108,16 @@ impl Agent {
 
     pub(crate) fn doubt_disk(&self) {
         self.doubts_disk.store(true, Relaxed);
+    }
+
+    /// The kernel reports a lost write only once.
+    pub(crate) fn note_lost_write(&self) {
+        self.has_lost_write.store(true, Relaxed);
+        self.doubt_disk();
+    }
+
+    pub(crate) fn has_lost_write(&self) -> bool {
+        self.has_lost_write.load(Relaxed)
     }
 
     /// Whether a call has met a disk that may have failed, since this was last asked.
@@ -144,7 +158,9 @@ impl Agent {
         within(limit, async {
             let mut connection = self.open(request).await?;
             match connection.reader.next().await? {
-                Some(Frame::Message(reply @ (Reply::Done | Reply::Usage(_)))) => {
+                Some(Frame::Message(
+                    reply @ (Reply::Done | Reply::Usage(_) | Reply::Used { .. }),
+                )) => {
                     self.keep(connection);
                     Ok(reply)
                 }

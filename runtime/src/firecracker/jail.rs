@@ -48,6 +48,8 @@ impl Jail {
         if !file.exists() {
             disk::create(file)?;
         }
+        // The holes that its last guest allowed may still be being made.
+        File::open(file)?.lock()?;
         chown(file, Some(self.uid), Some(self.uid))?;
         self.share(file, name)
     }

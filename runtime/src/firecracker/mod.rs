@@ -71,10 +71,10 @@ impl Firecracker {
         from: &Path,
     ) -> Result<Vm> {
         let mut phases = Phases::new(&image.name);
-        let (dir, snapshot) = (self.host.dir(id), from.to_owned());
+        let (host, name, snapshot) = (self.host.clone(), id.to_owned(), from.to_owned());
         blocking(move || {
-            fs::create_dir(&dir).context("cannot create the sandbox's folder")?;
-            saved::clone_files(&snapshot, &dir)
+            host.create_folder(&name)?;
+            saved::clone_files(&snapshot, &host.dir(&name))
         })
         .await?;
         phases.finish("disk");
@@ -234,6 +234,11 @@ impl Backend for Firecracker {
         }
         let vm = Vm::new(process, &self.tools);
         vm.recover().await?;
+        vm.limit_writes();
         Ok(Some(Arc::new(vm)))
+    }
+
+    async fn tend(&self) {
+        self.host.space.watch().await;
     }
 }

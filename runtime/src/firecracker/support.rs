@@ -119,7 +119,7 @@ impl Tools {
         // Earlier versions stall vsock after a restore, or corrupt diff snapshots.
         ensure!(numbers(&version) >= vec![1, 16, 1], "Firecracker {version} is older than 1.16.1");
         let kernel = settings.kernel.clone().or_else(newest_cloud_kernel).context(
-            "no guest kernel: install linux-image-6.12-cloud-amd64, or set firecracker.kernel",
+            "no guest kernel: install a cloud kernel of Linux 5.18 or later, or set firecracker.kernel",
         )?;
         let kernel = kernel.canonicalize().with_context(|| format!("cannot find {kernel:?}"))?;
         let modules = settings.modules.clone().or_else(|| modules_beside(&kernel));

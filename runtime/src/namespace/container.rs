@@ -89,6 +89,7 @@ impl Container {
             }
             self.make_durable().await?;
         }
+        self.process.limit_loop_disks();
         self.process.announce().await
     }
 
@@ -101,32 +102,36 @@ impl Container {
         outcome.failure.map_or(Ok(()), Err)
     }
 
-    fn devices(&self) -> Vec<(&'static str, PathBuf)> {
-        devices(self.process.note.lock().clone())
+    fn disks(&self) -> Vec<(PathBuf, PathBuf)> {
+        self.process.note.lock().clone().loop_disks(&self.process.dir)
     }
 
     async fn with_each_disk(&self, work: fn(OwnedFd) -> Result<()>) -> Result<()> {
-        let (dir, devices) = (self.process.dir.clone(), self.devices());
-        let open = move |(name, device): &(_, PathBuf)| open_mounted(&dir.join(name), device);
-        self.on_disks(move || devices.iter().try_for_each(|disk| work(open(disk)?))).await
+        let disks = self.disks();
+        let each = move |(image, device): &(PathBuf, PathBuf)| work(open_mounted(image, device)?);
+        self.on_disks(move || disks.iter().try_for_each(each)).await
     }
 
     /// Any failure here may be that of a disk, so the sandbox's next turn checks them.
     async fn on_disks(&self, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
-        blocking(work).await.inspect_err(|_| self.agent.doubt_disk())
+        blocking(work).await.inspect_err(|error| match error.is::<LostWrite>() {
+            true => self.agent.note_lost_write(),
+            false => self.agent.doubt_disk(),
+        })
     }
 
     /// Copies the named images with every file system at rest.
     async fn copy(&self, targets: Vec<NamedFile>) -> Result<()> {
-        let (dir, devices) = (self.process.dir.clone(), self.devices());
+        let (dir, disks) = (self.process.dir.clone(), self.disks());
         let copy = self.on_disks(move || {
-            let roots = devices.iter().map(|(name, device)| open_mounted(&dir.join(name), device));
+            let roots = disks.iter().map(|(image, device)| open_mounted(image, device));
             let roots = roots.collect::<Result<Vec<_>>>()?;
             let copied = (|| {
-                roots
-                    .iter()
-                    .try_for_each(|root| set_frozen(root.as_fd(), true))
-                    .map_err(explain)?;
+                for root in &roots {
+                    // A freeze does not report data that was lost.
+                    flush(root)?;
+                    set_frozen(root.as_fd(), true).map_err(explain)?;
+                }
                 saved::copy_to(&dir, &targets)
             })();
             for root in roots {
@@ -165,17 +170,17 @@ impl Machine for Container {
     async fn attach_workspace(&self, image: &Path) -> Result<()> {
         fs::hard_link(image, self.process.dir.join(WORKSPACE))?;
         self.mount_workspace().await?;
+        self.process.limit_loop_disks();
         self.process.announce().await
     }
 
     async fn flush(&self) -> Result<()> {
-        self.with_each_disk(|root| rustix::fs::syncfs(root).map_err(|error| explain(error.into())))
-            .await
+        self.with_each_disk(|root| flush(&root)).await
     }
 
     async fn has_failed_disk(&self) -> bool {
-        let probed = self.with_each_disk(|root| probe(root.as_fd()).context(LostWrite)).await;
-        probed.is_err_and(|error| error.is::<LostWrite>())
+        let _ = self.with_each_disk(|root| probe(root.as_fd()).context(LostWrite)).await;
+        self.agent.has_lost_write()
     }
 
     async fn hibernate(&self) -> Result<()> {
@@ -201,22 +206,21 @@ impl Machine for Container {
     }
 }
 
+fn flush(root: &OwnedFd) -> Result<()> {
+    rustix::fs::syncfs(root).map_err(|error| explain(error.into()))
+}
+
 fn explain(error: io::Error) -> anyhow::Error {
     match Errno::from_io_error(&error) {
-        Some(Errno::IO | Errno::ROFS) => anyhow!(error).context(LostWrite),
+        Some(Errno::IO | Errno::ROFS | Errno::NOSPC) => anyhow!(error).context(LostWrite),
         _ => anyhow!(error).context("cannot flush"),
     }
 }
 
-fn devices(note: Note) -> Vec<(&'static str, PathBuf)> {
-    let all = [(DISK, note.disk), (WORKSPACE, note.workspace)];
-    all.into_iter().filter_map(|(name, device)| Some((name, device?))).collect()
-}
-
 /// Undoes the freeze of a copy that a crash cut short.
 pub fn thaw_disks(dir: &Path) {
-    for (name, device) in Note::read(dir).map(devices).unwrap_or_default() {
-        if let Ok(root) = open_mounted(&dir.join(name), &device) {
+    for (image, device) in Note::read(dir).unwrap_or_default().loop_disks(dir) {
+        if let Ok(root) = open_mounted(&image, &device) {
             let _ = set_frozen(root.as_fd(), false);
         }
     }

@@ -69,12 +69,19 @@ impl Backend for Namespace {
     async fn adopt(&self, id: &str) -> Result<Option<Arc<dyn Machine>>> {
         let Some(process) = Process::adopt(&self.host, id) else { return Ok(None) };
         thaw_disks(&process.dir);
+        process.limit_loop_disks();
+        // The last gateway may have ended while it made this one wait for its disk.
+        process.group.cgroup().inspect(|cgroup| cgroup.set_slowed(false));
         Ok(Some(Arc::new(Container::new(process))))
     }
 
     async fn tend(&self) {
         let Some(cgroups) = self.host.cgroups() else { return };
-        tokio::join!(crate::bulk_writes::watch(&self.host), crate::spare_core::watch(cgroups));
+        tokio::join!(
+            self.host.space.watch(),
+            crate::bulk_writes::watch(&self.host),
+            crate::spare_core::watch(cgroups)
+        );
     }
 
     async fn shut_down(&self) {

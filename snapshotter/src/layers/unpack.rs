@@ -174,6 +174,7 @@ impl<R: BufRead> Unpacker<R> {
             }
             EntryType::Regular => {
                 let file = replace(path, || File::create_new(path))?;
+                simmer_runtime::disk::check_room(&file)?;
                 self.archive.copy(entry, &file)?;
                 describe(&file, entry)?;
             }

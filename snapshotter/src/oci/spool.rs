@@ -68,6 +68,7 @@ impl Spool {
         let store = blocking(move || {
             let file = shared.state.lock().file.clone();
             let file = file.map_or_else(|| layers.scratch_file().map(Arc::new), Ok)?;
+            simmer_runtime::disk::check_room(&file)?;
             file.write_all_at(&batch, end - batch.len() as u64)?;
             let mut state = shared.state.lock();
             (state.file, state.stored) = (Some(file), end);

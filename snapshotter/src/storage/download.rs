@@ -44,7 +44,9 @@ impl Storage {
                 let file = file.clone();
                 async move {
                     let content = self.read(format!("{}/{object}", blob.scope())).await?;
-                    let write = move |offset, data: &[u8]| file.write_all_at(data, offset);
+                    let write = move |offset, data: &[u8]| {
+                        disk::check_room(&file).and_then(|()| file.write_all_at(data, offset))
+                    };
                     blocking(move || Ok(disk::scan_bytes(offset, &content, write)?)).await
                 }
             };

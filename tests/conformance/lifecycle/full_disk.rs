@@ -1,4 +1,4 @@
-//! A full host disk fails the call and spares the sandbox.
+//! Sandboxes cannot fill the host's disk. If something else does, the call fails and the sandbox is spared.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::fs::{IFlags, ioctl_getflags, ioctl_setflags};
 use serde_json::json;
 
-use super::support::{listed, on_firecracker, text};
+use super::support::{listed, on_firecracker, team, text};
 use crate::harness::disk::{leave_free, mount_small_disk, with_private_mounts};
 use crate::harness::{Builder, Gateway, Sandbox, Scratch, Seed, eventually, host};
 
@@ -21,15 +21,14 @@ fn on_small_disk(test: impl AsyncFnOnce(Builder, &Path) + Send) {
     });
 }
 
+/// The sandbox is given its blocks while there is room, and writes to them when there is none.
 async fn lose_writes(sandbox: &Sandbox, data: &Path) {
+    sandbox.sh("fallocate -l 24M /promised; sync /promised").await;
     leave_free(data, 0);
-    // Enough to take the journal past the reserve that the gateway gives up.
-    let write =
-        "for n in $(seq 20); do mkdir /$n; yes | head -c 1000000 >/$n/f; sync /$n/f || exit; done";
-    let failed = sandbox.exec(json!({"command": write})).await;
-    assert!(failed["exit_code"] != 0, "{failed}");
-    let more = json!({"command": "mkdir /a /a/b; sync"});
-    let _ = sandbox.api.post(&sandbox.route("exec"), more).await;
+    let write = "yes | dd of=/promised bs=1M count=24 iflag=fullblock conv=notrunc";
+    // The program flushes nothing, so only the gateway can find out.
+    let reply = sandbox.api.post(&sandbox.route("exec"), json!({"command": write})).await;
+    assert!(reply.status == 502 || reply.json()["exit_code"].as_i64() > Some(0), "{reply}");
 }
 
 /// Fails the writes under `folder` with room to spare, like a disk that is full too briefly to see.
@@ -44,6 +43,33 @@ async fn lose_writes_unseen(sandbox: &Sandbox, image: &Path, folder: &str) {
 }
 
 #[test]
+fn the_largest_writer_is_stopped_first_and_short_of_filling_the_host() {
+    on_small_disk(async |builder, data| {
+        const FLOOR: u64 = 256 << 20;
+        let gateway = builder.seed(Seed::BusyBox).start().await;
+        let (_, other) = team(&gateway, json!({"name": "other"})).await;
+        let (hog, small) = (gateway.create(json!({})).await, other.create(json!({})).await);
+        // Less than the hog's own disk has room for.
+        leave_free(data, FLOOR + (80 << 20));
+        hog.until("[ $(df -m / | awk 'END { print $4 }') -lt 80 ]").await;
+
+        let filled =
+            hog.exec(json!({"command": "yes | dd of=/large bs=64k iflag=fullblock; sync"})).await;
+        assert!(filled.stderr().contains("No space left"), "{filled}");
+        let disk = rustix::fs::statvfs(data).unwrap();
+        let free = disk.f_bavail * disk.f_frsize;
+        assert!((FLOOR - (8 << 20)..FLOOR + (32 << 20)).contains(&free), "{free} bytes are free");
+        gateway.get("/ready").await.expect(200);
+
+        let sum = small.sh("head -c 2000000 /dev/urandom >/new && sync && md5sum /new").await;
+        small.act("restart").await.expect(200);
+        assert_eq!(small.sh("md5sum /new").await, sum);
+        hog.sh("rm /large").await;
+        small.until("yes | head -c 30M >/more && sync").await;
+    });
+}
+
+#[test]
 fn a_sandbox_whose_writes_were_lost_starts_again_with_what_it_had_flushed() {
     on_small_disk(async |builder, data| {
         let gateway = builder.seed(Seed::BusyBox).start().await;
@@ -51,7 +77,9 @@ fn a_sandbox_whose_writes_were_lost_starts_again_with_what_it_had_flushed() {
         sandbox.mark("flushed").await;
 
         lose_writes(&sandbox, data).await;
-        sandbox.upload("/new/file", "text").await.error(502, "sandbox_failed");
+        let refused = sandbox.upload("/new/file", "text").await;
+        assert!([502, 507].contains(&refused.status), "{refused}");
+        gateway.get("/ready").await.error(503, "not_ready");
         tokio::time::sleep(Duration::from_millis(500)).await;
         fs::remove_file(data.join("filler")).unwrap();
 

@@ -3,33 +3,32 @@
 //! "Stopped in memory" freezes the VMM's cgroup. Firecracker's own pause is used only around a
 //! snapshot, because in 1.16.1 a plain pause and resume leaves vsock hanging.
 
+mod drives;
 mod save;
 mod start;
 
 use std::fs::{self, File};
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
 use serde_json::json;
 use simmer_protocol::Request;
 
+use self::drives::Drives;
 use super::Tools;
 use super::api::Api;
 use super::jail::{API_SOCKET, Jail, VSOCK};
-use crate::agent::{Agent, AgentError, Endpoint};
+use crate::agent::{Agent, Endpoint};
 use crate::process::InProcess;
 use crate::saved::{self, NamedFile, WORKSPACE};
 use crate::{Control, Machine, Process, blocking};
 
-/// A guest that takes longer to flush is saved as a power cut would leave it.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(20);
-
 pub struct Vm {
     process: Process,
     agent: Arc<Agent>,
+    drives: Arc<Drives>,
     api: Api,
     jail: Jail,
     fingerprint: String,
@@ -42,8 +41,10 @@ impl Vm {
         let jail = Jail::at(&process.dir, &process.id, tools, process.note.lock().id_base);
         let fingerprint =
             process.note.lock().fingerprint.get_or_insert(tools.fingerprint.clone()).clone();
+        let agent = Agent::new(Endpoint::Vsock(jail.root.join(VSOCK)));
         Self {
-            agent: Agent::new(Endpoint::Vsock(jail.root.join(VSOCK))),
+            drives: Drives::new(agent.clone(), &process.dir),
+            agent,
             api: Api(jail.root.join(API_SOCKET)),
             fingerprint,
             log: None,
@@ -52,8 +53,13 @@ impl Vm {
         }
     }
 
+    /// Only once its agent answers.
+    pub fn limit_writes(&self) {
+        self.process.limit_writes(self.drives.clone());
+    }
+
     async fn copy(&self, targets: Vec<NamedFile>) -> Result<()> {
-        self.flush_guest().await;
+        self.flush_guest().await?;
         let dir = self.process.dir.clone();
         let copy = async {
             self.process.until_still().await?;
@@ -63,12 +69,12 @@ impl Vm {
     }
 
     /// Has the guest write out its caches, unless it is frozen: it did so before that.
-    async fn flush_guest(&self) {
-        if !self.process.is_frozen()
-            && let Err(error) = self.agent.call(&Request::Sync, FLUSH_PATIENCE).await
-        {
-            tracing::warn!(sandbox = self.process.id, %error, "the guest did not flush its disks");
+    async fn flush_guest(&self) -> Result<()> {
+        if self.process.is_frozen() {
+            return Ok(());
         }
+        drop(self.drives.settle().await);
+        self.agent.flush().await
     }
 }
 
@@ -92,20 +98,23 @@ impl Machine for Vm {
     async fn attach_workspace(&self, image: &Path) -> Result<()> {
         let own = self.process.dir.join(WORKSPACE);
         fs::hard_link(image, &own)?;
-        self.jail.give(&own, WORKSPACE)?;
+        let jail = self.jail.clone();
+        blocking(move || jail.give(&own, WORKSPACE)).await?;
         let swap = json!({"drive_id": WORKSPACE, "path_on_host": WORKSPACE});
         self.api.patch(&format!("/drives/{WORKSPACE}"), swap).await?;
-        Ok(self.agent.tell(&Request::MountWorkspace).await?)
+        self.agent.tell(&Request::MountWorkspace).await?;
+        self.limit_writes();
+        Ok(())
     }
 
     async fn flush(&self) -> Result<()> {
-        self.flush_guest().await;
+        self.flush_guest().await?;
         self.make_durable().await
     }
 
     async fn has_failed_disk(&self) -> bool {
-        let ask = async { Ok(self.agent.call(&Request::ProbeDisks, FLUSH_PATIENCE).await) };
-        matches!(self.process.with_frozen(false, ask).await, Ok(Err(AgentError::Refused(_))))
+        let ask = async { Ok(self.agent.has_failed_disk().await) };
+        self.process.with_frozen(false, ask).await.unwrap_or(false)
     }
 
     async fn hibernate(&self) -> Result<()> {

@@ -6,10 +6,12 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use firecracker_rs_sdk::models::{VM_STATE_PAUSED, VM_STATE_RESUMED};
 use serde_json::json;
+use simmer_protocol::Request;
 
 use super::Vm;
 use crate::saved::{self, DISK, MEMORY, Manifest, SHARED_MEMORY, STATE, WORKSPACE};
@@ -26,6 +28,7 @@ impl Vm {
     /// Leaves the guest paused with its folder complete, or else running.
     pub(super) async fn save_in_place(&self) -> Result<()> {
         let (dir, manifest) = (self.process.dir.clone(), self.manifest());
+        let _still = self.drives.settle().await;
         let save = async {
             self.save_memory().await?;
             blocking(move || {
@@ -45,6 +48,7 @@ impl Vm {
             let (from, to) = (self.process.dir.clone(), to.to_owned());
             blocking(move || saved::copy_files(&from, &to, names))
         };
+        let _still = self.drives.settle().await;
         let while_paused = async {
             self.save_memory().await?;
             copy(&[DISK, WORKSPACE]).await
@@ -57,7 +61,9 @@ impl Vm {
 
     /// Short of room, the guest may have lost a write, and its memory would keep that failure.
     fn check_room(&self) -> Result<()> {
-        ensure!(!disk::is_nearly_full(&self.process.dir), disk::Full);
+        let room = disk::Room::of(&self.process.dir)?;
+        let unsaved = self.process.memory().map_or(0, |(used, _)| used);
+        ensure!(room.free > room.floor / 2 + unsaved, disk::Full);
         Ok(())
     }
 
@@ -78,7 +84,9 @@ impl Vm {
         })
         .await?;
         // The disks must do alone if this memory is never restored.
-        self.flush_guest().await;
+        self.agent.flush().await?;
+        // Whatever is restored from this runs no program until it has its own entropy and clock.
+        self.hold_programs(true).await;
         self.api.patch("/vm", VM_STATE_PAUSED).await?;
         self.check_room()?;
         let before = self.bytes_written();
@@ -86,6 +94,11 @@ impl Vm {
         let written_bytes = self.bytes_written().saturating_sub(before);
         tracing::info!(sandbox = self.process.id, written_bytes, "saved memory");
         disk::remove(&self.process.dir.join(UNFINISHED))
+    }
+
+    /// A guest that does not comply harms only itself.
+    async fn hold_programs(&self, held: bool) {
+        let _ = self.agent.call(&Request::HoldPrograms(held), Duration::from_secs(20)).await;
     }
 
     async fn write_snapshot(&self, kind: &str, state: &str) -> Result<()> {
@@ -104,7 +117,10 @@ impl Vm {
 
     /// Sets the guest running again, wherever a save or a start left it paused.
     pub async fn recover(&self) -> Result<()> {
-        if self.process.is_frozen() || !self.api.is_paused().await? {
+        if self.process.is_frozen() {
+            return Ok(());
+        } else if !self.api.is_paused().await? {
+            self.hold_programs(false).await;
             return Ok(());
         }
         self.forget_saved().await?;

@@ -19,6 +19,7 @@ use crate::firecracker::jail::{BASE, Jail, LOADED, VSOCK};
 use crate::firecracker::kernel::{INITRAMFS, KERNEL};
 use crate::firecracker::{Firecracker, pages, template};
 use crate::network::TAP;
+use crate::right_of_way::BULK_RATE;
 use crate::saved::{DISK, MANIFEST, MEMORY, SHARED_MEMORY, STATE, WORKSPACE};
 use crate::{Control, Image, Process, Resources, Sandboxes, blocking, disk};
 
@@ -147,6 +148,7 @@ impl Vm {
                 "is_root_device": false,
                 "is_read_only": name == BASE,
                 "cache_type": "Writeback",
+                "rate_limiter": {"bandwidth": {"size": BULK_RATE / 10, "refill_time": 100}},
             });
             self.api.put(&format!("/drives/{name}"), drive).await?;
         }
@@ -162,6 +164,7 @@ impl Vm {
         if self.process.dir.join(WORKSPACE).exists() {
             self.agent.tell(&Request::MountWorkspace).await?;
         }
+        self.limit_writes();
         self.process.announce().await
     }
 
@@ -188,7 +191,9 @@ impl Vm {
         self.forget_saved().await?;
         self.api.patch("/vm", VM_STATE_RESUMED).await?;
         self.reach_agent(1).await?;
-        Ok(self.agent.renew(&self.process.id, true).await?)
+        self.agent.renew(&self.process.id, true).await?;
+        self.limit_writes();
+        Ok(())
     }
 
     /// Once the guest runs, its disk no longer fits the saved memory.

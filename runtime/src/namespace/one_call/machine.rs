@@ -62,7 +62,7 @@ impl Machine for OneCall {
     }
 
     async fn flush(&self) -> Result<()> {
-        bail!(CANNOT_LAST)
+        self.agent.flush().await
     }
 
     async fn hibernate(&self) -> Result<()> {

@@ -62,7 +62,7 @@ impl Slot {
         let job = Job::Launcher(launch::Resident { sandbox, prestart: image.prestart.clone() });
         let (orders, theirs) = channel()?;
         let process = Process::launch(host, id, id_base, job, vec![users, theirs]).await?;
-        launcher.process.get_or_init(|| process);
+        launcher.process.get_or_init(|| process).limit_loop_disks();
         Ok(Self { seat, launcher, orders, was_wired: false })
     }
 
