@@ -37,6 +37,7 @@ async fn three_hundred_rounds_return_every_count_to_its_start() {
     // made the gateway open whatever it opens only once.
     let (gateway, first) = Gateway::with_sandbox().await;
     first.sh("true").await;
+    resize_pool(&gateway, 0).await;
     let occupied = Census::of(&gateway);
     first.delete().await;
     let mut previous = occupied.counts();

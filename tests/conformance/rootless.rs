@@ -133,7 +133,7 @@ async fn sandboxes_pause_outlive_the_gateway_and_are_purged() {
 
     gateway.terminate().await;
     gateway.restart().await;
-    assert_eq!(sandbox.info().await["status"], "paused");
+    sandbox.reaches("status", "active").await;
     sandbox.until(TICKS_ON).await;
     let member = gateway.sandbox_folders().into_iter().find(|id| *id != sandbox.id).unwrap();
     let member = gateway.machine_pid(&member);

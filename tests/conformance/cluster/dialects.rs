@@ -39,7 +39,7 @@ async fn previews_and_port_connections() {
     Reply::of(visit(&c, "3000-shop")).await.expect(404);
 
     let ports = shop.route("preview-ports");
-    assert!(b.post(&ports, json!({"port": 3000})).await.status < 300);
+    assert!(b.post(&ports, json!({"port": 3000, "access": "public"})).await.status < 300);
     shop.by_id().await.pause().await;
     for (api, label) in [(&b, format!("3000-{id}")), (&c, "3000-shop".into())] {
         let page = Reply::of(visit(api, &label)).await;

@@ -130,7 +130,7 @@ async fn a_published_port_serves_http_events_and_websockets_and_wakes_its_tenant
     let cookies = format!("{:?}", Vec::from_iter(page.headers.get_all("set-cookie")));
     assert!(cookies.contains("own=1") && !cookies.contains("preview.test"), "{cookies}");
 
-    publish(&sandbox, json!({"port": 4000})).await;
+    publish(&sandbox, json!({"port": 4000, "access": "public"})).await;
     for (label, status) in [("4000-shop", 502), ("3001-shop", 404), ("3000-nobody", 404)] {
         Visitor::new(&gateway, &url(label)).get("/", &[]).await.expect(status);
     }

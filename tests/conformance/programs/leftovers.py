@@ -34,7 +34,8 @@ def traces():
         yield from (f"{folder}/{name}" for name in os.listdir(folder) if MARK in name)
     for path in ["/", "/usr", "/etc", "/etc/hosts", "/dev/null", "/proc/self/exe"]:
         found = os.stat(path)
-        if found.st_mtime == THEN or found.st_uid != 0 or found.st_mode & stat.S_ISVTX:
+        # A zygote's program is outside its children's range of ids, so they see it as nobody's.
+        if found.st_mtime == THEN or found.st_uid not in (0, 65534) or found.st_mode & stat.S_ISVTX:
             yield f"the attributes of {path}"
         if not is_refused(lambda: os.getxattr(path, f"user.{MARK}")):
             yield f"an extended attribute of {path}"

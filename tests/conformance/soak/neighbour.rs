@@ -13,7 +13,7 @@ use crate::lifecycle::support::column;
 
 /// Together they would hold more than the budget.
 const TENANTS: usize = 8;
-const HOLD: &str = "[ -e /dev/shm/held ] || head -c 56M /dev/zero >/dev/shm/held";
+const HOLD: &str = "[ -e /dev/shm/held ] || head -c 56000000 /dev/zero >/dev/shm/held";
 
 pub async fn hog(world: &World, key: &str, goal: u64) {
     let call = async |method: Method, path: &str, body: Value| -> Reply {
