@@ -130,9 +130,10 @@ impl Session {
 
     pub async fn exec(
         self,
-        command: Command,
+        mut command: Command,
         input: Option<mpsc::Receiver<Input>>,
     ) -> Result<Execution> {
+        command.manner.has_default_dir = command.context.working_dir == self.defaults.working_dir;
         let span = spans::Execution::begin(self.machine.id());
         let start = async { Ok::<_, Error>(self.machine.agent().exec(command, input).await?) };
         let mut running = self.guard(start).await?;

@@ -40,9 +40,6 @@ pub const EXIT_DISK_FULL: i32 = 28;
 /// Where a workspace is mounted in a sandbox.
 pub const WORKSPACE: &str = "/workspace";
 
-/// The kernel's limit on one argument or environment entry, less its terminator.
-pub const MAX_ARGUMENT: usize = 128 * 1024 - 1;
-
 /// This machine's clock, as messages and records give it.
 pub fn unix_ms() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64

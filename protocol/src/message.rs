@@ -151,6 +151,19 @@ pub struct Exec {
     pub rehearsal: bool,
     /// The host's clock, by which a microVM corrects its drift.
     pub unix_ms: u64,
+    #[serde(default)]
+    pub manner: Manner,
+}
+
+/// What the caller knows that lets a program be run better.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Manner {
+    /// All of the input follows at once, so code can be given it as a file.
+    pub has_whole_input: bool,
+    /// Somebody reads the output as it comes.
+    pub is_watched: bool,
+    /// Nobody named the working directory, so it is made again if it has been deleted.
+    pub has_default_dir: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -211,7 +224,7 @@ pub struct Exit {
     /// As a shell reports it: 128 plus the signal's number for a killed process.
     pub code: i32,
     pub timed_out: bool,
-    /// Whether the program itself was killed for memory.
+    /// Whether the program, or a process that it started, was killed for memory.
     pub out_of_memory: bool,
     /// The sandbox's count of such kills, of any process, as the program started and as it ended.
     #[serde(default)]

@@ -72,23 +72,45 @@ pub fn fork<T>(options: Fork, main: fn(Vec<OwnedFd>, &T) -> i32, argument: &T) -
 ///
 /// If it is killed, this process exits, since its memory may be left in any state.
 pub fn run_apart<T>(cgroup: BorrowedFd, work: impl FnOnce() -> T) -> io::Result<T> {
-    extern "C" fn enter(work: &mut &mut dyn FnMut()) -> ! {
-        work();
+    let (mut work, mut result) = (Some(work), None);
+    let flags = libc::CLONE_FILES as u64 | CLONE_INTO_CGROUP;
+    let pid = vfork(flags, cgroup.as_raw_fd(), &mut || result = work.take().map(|work| work()))?;
+    match (rustix::process::waitpid(Some(pid), WaitOptions::empty()), result) {
+        (Ok(Some((_, status))), Some(result)) if status.exit_status() == Some(0) => Ok(result),
+        // SAFETY: leaves without touching the heap.
+        _ => unsafe { libc::_exit(1) },
+    }
+}
+
+/// Like [`fork`], but copies no memory: this process sleeps until `exec` has replaced the child, or
+/// has returned why not. Until then, whoever could stop or kill the child would harm this process too.
+pub fn spawn<T, E>(
+    descriptors: &[BorrowedFd],
+    exec: fn(Vec<OwnedFd>, &T) -> E,
+    argument: &T,
+) -> io::Result<Result<Pid, E>> {
+    let mut failure = None;
+    let mut run = || failure = Some(renumber(descriptors).map(|extra| exec(extra, argument)));
+    let pid = vfork(0, 0, &mut run)?;
+    Ok(failure.transpose()?.map_or(Ok(pid), Err))
+}
+
+/// Returns once the child has left `run`, or this process's memory.
+fn vfork(flags: u64, cgroup: i32, mut run: &mut dyn FnMut()) -> io::Result<Pid> {
+    extern "C" fn enter(run: &mut &mut dyn FnMut()) -> ! {
+        run();
         // SAFETY: leaves without running the destructors of the parent's values.
         unsafe { libc::_exit(0) }
     }
 
     check_one_thread()?;
-    let (mut work, mut result) = (Some(work), None);
-    let mut run: &mut dyn FnMut() = &mut || result = work.take().map(|work| work());
     // SAFETY: all-zero is the documented default of every field.
     let mut args: libc::clone_args = unsafe { std::mem::zeroed() };
-    args.flags =
-        (libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES) as u64 | CLONE_INTO_CGROUP;
-    (args.cgroup, args.exit_signal) = (cgroup.as_raw_fd() as u64, libc::SIGCHLD as u64);
+    args.flags = (libc::CLONE_VM | libc::CLONE_VFORK) as u64 | flags;
+    (args.cgroup, args.exit_signal) = (cgroup as u64, libc::SIGCHLD as u64);
     let pid: i64;
-    // SAFETY: our only thread sleeps until the child has ended, so this is a call like any other.
-    // The child uses the stack only below this frame, and never returns to it.
+    // SAFETY: our only thread sleeps while the child uses our memory, so this is a call like any
+    // other. The child uses the stack only below this frame, and never returns to it.
     unsafe {
         std::arch::asm!(
             "syscall",
@@ -105,15 +127,7 @@ pub fn run_apart<T>(cgroup: BorrowedFd, work: impl FnOnce() -> T) -> io::Result<
             clobber_abi("C"),
         );
     }
-    if pid < 0 {
-        return Err(io::Error::from_raw_os_error(-pid as i32));
-    }
-    let ended = rustix::process::waitpid(Pid::from_raw(pid as i32), WaitOptions::empty());
-    match (ended, result) {
-        (Ok(Some((_, status))), Some(result)) if status.exit_status() == Some(0) => Ok(result),
-        // SAFETY: leaves without touching the heap.
-        _ => unsafe { libc::_exit(1) },
-    }
+    Pid::from_raw(pid.max(0) as i32).ok_or_else(|| io::Error::from_raw_os_error(-pid as i32))
 }
 
 /// Only for a forked child that never returns to the owners of its descriptors.

@@ -1,59 +1,79 @@
-// Waits for code on descriptor 3, then runs it as `node -e` would.
-(() => {
-  const fs = require("fs");
-  const path = require("path");
-  const vm = require("vm");
+// Runs a file as `node FILE` would. agent/src/exec/launch.rs describes the arguments.
+const fs = require("fs");
+const Module = require("module");
 
-  const receive = (length) => {
-    const data = Buffer.alloc(length);
-    for (let filled = 0; filled < length; ) {
-      filled += fs.readSync(3, data, filled, length - filled, null) || process.exit(0);
+// A pipe's stream takes longer to load than most programs run, so the console does without until
+// something asks for it. Both block, or `process.exit` would cut the output short.
+function defer(name, descriptor) {
+  const property = Object.getOwnPropertyDescriptor(process, name);
+  const standIn = new (require("events"))();
+  standIn.write = (text, done) => {
+    let rest = Buffer.from(text);
+    try {
+      while (rest.length) rest = rest.subarray(fs.writeSync(descriptor, rest));
+    } catch {
+      process[name].write(rest, done);
     }
-    return data.toString();
   };
+  console[`_${name}`] = standIn;
+  const get = () => {
+    Object.defineProperty(process, name, property);
+    process[name]._handle?.setBlocking?.(true);
+    return (console[`_${name}`] = process[name]);
+  };
+  Object.defineProperty(process, name, { ...property, get });
+}
 
-  // The streams and the formatter load on first use, which takes longer than most programs.
-  for (const stream of [process.stdout, process.stderr]) {
-    stream.write("");
-    // Opening the stream made the pipe non-blocking, which would cut `fs.writeSync` short.
-    stream._handle?.setBlocking(true);
+function receive(length) {
+  const data = Buffer.alloc(length);
+  for (let filled = 0; filled < length; ) {
+    filled += fs.readSync(3, data, filled, length - filled, null) || process.exit(0);
   }
-  require("util").format("%s", 1, {});
-  fs.writeSync(3, "R");
+  return data.toString();
+}
 
-  const [folder, ...variables] = receive(Number(receive(8))).split("\0");
-  const code = variables.pop();
-  fs.closeSync(3);
+function awaitRequest(mayRehearse) {
+  if (mayRehearse) {
+    for (const name of ["stdout", "stderr"]) process[name].write("");
+    require("util").format("%s", 1, {});
+  }
+  fs.writeSync(3, "R");
+  const [path, flags, folder, ...variables] = receive(Number(receive(8))).split("\0");
   process.chdir(folder);
-  for (const variable of variables.filter(Boolean)) {
+  for (const variable of variables) {
     const equals = variable.indexOf("=");
     process.env[variable.slice(0, equals)] = variable.slice(equals + 1);
   }
-  module.filename = path.join(process.cwd(), "[eval]");
-  module.paths = module.constructor._nodeModulePaths(process.cwd());
-  // `child_process.fork` compares these two, to keep the code from its children.
-  process.execArgv = ["-e", code];
-  Object.defineProperty(process, "_eval", { value: code });
+  if (flags.includes("i")) {
+    fs.closeSync(0);
+    fs.openSync("/proc/self/fd/4", "r");
+  }
+  [3, 4].forEach((descriptor) => fs.closeSync(descriptor));
+  return [path, flags];
+}
 
-  // Only Node itself can give code a module loader, or tell a module from a broken script.
-  const fitsArgument = Buffer.byteLength(code) < 131000;
-  let script;
+// A program that is sound as CommonJS is that, as it is for Node itself. If it is sound as neither,
+// the error of the kind that it looks like is shown.
+function choose(script) {
+  const module = script.replace(/cjs$/, "mjs");
+  if (!fs.existsSync(module)) return script;
+  const code = fs.readFileSync(script, "utf8");
+  const names = ["exports", "require", "module", "__filename", "__dirname"];
   try {
-    if (!fitsArgument || !/\bimport\s*\(/.test(code)) {
-      script = new vm.Script(code, { filename: "[eval]" });
-    }
+    require("vm").compileFunction(code.replace(/^#!/, "//"), names);
+    return script;
   } catch (error) {
-    if (!fitsArgument) throw error;
+    const looksLikeModule = /import|'export'|await|already been declared/.test(error.message);
+    return looksLikeModule || (/\bawait\b/.test(code) && !/\brequire\(/.test(code)) ? module : script;
   }
-  if (script) {
-    script.runInThisContext();
-    return;
-  }
-  const { status, signal } = require("child_process").spawnSync(
-    process.execPath,
-    ["-e", code.replace(/^-/, " -")],
-    { stdio: "inherit" },
-  );
-  if (signal) process.kill(process.pid, signal);
-  process.exit(status ?? 1);
-})();
+}
+
+const [mode, ...given] = process.argv.splice(2);
+if (!given[1]?.includes("t")) {
+  defer("stdout", 1);
+  defer("stderr", 2);
+}
+const [path] = mode === "run" ? given : awaitRequest(mode === "rehearse");
+delete require.cache[__filename];
+process.argv[1] = choose(path);
+Module.runMain();

@@ -1,7 +1,7 @@
-"""Waits for code on descriptor 3, then runs it as `python3 -c` would.
+"""Runs a file as `python3 FILE` would. agent/src/exec/launch.rs describes the arguments.
 
-The arguments name modules to import first. Only modules that every interpreter has at its
-start are imported besides, and everything stays local to `main`.
+Only modules that every interpreter has at its start are imported besides those that are asked
+for, and everything stays local to `main`.
 
 A zygote's source is `zygote.py` followed by this file. It stops after the imports, and each of its
 children carries on from there.
@@ -10,6 +10,7 @@ children carries on from there.
 
 def main() -> None:
     import _io
+    import _signal
     import _thread
     import _weakref
     import atexit
@@ -17,84 +18,124 @@ def main() -> None:
     import os
     import sys
 
+    # A program that prints more lines than this gets buffered output, unless somebody is watching.
+    prompt_lines = 64
     modules = sys.modules
-    streams = [sys.stdout, sys.stderr]
-    preload = sys.argv[1:]
+    stdout, stderr = sys.stdout, sys.stderr
+    mode, *given = sys.argv[1:]
     del sys.argv[1:]
     at_start = set(modules)
-    for name in preload:
+    for name in given if mode != "run" else []:
         __import__(name)
     preloaded = {name.partition(".")[0] for name in modules if name not in at_start}
 
-    def new_main() -> "dict[str, object]":
-        module = type(sys)("__main__")
-        module.__loader__ = modules["__main__"].__loader__
-        vars(module).update(__annotations__={}, __builtins__=modules["builtins"])
-        modules["__main__"] = module
+    def new_main(path: str) -> "dict[str, object]":
+        module = modules["__main__"] = type(sys)("__main__")
+        module.__loader__ = modules["_frozen_importlib_external"].SourceFileLoader("__main__", path)
+        vars(module).update(
+            __annotations__={}, __builtins__=modules["builtins"], __file__=path, __cached__=None
+        )
         return vars(module)
 
     def flush_files() -> None:
         sys.stdout.flush()
         sys.stderr.flush()
-        for item in [*gc.get_objects(), *streams]:
+        for item in [*gc.get_objects(), stdout, stderr]:
             if issubclass(type(item), _io._IOBase) and not item.closed:
                 item.flush()
 
-    def receive(length: int) -> bytes:
-        data = bytearray()
-        while len(data) < length:
-            data += os.read(channel, length - len(data)) or os._exit(0)
-        return bytes(data)
+    def flush_and_die(*_: object) -> None:
+        try:
+            stdout.flush()
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os.kill(os.getpid(), _signal.SIGKILL)
+
+    def count_line(buffer=stdout.buffer, flush=stdout.buffer.flush) -> None:  # type: ignore[no-untyped-def]
+        nonlocal prompt_lines
+        flush()
+        prompt_lines -= 1
+        if prompt_lines == 0:
+            del buffer.flush
+            if stdout.buffer is buffer:
+                stdout.reconfigure(line_buffering=False)  # type: ignore[union-attr]
 
     def rehearse() -> None:
         """Lets the request find the compiler's and the printer's pages mapped."""
-        exec("import sys\nfor n in range(2): print(f'{n + 1}'[:0], end='', flush=True)", new_main())
+        code = "import sys\nfor n in range(2): print(f'{n + 1}'[:0], end='', flush=True)"
+        exec(compile(code, "", "exec"), new_main(""))
         flush_files()
 
-    rehearse()
-    gc.collect()
-    gc.freeze()
-    fork_into_sandboxes = globals().get("fork_into_sandboxes")
-    if fork_into_sandboxes and fork_into_sandboxes():
+    def receive(length: int) -> bytes:
+        data = b""
+        while len(data) < length:
+            data += os.read(3, length - len(data)) or os._exit(0)
+        return data
+
+    def await_request() -> "list[str]":
+        os.write(3, b"R")
+        path, flags, folder, *variables = receive(int(receive(8))).split(b"\0")
+        os.chdir(folder)
+        for variable in variables:
+            key, _, value = variable.partition(b"=")
+            os.environb[key] = value
+        if b"i" in flags:
+            os.dup2(4, 0)
+            # The old one knows that it cannot seek.
+            old = sys.stdin
+            new = open(0, encoding=old.encoding, errors=old.errors, newline="\n", closefd=False)
+            new.buffer.raw.name = "<stdin>"  # type: ignore[attr-defined]
+            sys.stdin = sys.__stdin__ = new  # type: ignore[misc]
+        # A high number leaves the program the descriptors that it would otherwise get.
+        os.dup2(3, 255, inheritable=False)
+        os.closerange(3, 5)
+
+        # A file here would have been imported in place of a module that we hold.
+        is_shadowed = preloaded and any(n.partition(".")[0] in preloaded for n in os.listdir())
+        # A module that we hold may have read the old authorities.
+        is_stale = "_ssl" in modules and any(v.startswith(b"SSL_CERT_FILE=") for v in variables)
+        if is_shadowed or is_stale:
+            with open("/proc/self/cmdline", "rb") as file:
+                os.execv(sys.executable, [*file.read().split(b"\0")[:3], b"run", path, flags])
+
+        # Clones of one snapshot or zygote would otherwise draw the same numbers.
+        if "random" in modules:
+            modules["random"].seed()
+        if "numpy.random" in modules:
+            modules["numpy.random"].seed(memoryview(os.urandom(16)).cast("I").tolist())
+        if "torch" in modules:
+            modules["torch"].default_generator.seed()
+        if "_ssl" in modules:
+            modules["_ssl"].RAND_add(os.urandom(32), 32.0)
+        return [os.fsdecode(path), flags.decode()]
+
+    stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    # The agent sends this when the time is up.
+    _signal.signal(16, flush_and_die)
+    if mode != "run":
         rehearse()
+        gc.collect()
+    gc.freeze()
+    if mode == "zygote" and globals()["fork_into_sandboxes"]():
+        rehearse()
+    path, flags = given if mode == "run" else await_request()
+    channel = None if mode == "run" else os.fstat(255).st_ino
 
-    # A high number leaves the program the descriptors that it would otherwise get.
-    channel = os.dup2(3, 255, inheritable=False)
-    os.close(3)
-    identity = os.fstat(channel).st_ino
-    scope = new_main()
+    if "w" not in flags:
+        stdout.buffer.flush = count_line  # type: ignore[method-assign]
+    sys.argv, sys.orig_argv, scope = [path], ["python3", path], new_main(path)
+    if sys.path[0] == "":
+        sys.path[0] = os.getcwd()
+        sys.path_importer_cache.pop(sys.path[0], None)
     known, pid, threads = len(modules), os.getpid(), _thread._count()
-    os.write(channel, b"R")
-
-    settings, _, source = receive(int(receive(8))).partition(b"\0\0")
-    folder, *variables = settings.split(b"\0")
-    code = source.decode()
-    os.chdir(folder)
-    for variable in variables:
-        key, _, value = variable.partition(b"=")
-        os.environb[key] = value
-    # A file here would have been imported in place of a module that we hold.
-    is_shadowed = bool(preloaded) and any(n.partition(".")[0] in preloaded for n in os.listdir())
-    # A module that we hold may have read the old authorities.
-    is_stale = "_ssl" in modules and any(v.startswith(b"SSL_CERT_FILE=") for v in variables)
-    if is_shadowed or is_stale:
-        os.execv(sys.executable, ["python3", "-c", code])
-    sys.orig_argv = ["python3", "-c", code]
-    sys.path_importer_cache.pop(os.getcwd(), None)
-
-    # Clones of one snapshot or zygote would otherwise draw the same numbers.
-    if "random" in modules:
-        modules["random"].seed()
-    if "numpy.random" in modules:
-        modules["numpy.random"].seed(memoryview(os.urandom(16)).cast("I").tolist())
-    if "torch" in modules:
-        modules["torch"].default_generator.seed()
-    if "_ssl" in modules:
-        modules["_ssl"].RAND_add(os.urandom(32), 32.0)
+    source = os.open(path, os.O_RDONLY)
+    code = os.pread(source, os.lseek(source, 0, os.SEEK_END), 0).decode()
+    os.close(source)
 
     failure = None
     try:
-        exec(code, scope)
+        exec(compile(code, path, "exec"), scope)
     except SystemExit:
         raise
     except BaseException as error:
@@ -123,14 +164,13 @@ def main() -> None:
         flush_files()
         if "ctypes" in modules:
             modules["ctypes"].pythonapi.fflush(None)
-        if os.fstat(channel).st_ino != identity:
-            return
+        if channel is not None and os.fstat(255).st_ino == channel:
+            os.closerange(3, 255)
+            os.closerange(256, 65536)
+            os.write(255, b"X")
+            os.read(255, 1)
     except Exception:
         return
-    os.closerange(3, channel)
-    os.closerange(channel + 1, 65536)
-    os.write(channel, b"X")
-    os.read(channel, 1)
     os._exit(0)
 
 

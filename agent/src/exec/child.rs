@@ -2,19 +2,22 @@
 //!
 //! Descriptor 3 is its channel to the agent. The agent sends a [`Launch`]. The child answers
 //! by closing the channel as it execs, or with `E` and a failure. An interpreter's driver
-//! keeps the channel, and sends `R` once it is ready for code.
+//! keeps the channel, and sends `R` once it is ready for code. Descriptor 4 is a file in
+//! memory, which takes the place of standard input if all of that is known at the start.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::Pid;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{Winsize, tcsetwinsize};
 use rustix::thread::UnshareFlags;
 use simmer_protocol::{Failure, WindowSize};
-use simmer_sys::process::{Fork, fork};
+use simmer_sys::process::{Fork, fork, spawn};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -37,6 +40,7 @@ pub struct Child {
     pub stdin: Option<Port>,
     pub stdout: Option<Port>,
     pub stderr: Option<Port>,
+    input_file: Option<File>,
 }
 
 impl Child {
@@ -51,10 +55,24 @@ impl Child {
         Ok(Self::new(pid, group, ours, reaper))
     }
 
+    /// Starts a program with no fork. Only for a sandbox's first process, which nothing can disturb.
+    pub fn spawn(launch: &Launch, input: &[u8], reaper: &Reaper) -> Result<Self> {
+        let action = "start a process";
+        let (theirs, ours) = Ends::open(None).or_cannot(action)?;
+        ours.input_file.write_all_at(input, 0).or_cannot(action)?;
+        let pid = spawn(&theirs.each_ref().map(AsFd::as_fd), launch::run_at_once, launch);
+        Ok(Self { input_file: None, ..Self::new(pid.or_cannot(action)??, 0, ours, reaper) })
+    }
+
     /// `pid` is a child of the agent's that has not been reaped.
     pub fn new(pid: Pid, group: u64, ends: Ends, reaper: &Reaper) -> Self {
-        let Ends { channel, terminal, streams: [stdin, stdout, stderr] } = ends;
-        Self { pid, group, exit: reaper.watch(pid), channel, terminal, stdin, stdout, stderr }
+        let Ends { channel, terminal, streams: [stdin, stdout, stderr], input_file } = ends;
+        let (exit, input_file) = (reaper.watch(pid), Some(input_file));
+        Self { pid, group, exit, channel, terminal, stdin, stdout, stderr, input_file }
+    }
+
+    pub fn fill_input_file(&mut self, input: &[u8]) -> io::Result<()> {
+        self.input_file.take().map_or(Ok(()), |file| file.write_all_at(input, 0))
     }
 
     pub fn is_alive(&self) -> bool {
@@ -90,17 +108,24 @@ pub struct Ends {
     pub channel: UnixStream,
     terminal: bool,
     streams: [Option<Port>; 3],
+    input_file: File,
 }
 
 impl Ends {
-    /// Also gives the child's descriptors 0 to 3.
-    pub fn open(size: Option<WindowSize>) -> io::Result<([OwnedFd; 4], Self)> {
+    /// Also gives the child's descriptors 0 to 4.
+    pub fn open(size: Option<WindowSize>) -> io::Result<([OwnedFd; 5], Self)> {
         let ([input, output, errors], streams) = size.map_or_else(pipes, terminal)?;
         let (channel, their_channel) = std::os::unix::net::UnixStream::pair()?;
         channel.set_nonblocking(true)?;
-        let ours =
-            Self { channel: UnixStream::from_std(channel)?, terminal: size.is_some(), streams };
-        Ok(([input, output, errors, their_channel.into()], ours))
+        let (channel, file) =
+            (UnixStream::from_std(channel)?, memfd_create("stdin", MemfdFlags::CLOEXEC)?);
+        let ours = Self {
+            channel,
+            terminal: size.is_some(),
+            streams,
+            input_file: file.try_clone()?.into(),
+        };
+        Ok(([input, output, errors, their_channel.into(), file], ours))
     }
 }
 

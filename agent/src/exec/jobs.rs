@@ -12,7 +12,7 @@ use simmer_protocol::{Exec, Failure, Frame, Program, Request, WORKSPACE};
 use tokio::sync::mpsc;
 
 use super::child::{Child, Port, resize};
-use super::{Processes, relay};
+use super::{Limit, Processes, relay};
 use crate::account::Account;
 use crate::failure::{Explain, Result};
 use crate::server::{Reader, Writer};
@@ -162,10 +162,11 @@ impl Processes {
         context.trust.iter().for_each(|pem| crate::trust::install(pem));
         offer_workspace(&context.user);
         let program = Program::Argv(label.argv.clone());
-        let (id, rehearsal, unix_ms) = (0, false, 0);
-        let exec = Exec { id, program, context, stdin, terminal, timeout_ms, rehearsal, unix_ms };
+        let (id, rehearsal, unix_ms, manner) = (0, false, 0, Default::default());
+        let exec =
+            Exec { id, program, context, stdin, terminal, timeout_ms, rehearsal, unix_ms, manner };
         let kills_before = self.groups.oom_kills();
-        let (mut child, _) = self.start(&exec).await?;
+        let mut child = self.start(&exec, Vec::new()).await?.child;
         let job = Rc::new(Job {
             pid: child.pid,
             label,
@@ -188,7 +189,7 @@ impl Processes {
                 job.publish(Note::Output(stream, data.into())).await;
             }
         });
-        let exit = self.supervise(group, limit, kills, output).await;
+        let exit = self.supervise(group, Limit { ms: limit, warned: None }, kills, output).await;
         self.tidy_later(child);
         job.stdin.take();
         let signal = job.signalled.get().filter(|signal| exit.code == 128 + signal);

@@ -1,4 +1,8 @@
-//! What a forked child is told to become, and how it does so.
+//! What a new child is told to become, and how it does so.
+//!
+//! Python and JavaScript run through a driver, so that a waiting interpreter and a new one cannot
+//! differ. Its arguments are `run`, a file and [`flags`]; or else `wait`, `rehearse` or `zygote`, and
+//! the modules to import while it waits for the rest on its channel.
 
 use std::convert::Infallible;
 use std::ffi::CString;
@@ -11,15 +15,18 @@ use rustix::process::{DumpableBehavior, Gid, Uid};
 use rustix::{stdio, thread};
 use serde::{Deserialize, Serialize};
 use simmer_protocol::{
-    BuildTask, Context, Env, Exec, Failure, FailureKind, Language, MAX_ARGUMENT, Prestart, Program,
+    BuildTask, Context, Env, Exec, Failure, FailureKind, Language, Prestart, Program,
 };
 use simmer_sys::process::{execve, reset_signals};
 
 use super::archive::{complain, pack, unpack};
 use crate::account::{Account, has_only_root};
 use crate::failure::{Explain, Result};
+use crate::files::write_config;
 
 const PYTHON_DRIVER: &str = include_str!("../drivers/python.py");
+/// In a file, since `node -e` adds globals and hands its code down to workers.
+const NODE_DRIVER: &str = "/dev/.driver.cjs";
 
 #[derive(Serialize, Deserialize)]
 pub struct Launch {
@@ -29,6 +36,9 @@ pub struct Launch {
     pub env: Env,
     /// Whether the program is a driver, which reads its code from the channel.
     pub uses_driver: bool,
+    has_input_file: bool,
+    /// Whether it learns only later which input it has.
+    waits_for_code: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -45,9 +55,27 @@ fn command(language: Language, code: &str) -> Vec<String> {
         Language::Javascript => ["node", "-e"],
         Language::Bash => ["bash", "-c"],
     };
-    // Without the space, code that starts with a dash would be taken for an option.
-    let guard = if language != Language::Python && code.starts_with('-') { " " } else { "" };
-    vec![program.into(), flag.into(), format!("{guard}{code}")]
+    vec![program.into(), flag.into(), code.into()]
+}
+
+fn driver(language: Language, arguments: &[String]) -> Result<Action> {
+    let start = match language {
+        Language::Python | Language::Ipython => command(language, PYTHON_DRIVER),
+        Language::Javascript => {
+            write_config(NODE_DRIVER, include_str!("../drivers/node.js"))
+                .or_cannot("write to /dev")?;
+            vec!["node".into(), NODE_DRIVER.into()]
+        }
+        Language::Bash => return Err(Failure::invalid("bash cannot wait for code")),
+    };
+    Ok(Action::Run([&start, arguments].concat()))
+}
+
+/// For a driver: `i` if the input is a file, `t` on a terminal, and `w` if the output is watched.
+pub fn flags(exec: &Exec) -> String {
+    let (manner, terminal) = (exec.manner, exec.terminal.is_some());
+    let all = [('i', manner.has_whole_input), ('t', terminal), ('w', manner.is_watched)];
+    all.into_iter().filter_map(|(flag, is_set)| is_set.then_some(flag)).collect()
 }
 
 impl Launch {
@@ -55,20 +83,26 @@ impl Launch {
         let account = Account::find(&context.user)?;
         let (working_dir, env) =
             (account.resolve(&context.working_dir), account.environment(context));
-        Ok(Self { action, account, working_dir, env, uses_driver })
+        Ok(Self {
+            action,
+            account,
+            working_dir,
+            env,
+            uses_driver,
+            has_input_file: false,
+            waits_for_code: false,
+        })
     }
 
     pub fn plan(exec: &Exec) -> Result<Self> {
         let action = match &exec.program {
             Program::Shell(script) => {
-                let mut argv = command(Language::Bash, script);
-                argv[0] = "/bin/sh".into();
-                Action::Run(argv)
+                // Without the space, a script that starts with a dash would be taken for an option.
+                let guard = if script.starts_with('-') { " " } else { "" };
+                Action::Run(vec!["/bin/sh".into(), "-c".into(), format!("{guard}{script}")])
             }
-            Program::Code { language, code } if code.len() >= MAX_ARGUMENT => {
-                return Self::driver(*language, &[], &exec.context);
-            }
-            Program::Code { language, code } => Action::Run(command(*language, code)),
+            // Its file can be named only once the working directory is known.
+            Program::Code { .. } => Action::Run(Vec::new()),
             Program::Argv(argv) if argv.is_empty() => {
                 return Err(Failure::invalid("name a program"));
             }
@@ -84,23 +118,35 @@ impl Launch {
         Ok(launch)
     }
 
-    /// An interpreter that imports `preload` and then waits for code.
-    pub fn driver(language: Language, preload: &[String], context: &Context) -> Result<Self> {
-        let argv = match language {
-            Language::Python | Language::Ipython => {
-                [command(language, PYTHON_DRIVER), preload.to_vec()].concat()
-            }
-            Language::Javascript => command(language, include_str!("../drivers/node.js")),
-            Language::Bash => return Err(Failure::invalid("bash code must fit one argument")),
+    /// Completes the plan of an exec of code.
+    pub fn run_file(&mut self, language: Language, path: String, exec: &Exec) -> Result<()> {
+        self.has_input_file = exec.manner.has_whole_input;
+        self.action = match language {
+            Language::Bash => Action::Run(vec!["bash".into(), path]),
+            _ => driver(language, &["run".into(), path, flags(exec)])?,
         };
-        Self::new(Action::Run(argv), context, true)
+        Ok(())
+    }
+
+    /// An interpreter that does its imports and then waits for code.
+    pub fn waiting(language: Language, wanted: &Prestart) -> Result<Self> {
+        let mode = if wanted.rehearse { "rehearse" } else { "wait" };
+        let arguments = [&[mode.into()], &wanted.preload[..]].concat();
+        Ok(Self {
+            waits_for_code: true,
+            ..Self::new(driver(language, &arguments)?, &wanted.context, true)?
+        })
     }
 
     /// Python's driver, made to fork a child for each sandbox once it has done its imports.
     pub fn zygote(Prestart { preload, context, .. }: &Prestart) -> Result<Self> {
         let source = [include_str!("../drivers/zygote.py"), PYTHON_DRIVER].concat();
-        let argv = [command(Language::Python, &source), preload.clone()].concat();
-        Self::new(Action::Run(argv), context, true)
+        let argv = [command(Language::Python, &source), vec!["zygote".into()], preload.clone()];
+        Self::new(Action::Run(argv.concat()), context, true)
+    }
+
+    pub fn is_program(&self) -> bool {
+        matches!(self.action, Action::Run(_))
     }
 
     /// Replaces this process with the program. A driver keeps `channel`.
@@ -125,20 +171,47 @@ impl Launch {
     }
 }
 
-/// The life of a forked child.
-pub fn wait_and_run(mut descriptors: Vec<OwnedFd>, terminal: &bool) -> i32 {
-    let Some(mut channel) = descriptors.pop().map(UnixStream::from) else { return 126 };
+/// What a child does before it knows its program.
+fn prepare(terminal: bool) {
     reset_signals();
     let _ = rustix::process::setsid();
-    if *terminal {
+    if terminal {
         let _ = rustix::process::ioctl_tiocsctty(stdio::stdin());
     }
     // The OOM killer must take any program before the agent. The file is ours only when dumpable.
     let _ = rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable);
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
+}
 
+/// Whatever is missing, it is the request that named it.
+fn blame_request(failure: Failure) -> Failure {
+    match failure.kind {
+        FailureKind::NotFound => Failure { kind: FailureKind::Invalid, ..failure },
+        _ => failure,
+    }
+}
+
+/// The life of a child that shares the agent's memory. It returns only if it fails.
+pub fn run_at_once(descriptors: Vec<OwnedFd>, launch: &Launch) -> Failure {
+    let [channel, input] = &descriptors[..] else {
+        return Failure::invalid("descriptors are missing");
+    };
+    prepare(false);
+    let settled = settle(launch, input);
+    // That memory must be closed again before any program runs.
+    let closed = rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
+    let Err(failure) =
+        settled.and(closed.or_cannot("start")).and_then(|()| launch.exec(channel.as_fd()));
+    blame_request(failure)
+}
+
+/// The life of a forked child.
+pub fn wait_and_run(descriptors: Vec<OwnedFd>, terminal: &bool) -> i32 {
+    let Ok([channel, input]) = <[_; 2]>::try_from(descriptors) else { return 126 };
+    let mut channel = UnixStream::from(channel);
+    prepare(*terminal);
     let Ok(launch) = receive(&mut channel) else { return 126 };
-    let failure = match (settle(&launch), &launch.action) {
+    let failure = match (settle(&launch, &input), &launch.action) {
         (Err(failure), _) => failure,
         (Ok(()), Action::Run(argv)) => {
             let Err(failure) = run(argv, &launch, channel.as_fd());
@@ -154,12 +227,7 @@ pub fn wait_and_run(mut descriptors: Vec<OwnedFd>, terminal: &bool) -> i32 {
             return done.map_or_else(|error| complain(&error), |()| 0);
         }
     };
-    // Whatever is missing, it is the request that named it.
-    let kind = match failure.kind {
-        FailureKind::NotFound => FailureKind::Invalid,
-        kind => kind,
-    };
-    let failure = serde_json::to_vec(&Failure { kind, ..failure }).unwrap_or_default();
+    let failure = serde_json::to_vec(&blame_request(failure)).unwrap_or_default();
     let _ = channel.write_all(&[b"E", &failure[..]].concat());
     127
 }
@@ -172,8 +240,13 @@ fn receive(channel: &mut UnixStream) -> anyhow::Result<Launch> {
     Ok(serde_json::from_slice(&message)?)
 }
 
-/// Takes on the user and the working directory.
-fn settle(launch: &Launch) -> Result<()> {
+/// Takes on the input, the user and the working directory.
+fn settle(launch: &Launch, input: &OwnedFd) -> Result<()> {
+    if launch.has_input_file {
+        stdio::dup2_stdin(input).or_cannot("open the input")?;
+    } else if launch.waits_for_code {
+        rustix::io::fcntl_setfd(input, FdFlags::empty()).or_cannot("keep the input")?;
+    }
     let Account { name, uid, gid, groups, .. } = &launch.account;
     let (uid, gid) = (Uid::from_raw(*uid), Gid::from_raw(*gid));
     let switch = || {

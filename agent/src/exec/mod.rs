@@ -12,24 +12,31 @@ mod kernels;
 mod launch;
 mod reaper;
 mod relay;
+mod script;
 mod spares;
+mod start;
 mod zygote;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal};
-use simmer_protocol::{Exec, Exit, Failure, FailureKind, Language, Prestart, Reply, Usage};
+use rustix::process::{Pid, Signal, kill_process};
+use simmer_protocol::{
+    Exec, Exit, Failure, FailureKind, Language, Prestart, Program, Reply, Usage,
+};
 
 use self::child::Child;
 pub use self::groups::Groups;
 pub use self::launch::Launch;
 use self::reaper::Reaper;
 pub use self::relay::Stream;
+pub use self::script::SCRIPT;
+use self::script::Scripts;
 use self::spares::Spares;
+use self::start::{Started, gather_input};
 pub use self::zygote::Zygote;
 use crate::disks;
 use crate::failure::{Explain, Result};
@@ -37,11 +44,32 @@ use crate::server::{Reader, Writer};
 
 const TIMED_OUT: i32 = 124;
 const KILLED: i32 = 128 + libc::SIGKILL;
+/// Has Python's driver flush its output and end. Nothing else sends it.
+const TIME_IS_UP: Signal = Signal::STKFLT;
+const TIME_TO_FLUSH: Duration = Duration::from_millis(200);
+
+struct Limit {
+    ms: Option<u64>,
+    /// A process that is told first.
+    warned: Option<Pid>,
+}
+
+/// One that has been killed lets go of its memory first, and may take a while to be reaped.
+fn has_ended(pid: Pid) -> bool {
+    let status = crate::files::read_config(&format!("/proc/{pid}/status"));
+    let mut pending = status.lines().filter_map(|line| line.strip_prefix("ShdPnd:"));
+    let is_killed =
+        |mask: &str| u64::from_str_radix(mask.trim(), 16).is_ok_and(|it| it & 1 << 8 != 0);
+    !status.contains("VmRSS:") || pending.any(is_killed)
+}
 
 pub struct Processes {
     groups: Groups,
     reaper: Rc<Reaper>,
     spares: Spares,
+    scripts: Scripts,
+    /// Whether no process has been started yet.
+    is_unused: Cell<bool>,
     /// Execs that have no process yet. Killing one takes it out.
     starting: RefCell<BTreeSet<u64>>,
     /// The process and group of each running exec.
@@ -57,6 +85,8 @@ impl Processes {
             groups,
             reaper: Reaper::start()?,
             spares: Spares::new(zygote),
+            scripts: Scripts::default(),
+            is_unused: true.into(),
             starting: RefCell::default(),
             running: RefCell::default(),
             jobs: RefCell::default(),
@@ -73,18 +103,20 @@ impl Processes {
     ) -> Result<Exit> {
         let kills_before = self.groups.oom_kills();
         self.starting.borrow_mut().insert(exec.id);
-        let started = self.start(&exec).await;
+        let started = async { self.start(&exec, gather_input(&exec, reader).await?).await }.await;
         let was_killed = !self.starting.borrow_mut().remove(&exec.id);
-        let (mut child, prestarted) = started?;
+        let Started { mut child, was_waiting, script: _script } = started?;
         self.running.borrow_mut().insert(exec.id, (child.pid, child.group));
         if was_killed {
             self.kill(exec.id);
         }
         // A lost host is no reason to end the program: a pause looks the same from here.
-        let _ = writer.message(&Reply::Started { prestarted }).await;
+        let _ = writer.message(&Reply::Started { prestarted: was_waiting }).await;
 
+        let is_python = matches!(exec.program, Program::Code { language: Language::Python, .. });
+        let limit = Limit { ms: exec.timeout_ms, warned: is_python.then_some(child.pid) };
         let (group, relaying) = (child.group, relay::run(&mut child, reader, writer));
-        let exit = self.supervise(group, exec.timeout_ms, kills_before, relaying).await;
+        let exit = self.supervise(group, limit, kills_before, relaying).await;
         self.running.borrow_mut().remove(&exec.id);
         self.tidy_later(child);
         Ok(exit)
@@ -94,15 +126,18 @@ impl Processes {
     async fn supervise(
         &self,
         group: u64,
-        timeout_ms: Option<u64>,
+        limit: Limit,
         kills_before: u64,
         exit_code: impl Future<Output = i32>,
     ) -> Exit {
-        let mut timed_out = false;
+        let (mut is_late, others) = (false, self.groups.others(group));
         let watchdog = async {
-            if let Some(limit) = timeout_ms {
-                tokio::time::sleep(Duration::from_millis(limit)).await;
-                timed_out = true;
+            if let Some(ms) = limit.ms {
+                tokio::time::sleep(Duration::from_millis(ms)).await;
+                is_late = true;
+                if limit.warned.is_some_and(|pid| kill_process(pid, TIME_IS_UP).is_ok()) {
+                    tokio::time::sleep(TIME_TO_FLUSH).await;
+                }
                 self.groups.kill(group);
             }
             std::future::pending().await
@@ -112,39 +147,22 @@ impl Processes {
             code = exit_code => code,
             code = watchdog => code,
         };
-        let timed_out = timed_out && code == KILLED;
+        let timed_out = is_late && [KILLED, 128 + TIME_IS_UP.as_raw()].contains(&code);
+        if timed_out {
+            self.groups.kill(group);
+        }
         let kills = self.groups.oom_kills();
+        // The kernel does not say whom it has killed, so a kill is ours unless another's process is gone.
+        let is_ours = |count| {
+            let gone = |all: Vec<Pid>| all.into_iter().filter(|pid| has_ended(*pid)).count() as u64;
+            (code == KILLED && !timed_out) || others.is_some_and(|all| gone(all) < count)
+        };
         Exit {
             code: if timed_out { TIMED_OUT } else { code },
             timed_out,
-            out_of_memory: code == KILLED && !timed_out && kills > kills_before,
+            out_of_memory: kills > kills_before && is_ours(kills - kills_before),
             oom_kills: (kills_before, kills),
         }
-    }
-
-    async fn start(&self, exec: &Exec) -> Result<(Child, bool)> {
-        let launch = Launch::plan(exec)?;
-        if !exec.rehearsal
-            && let Some(child) = self.spares.serve(exec, &launch, &self.reaper).await
-        {
-            return Ok((child, true));
-        }
-        let blank = (exec.terminal.is_none() && !exec.rehearsal)
-            .then(|| self.spares.take_blank())
-            .flatten();
-        let mut child = match blank {
-            Some(child) => child,
-            None => Child::fork(&self.groups, &self.reaper, exec.terminal)
-                .or_cannot("start a process")?,
-        };
-        if !exec.stdin && exec.terminal.is_none() {
-            child.stdin = None;
-        }
-        child.start(&launch).await?;
-        if launch.uses_driver {
-            spares::submit(&mut child, exec, &[]).await.or_cannot("send the code")?;
-        }
-        Ok((child, false))
     }
 
     /// Leaves the CPU to the reply first.
@@ -162,6 +180,7 @@ impl Processes {
     }
 
     pub async fn prestart(self: &Rc<Self>, prestart: Prestart) -> Result<()> {
+        self.is_unused.set(false);
         if prestart.languages.contains(&Language::Ipython) {
             self.prestart_kernel(&prestart).await?;
         }

@@ -4,16 +4,16 @@
 //! sandbox's first exec, and only if a new one would have started the same way.
 
 use std::cell::{Cell, RefCell};
-use std::io;
 use std::path::Path;
 
-use simmer_protocol::{Exec, Failure, Language, Prestart, Program};
+use simmer_protocol::{Exec, Failure, Language, Prestart};
 use tokio::io::AsyncReadExt;
 
 use super::child::Child;
 use super::groups::Groups;
-use super::launch::Launch;
+use super::launch::{Launch, flags};
 use super::reaper::Reaper;
+use super::start::Code;
 use super::zygote::Zygote;
 use crate::failure::{Explain, Result};
 use crate::trust;
@@ -86,7 +86,7 @@ impl Spares {
             if self.interpreters.borrow().iter().any(|spare| spare.language == language) {
                 continue;
             }
-            let launch = Launch::driver(language, &wanted.preload, &wanted.context)?;
+            let launch = Launch::waiting(language, wanted)?;
             let zygote = self.zygote.borrow_mut().take_if(|_| language == Language::Python);
             if let Some(zygote) = zygote
                 && let Ok(child) = zygote.fork(&launch.account, wanted.rehearse, reaper).await
@@ -117,9 +117,15 @@ impl Spares {
     }
 
     /// Hands the exec's code to a waiting interpreter, if one can run it as a new one would.
-    pub async fn serve(&self, exec: &Exec, fresh: &Launch, reaper: &Reaper) -> Option<Child> {
+    pub async fn serve(
+        &self,
+        exec: &Exec,
+        fresh: &Launch,
+        code: Option<&Code>,
+        reaper: &Reaper,
+    ) -> Option<Child> {
         let (zygote, was_stale) = (self.zygote.take(), self.stale.replace(true));
-        let Program::Code { language, .. } = exec.program else { return None };
+        let &Code { language, ref script, ref input } = code?;
         if was_stale || exec.terminal.is_some() {
             return None;
         }
@@ -131,16 +137,16 @@ impl Spares {
                 (waiting.swap_remove(index).child, changed)
             }
             (None, Some(zygote)) if language == Language::Python => {
-                let started = Launch::driver(language, &[], &zygote.prestart.context).ok()?;
+                let started = Launch::waiting(language, &zygote.prestart).ok()?;
                 let changed = changed_variables(language, &started, fresh)?;
                 (zygote.fork(&started.account, false, reaper).await.ok()?, changed)
             }
             _ => return None,
         };
-        if !exec.stdin {
-            child.stdin = None;
-        }
-        submit(&mut child, exec, &changed).await.ok()?;
+        child.fill_input_file(input).ok()?;
+        // The request: the file, flags, the working directory and `NAME=value` entries.
+        let fields = [vec![script.path(), flags(exec), fresh.working_dir.clone()], changed];
+        child.send(fields.concat().join("\0").as_bytes()).await.ok()?;
         Some(child)
     }
 
@@ -183,16 +189,6 @@ pub fn is_read_at_start(language: Language, name: &str) -> bool {
     let is_left_to_driver =
         language == Language::Python && trust::VARIABLES.iter().any(|(known, _)| *known == name);
     !is_left_to_driver && READ_AT_START.iter().any(|prefix| name.starts_with(prefix))
-}
-
-/// Sends a driver its request: the working directory, `NAME=value` entries, an empty field and
-/// the code, separated by NUL.
-pub async fn submit(child: &mut Child, exec: &Exec, env: &[String]) -> io::Result<()> {
-    let Program::Code { code, .. } = &exec.program else { return Ok(()) };
-    let mut fields = vec![exec.context.working_dir.as_str()];
-    fields.extend(env.iter().map(String::as_str));
-    fields.extend(["", code]);
-    child.send(fields.join("\0").as_bytes()).await
 }
 
 /// The last line that a failed child wrote to standard error.

@@ -57,7 +57,7 @@ impl Zygote {
         Ok(Child::new(pid, 0, ours, reaper))
     }
 
-    fn order(self, streams: [OwnedFd; 4], account: &Account, rehearse: bool) -> io::Result<()> {
+    fn order(self, streams: [OwnedFd; 5], account: &Account, rehearse: bool) -> io::Result<()> {
         let open = |name| File::open(format!("/proc/self/ns/{name}")).map(OwnedFd::from);
         let namespaces = NAMESPACES.into_iter().map(open).collect::<io::Result<Vec<_>>>()?;
         let descriptors =

@@ -19,6 +19,7 @@ use tokio::task::{JoinHandle, spawn_local};
 
 use super::{entries, exhausted, give, hang_up, missing};
 use crate::account::Names;
+use crate::exec::SCRIPT;
 use crate::failure::{Explain, Result};
 use crate::files::{DRAFT, REPLACES};
 use crate::server::{Reader, Writer};
@@ -69,7 +70,7 @@ impl Watcher {
                 if child.file_type().is_ok_and(|kind| kind.is_dir()) {
                     pending.push(name.clone());
                 }
-                if !child.file_name().as_bytes().starts_with(DRAFT.as_bytes()) {
+                if !is_ours(child.file_name().as_bytes()) {
                     found(name);
                 }
             }
@@ -101,7 +102,7 @@ impl Watcher {
             let (Some(folder), Some(name)) = (self.folders.get(&descriptor), name) else {
                 continue;
             };
-            if name.starts_with(DRAFT.as_bytes()) {
+            if is_ours(&name) {
                 if flags.contains(ReadFlags::MOVED_FROM) {
                     self.upload = Some((cookie, name.ends_with(REPLACES.as_bytes())));
                 }
@@ -219,4 +220,8 @@ impl Watches {
 
 fn no_such(id: u64) -> Failure {
     missing(format!("there is no watcher {id}"))
+}
+
+fn is_ours(name: &[u8]) -> bool {
+    [DRAFT, SCRIPT].iter().any(|prefix| name.starts_with(prefix.as_bytes()))
 }

@@ -166,12 +166,12 @@ fn epitaph(execution: &Execution, exit: Exit) -> Vec<u8> {
     format!("simmer: out of memory: {victims} at the sandbox's limit of {limit} MiB\n").into()
 }
 
-async fn start(mut call: Call) -> Result<(Execution, Encoding)> {
+async fn start(mut call: Call, is_watched: bool) -> Result<(Execution, Encoding)> {
     let request: ExecRequest = call.json().await?;
     request.check(Target::of(&call), false)?;
     let session = request.open(&call).await?;
     let encoding = request.output_encoding.unwrap_or_default();
-    Ok((request.start(session, None).await?, encoding))
+    Ok((request.start(session, None, is_watched).await?, encoding))
 }
 
 pub async fn collect(execution: &mut Execution) -> Result<(Capture, Exit)> {
@@ -188,14 +188,14 @@ pub async fn collect(execution: &mut Execution) -> Result<(Capture, Exit)> {
 }
 
 pub async fn buffered(call: Call) -> Result<Json<ExecResult>> {
-    let (mut execution, encoding) = start(call).await?;
+    let (mut execution, encoding) = start(call, false).await?;
     let (capture, exit) = collect(&mut execution).await?;
     let (stdout, stderr, truncated) = capture.finish(encoding);
     Ok(Json(ExecResult { stdout, stderr, truncated, outcome: Outcome::new(&execution, exit) }))
 }
 
 pub async fn streamed(call: Call) -> Result<impl IntoResponse> {
-    let (execution, encoding) = start(call).await?;
+    let (execution, encoding) = start(call, true).await?;
     let text = |stream: &str, text: String| {
         (!text.is_empty()).then(|| serde_json::json!({stream: text}).to_string())
     };

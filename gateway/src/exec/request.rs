@@ -7,7 +7,7 @@ use futures_util::stream;
 use serde::Deserialize;
 use simmer_egress::Rules;
 use simmer_pool::{Execution, Overrides, Session, check_secrets};
-use simmer_protocol::{Language, Program, WindowSize};
+use simmer_protocol::{Language, Manner, Program, WindowSize};
 use simmer_runtime::agent::{Command, Input};
 use simmer_snapshotter::{check_env, check_path};
 use tokio::sync::mpsc;
@@ -107,9 +107,6 @@ impl ExecRequest {
         }
         match (&self.command, self.language(), &self.code) {
             (Some(command), None, None) => check_source("command", command, 127 << 10, "127 KiB")?,
-            (None, Some(Language::Bash), Some(code)) => {
-                check_source("code", code, 127 << 10, "127 KiB")?
-            }
             (None, Some(_), Some(code)) => check_source("code", code, 1 << 20, "1 MiB")?,
             _ => return Err(ApiError::bad_request("give either command, or language with code")),
         }
@@ -143,6 +140,7 @@ impl ExecRequest {
         mut self,
         session: Session,
         live_input: Option<mpsc::Receiver<Input>>,
+        is_watched: bool,
     ) -> Result<Execution> {
         let program = match (self.language(), self.code.take()) {
             (Some(language), Some(code)) => {
@@ -167,12 +165,14 @@ impl ExecRequest {
         let default_timeout = live_input.is_none().then_some(DEFAULT_TIMEOUT);
         let timeout = self.timeout_s.map(Duration::from_secs_f64).or(default_timeout);
         let terminal = self.pty.map(|Size { cols, rows }| WindowSize { cols, rows });
+        let has_whole_input = live_input.is_none() && self.stdin.is_some();
+        let manner = Manner { has_whole_input, is_watched, ..Manner::default() };
         let input = live_input.or_else(|| {
             let (sender, receiver) = mpsc::channel(1);
             sender.try_send(Input::Data(self.stdin?.into())).ok().map(|()| receiver)
         });
         Ok(session
-            .exec(Command { terminal, timeout, ..Command::new(program, context) }, input)
+            .exec(Command { terminal, timeout, manner, ..Command::new(program, context) }, input)
             .await?)
     }
 

@@ -85,7 +85,7 @@ async fn converse(
     if let Some(text) = request.take_stdin() {
         let _ = input.try_send(Input::Data(text.into()));
     }
-    let mut execution = request.start(session, Some(queue)).await?;
+    let mut execution = request.start(session, Some(queue), true).await?;
     let signaller = execution.signaller();
     tokio::select! {
         outcome = send_output(&mut execution, outgoing) => outcome,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use simmer_protocol::{Context, Exec, Exit, Frame, Program, Reply, Request, WindowSize};
+use simmer_protocol::{Context, Exec, Exit, Frame, Manner, Program, Reply, Request, WindowSize};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
@@ -22,11 +22,19 @@ pub struct Command {
     pub terminal: Option<WindowSize>,
     pub timeout: Option<Duration>,
     pub rehearsal: bool,
+    pub manner: Manner,
 }
 
 impl Command {
     pub fn new(program: Program, context: Context) -> Self {
-        Self { program, context, terminal: None, timeout: None, rehearsal: false }
+        Self {
+            program,
+            context,
+            terminal: None,
+            timeout: None,
+            rehearsal: false,
+            manner: Manner::default(),
+        }
     }
 }
 
@@ -46,6 +54,20 @@ pub enum Event {
 enum Outgoing {
     Feeding(Pin<Box<dyn Future<Output = Option<Writer>> + Send>>),
     Finished(Option<Writer>),
+}
+
+impl Outgoing {
+    /// Feeds the input while it waits for a frame. Safe to cancel.
+    async fn beside(&mut self, reader: &mut Reader) -> Result<Option<Frame<Reply>>> {
+        if let Self::Feeding(feeding) = self {
+            tokio::select! {
+                biased;
+                writer = feeding => *self = Self::Finished(writer),
+                frame = reader.next() => return Ok(frame?),
+            }
+        }
+        Ok(reader.next().await?)
+    }
 }
 
 /// Dropped before its exit, this ends the program and everything that it started.
@@ -77,7 +99,7 @@ impl Agent {
         command: Command,
         input: Option<mpsc::Receiver<Input>>,
     ) -> Result<Running> {
-        let Command { program, context, terminal, timeout, rehearsal } = command;
+        let Command { program, context, terminal, timeout, rehearsal, manner } = command;
         let (id, stdin) = (rand::random(), input.is_some());
         let timeout_ms = timeout.map(|limit| limit.as_millis() as u64);
         let exec = Exec {
@@ -89,22 +111,25 @@ impl Agent {
             timeout_ms,
             rehearsal,
             unix_ms: unix_ms(),
+            manner,
         };
         let mut handle =
             KillOnDrop { target: Signaller { agent: self.clone(), exec: id }, armed: true };
         let started = within(PATIENCE, async {
-            let mut connection = self.open(&Request::Exec(exec)).await?;
-            match connection.reader.next().await? {
-                Some(Frame::Message(Reply::Started { prestarted })) => Ok((connection, prestarted)),
+            let Connection { mut reader, writer, era } = self.open(&Request::Exec(exec)).await?;
+            let mut outgoing = match input {
+                Some(input) => Outgoing::Feeding(Box::pin(feed(writer, input))),
+                None => Outgoing::Finished(Some(writer)),
+            };
+            match outgoing.beside(&mut reader).await? {
+                Some(Frame::Message(Reply::Started { prestarted })) => {
+                    Ok((reader, outgoing, era, prestarted))
+                }
                 other => Err(self.unexpected(other)),
             }
         });
-        let (Connection { reader, writer, era }, prestarted) =
+        let (reader, outgoing, era, prestarted) =
             started.await.inspect_err(|_| handle.armed = false)?;
-        let outgoing = match input {
-            Some(input) => Outgoing::Feeding(Box::pin(feed(writer, input))),
-            None => Outgoing::Finished(Some(writer)),
-        };
         let deadline = timeout.map(|limit| Instant::now() + limit);
         let reader = Some(reader);
         Ok(Running { prestarted, handle, reader, outgoing, era, deadline, late_frames: 0 })
@@ -157,14 +182,7 @@ impl Running {
 
     async fn next_frame(&mut self) -> Result<Option<Frame<Reply>>> {
         let Some(reader) = &mut self.reader else { return Ok(None) };
-        if let Outgoing::Feeding(feeding) = &mut self.outgoing {
-            tokio::select! {
-                biased;
-                writer = feeding => self.outgoing = Outgoing::Finished(writer),
-                frame = reader.next() => return Ok(frame?),
-            }
-        }
-        Ok(reader.next().await?)
+        self.outgoing.beside(reader).await
     }
 
     /// Lets the program go on after this is dropped.

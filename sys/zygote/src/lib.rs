@@ -30,7 +30,8 @@ fn panic(_: &core::panic::PanicInfo) -> ! {
 /// What an order's descriptors are.
 #[repr(C)]
 struct Descriptors {
-    streams: [u32; 4],
+    /// The child's descriptors 0 to 4.
+    streams: [u32; 5],
     cgroup: u32,
     pid_namespace: u32,
     /// The user namespace is first.
@@ -129,7 +130,7 @@ fn join(order: &Order, descriptors: &Descriptors) -> Option<()> {
     for (number, stream) in descriptors.streams.into_iter().enumerate() {
         call(DUP2, [stream as usize, number])?;
     }
-    call(CLOSE_RANGE, [CHANNEL + 1, u32::MAX as usize])?;
+    call(CLOSE_RANGE, [descriptors.streams.len(), u32::MAX as usize])?;
     call(SETSID, [])?;
 
     let [low, high] = order.capabilities;

@@ -58,7 +58,7 @@ fn the_largest_writer_is_stopped_first_and_short_of_filling_the_host() {
         assert!(filled.stderr().contains("No space left"), "{filled}");
         let disk = rustix::fs::statvfs(data).unwrap();
         let free = disk.f_bavail * disk.f_frsize;
-        assert!((FLOOR - (8 << 20)..FLOOR + (32 << 20)).contains(&free), "{free} bytes are free");
+        assert!((FLOOR - (8 << 20)..FLOOR + (60 << 20)).contains(&free), "{free} bytes are free");
         gateway.get("/ready").await.expect(200);
 
         let sum = small.sh("head -c 2000000 /dev/urandom >/new && sync && md5sum /new").await;

@@ -32,13 +32,18 @@ def is_refused(action):
 def traces():
     for folder in FOLDERS + IN_MEMORY:
         yield from (f"{folder}/{name}" for name in os.listdir(folder) if MARK in name)
-    for path in ["/", "/usr", "/etc", "/etc/hosts", "/dev/null", "/proc/self/exe"]:
+    for path in ["/", "/usr", "/etc", "/etc/hosts", "/home", "/dev/null", "/proc/self/exe"]:
         found = os.stat(path)
         # A zygote's program is outside its children's range of ids, so they see it as nobody's.
         if found.st_mtime == THEN or found.st_uid not in (0, 65534) or found.st_mode & stat.S_ISVTX:
             yield f"the attributes of {path}"
         if not is_refused(lambda: os.getxattr(path, f"user.{MARK}")):
             yield f"an extended attribute of {path}"
+    here = os.stat(".")
+    if here.st_mode & stat.S_ISVTX or here.st_gid == 7:
+        yield "the attributes of the working directory"
+    if os.listxattr(".") or here.st_size > 4096:
+        yield "the extent of the working directory"
     if not os.path.exists("/etc/debian_version"):
         yield "a deleted file"
     name = socket.gethostname()
@@ -136,6 +141,14 @@ def fill_the_disk():
         assert file.tell() > 0.9 * os.statvfs("/").f_blocks * 4096, "it had less than its disk"
 
 
+def stretch():
+    names = [f"{MARK}-{number}" for number in range(500)]
+    for name in names:
+        open(name, "w").close()
+    for name in names:
+        os.remove(name)
+
+
 def nest(depth):
     os.chdir("/")
     for _ in range(depth):
@@ -156,6 +169,12 @@ leave_all_but_files()
     "an owner": lambda: os.chown("/usr", 1000, 1000),
     "a time": lambda: os.utime("/", (THEN, THEN)),
     "an attribute": lambda: os.setxattr("/", f"user.{MARK}", b"1"),
+    "a file here": lambda: open(MARK, "w").close(),
+    "a mode here": lambda: os.chmod(".", 0o1777),
+    "a group here": lambda: os.chown(".", -1, 7),
+    "an attribute here": lambda: os.setxattr(".", f"user.{MARK}", b"1"),
+    "a size here": stretch,
+    "a time above": lambda: os.utime("/home", (THEN, THEN)),
     "the interpreter": leave_on_the_interpreter,
     "a full disk": fill_the_disk,
     "a deep tree": lambda: nest(600),

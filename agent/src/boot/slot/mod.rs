@@ -7,6 +7,7 @@
 mod network;
 mod root;
 mod sandbox;
+mod workdir;
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
@@ -49,7 +50,8 @@ pub fn launch(slot: &Resident, [users, orders]: [OwnedFd; 2]) -> Result<()> {
     // An overlay writes as whoever mounted it, who needs an id on the mounts beneath.
     confine::become_user(sandbox.id_base)?;
     namespace::place_disk(&disk, users.as_fd(), Kind::Volatile)?;
-    let root = Root::mount(mounts::attach_mapped_lowers(&sandbox.layers, users.as_fd())?)?;
+    let overlays = mounts::attach_mapped_lowers(&sandbox.layers, users.as_fd())?;
+    let root = Root::mount(overlays, &slot.prestart.context.working_dir)?;
     // The kernel lets a sandbox mount its own /proc only where one is in full view.
     fs::create_dir("proc")?;
     mounts::mount("proc", "proc", PLAIN, "")?;
@@ -76,6 +78,8 @@ pub fn launch(slot: &Resident, [users, orders]: [OwnedFd; 2]) -> Result<()> {
 fn serve(descriptors: Vec<OwnedFd>, slot: &Resident, mut root: Root) -> Result<()> {
     let [orders, plumbing @ ..] = &descriptors[..] else { bail!("descriptors are missing") };
     let mut network = None;
+    // Once for all its agents. Their programs each get a session of their own.
+    rustix::process::setsid()?;
     loop {
         let Message { bytes, descriptors: sockets } = passing::receive(orders)?;
         if bytes.is_empty() {

@@ -7,6 +7,7 @@
 use std::fs::{self, File};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, MetadataExt, chown};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -15,6 +16,7 @@ use rustix::time::{ClockId, clock_gettime};
 use simmer_protocol::Renewal;
 use simmer_sys::mount::probe_journal;
 
+use super::workdir::Workdir;
 use crate::boot::mounts::{self, Kind, Overlay};
 use crate::files::read_config;
 use crate::identity;
@@ -33,6 +35,8 @@ pub struct Root {
     /// Of the disk when nothing is mounted on it.
     free_inodes: u64,
     mounted: State,
+    workdir_path: String,
+    workdir: Option<Workdir>,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -49,9 +53,15 @@ fn free_inodes() -> Result<u64> {
 
 impl Root {
     /// Mounts `overlays` at `root`, over the blank disk at `disk`.
-    pub fn mount(overlays: Vec<Overlay>) -> Result<Self> {
-        let mut root =
-            Self { overlays, hosts: None, free_inodes: free_inodes()?, mounted: State::default() };
+    pub fn mount(overlays: Vec<Overlay>, workdir: &str) -> Result<Self> {
+        let mut root = Self {
+            overlays,
+            hosts: None,
+            free_inodes: free_inodes()?,
+            mounted: State::default(),
+            workdir_path: workdir.into(),
+            workdir: None,
+        };
         mounts::stack(&root.overlays, Kind::Volatile)?;
         let etc = fs::symlink_metadata("root/etc").ok().filter(|etc| etc.is_dir());
         // A link would be followed among the host's files.
@@ -85,13 +95,18 @@ impl Root {
     /// Fails unless nothing is left of the sandbox that has just ended.
     pub fn empty(&mut self) -> Result<()> {
         probe_journal(File::open("disk")?.as_fd())?;
-        if self.state()? == self.mounted { Ok(()) } else { self.remount() }
+        let is_reset = |workdir: &Workdir| workdir.reset().is_ok_and(|is_reset| is_reset);
+        let is_same = self.state().is_ok_and(|state| state == self.mounted);
+        if is_same && self.workdir.iter().all(is_reset) { Ok(()) } else { self.remount() }
     }
 
     fn state(&self) -> Result<State> {
         let mut state = State { times: Vec::new(), free_inodes: free_inodes()? };
-        for Overlay { name, .. } in &self.overlays {
-            let upper = fs::metadata(format!("disk/{name}"))?;
+        let uppers = self.overlays.iter().map(|overlay| Path::new("disk").join(&overlay.name));
+        let above_workdir = self.workdir.iter().flat_map(|it| it.upper.ancestors().skip(1));
+        let between = above_workdir.take_while(|folder| *folder != Path::new("disk/root"));
+        for folder in uppers.chain(between.map(Path::to_owned)) {
+            let upper = fs::symlink_metadata(folder)?;
             state.times.push([
                 upper.ctime(),
                 upper.ctime_nsec(),
@@ -113,6 +128,12 @@ impl Root {
         }
         ensure!(free_inodes()? == self.free_inodes, "a file is still open");
         mounts::stack(&self.overlays, Kind::Volatile)?;
+        self.workdir = Workdir::copy_up(&self.workdir_path);
+        if self.workdir.is_none() && fs::read_dir("disk/root")?.next().is_some() {
+            // A change below what has been copied up would not show in the times.
+            self.workdir_path.clear();
+            return self.remount();
+        }
         self.mounted = self.state()?;
         // Before Linux 6.13, a change within the same clock tick would leave the times as they are.
         let tick = clock_gettime(ClockId::RealtimeCoarse);

@@ -85,7 +85,6 @@ fn boot(mut descriptors: Vec<OwnedFd>, order: &Start) -> Result<World> {
     let tasks = descriptors.split_off(descriptors.len().min(5));
     let [gateway, dev, cgroup, oom_counter, cpu_counter] = exactly(descriptors)?;
 
-    rustix::process::setsid()?;
     rustix::system::sethostname(renewal.hostname.as_bytes())?;
     namespace::rebind_root()?;
     mounts::place_dev(dev)?;

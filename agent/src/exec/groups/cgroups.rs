@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
+use rustix::process::Pid;
 
 pub struct Cgroups {
     root: OwnedFd,
@@ -49,6 +50,16 @@ impl Cgroups {
             rustix::fs::unlinkat(&self.root, number.to_string(), AtFlags::REMOVEDIR)
                 == Err(Errno::BUSY)
         });
+    }
+
+    pub fn others(&self, own: u64) -> Option<Vec<Pid>> {
+        let (all, mut pids) = (self.existing.borrow(), Vec::new());
+        for number in (all.len() <= 16).then_some(&*all)?.iter().filter(|it| **it != own) {
+            let file = self.open(&format!("{number}/cgroup.procs"), OFlags::RDONLY);
+            let listed = file.and_then(io::read_to_string).ok()?;
+            pids.extend(listed.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)));
+        }
+        Some(pids)
     }
 
     pub fn cpu_counter(&self) -> io::Result<File> {

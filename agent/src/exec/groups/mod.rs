@@ -84,6 +84,18 @@ impl Groups {
         }
     }
 
+    pub fn is_whole(&self) -> bool {
+        matches!(self.kind, Kind::Whole { .. })
+    }
+
+    /// The processes of every other group, unless they would take long to list.
+    pub fn others(&self, group: u64) -> Option<Vec<Pid>> {
+        match &self.kind {
+            Kind::Cgroups(cgroups) => cgroups.others(group),
+            _ => Some(Vec::new()),
+        }
+    }
+
     pub fn has_limits(&self) -> bool {
         self.oom_counter.is_some()
     }

@@ -45,6 +45,7 @@ impl Driver {
         let mut child =
             Child::fork(&processes.groups, &processes.reaper, None).or_cannot("start a process")?;
         child.stdin = None;
+        processes.is_unused.set(false);
         let ((tasks, queue), (tell, started)) = (mpsc::channel(MAX_WAITING), watch::channel(None));
         let (group, processes) = (child.group, processes.clone());
         tokio::task::spawn_local(async move {
