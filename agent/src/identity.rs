@@ -24,17 +24,13 @@ pub fn renew(renewal: &Renewal, own_kernel: bool) -> Result<()> {
     }
     // These files are the user's to fill the disk around or to break, and that must not keep
     // the sandbox from waking.
-    set_boot_id(renewal);
+    let _ = write_config(BOOT_ID, &format!("{}\n", renewal.boot_id));
     let is_small = fs::metadata("/etc/hosts").is_ok_and(|hosts| hosts.len() < MAX_HOSTS);
     let hosts = is_small.then(|| read_config("/etc/hosts"));
     for (path, text) in files(renewal, hosts.as_deref()) {
         let _ = replace(path, &text);
     }
     Ok(())
-}
-
-pub fn set_boot_id(renewal: &Renewal) {
-    let _ = write_config(BOOT_ID, &format!("{}\n", renewal.boot_id));
 }
 
 /// The files that hold a sandbox's names, given what its `/etc/hosts` says now.

@@ -99,7 +99,7 @@ async fn an_exec_may_reach_each_limit_and_not_pass_it() {
 
     for (exec, field) in [
         (json!({"command": shell(127 * KIB + 1)}), "command"),
-        (json!({"language": "bash", "code": shell(127 * KIB + 1)}), "code"),
+        (json!({"language": "bash", "code": shell(MIB + 1)}), "code"),
         (json!({"language": "python", "code": python(MIB + 1)}), "code"),
         (json!({"language": "javascript", "code": script(MIB + 1)}), "code"),
         (env(1, 127 * KIB + 1), "env"),

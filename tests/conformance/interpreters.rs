@@ -1,10 +1,22 @@
-//! A waiting interpreter gives what a new one would.
+//! Code runs as a file does, on a waiting interpreter or a new one.
 
+use std::fs;
+use std::process::Command;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Exec, Gateway, Sandbox, eventually};
+use crate::harness::{Exec, Gateway, Scratch, emulated, eventually, rootfs, rounds};
+
+const INPUT: &str = "naïve\nsecond\nthird\n";
+const FILES: [(&str, &str); 6] = [
+    ("helper.py", "NAME = 'helper'"),
+    ("main.py", "NAME = 'own-main'"),
+    ("helper.cjs", "module.exports = 'cjs-helper'"),
+    ("helper.mjs", "export default 'esm-helper'"),
+    ("node_modules/package/index.js", "module.exports = 'package'"),
+    ("data.txt", "beside\n"),
+];
 
 /// Runs on a waiting interpreter. The pool may need a quiet moment to start one of this language.
 async fn prestarted(gateway: &Gateway, exec: &Value) -> Exec {
@@ -20,41 +32,87 @@ async fn prestarted(gateway: &Gateway, exec: &Value) -> Exec {
     .await
 }
 
-/// Runs `code` both ways, requires the same output and exit code, and returns both results.
-async fn compare(gateway: &Gateway, reference: &Sandbox, language: &str, code: &str) -> [Exec; 2] {
-    let context = json!({"stdin": "naïve\n", "env": {"GREETING": "a=b c"}, "working_dir": "/tmp"});
-    let (mut as_code, mut as_command) = (context.clone(), context);
-    (as_code["language"], as_code["code"]) = (language.into(), code.into());
-    let program = if language == "python" { "python3 -c" } else { "node -e" };
-    as_command["command"] = format!("exec {program} '{}'", code.replace('\'', r"'\''")).into();
+/// What `program` gives for a file of this name, in a chroot of the template's root.
+fn in_a_chroot(program: &str, name: &str, code: &str) -> Exec {
+    let home = Scratch::new();
+    fs::create_dir_all(home.join("user/node_modules/package")).unwrap();
+    for (path, text) in FILES.into_iter().chain([(name, code), ("../input", INPUT)]) {
+        fs::write(home.join("user").join(path), text).unwrap();
+    }
+    // Files take the output, since Node cuts short what it writes to a pipe.
+    let script = r#"mount --bind "$1" "$0/home" && mount -t proc proc "$0/proc" && mount --rbind /dev "$0/dev" &&
+        mount -t tmpfs tmp "$0/tmp" && mount -t tmpfs shm "$0/dev/shm" && exec <"$1/input" >"$1/out" 2>"$1/err" &&
+        exec chroot "$0" env -i -C /home/user PATH=/usr/bin LANG=C.UTF-8 'GREETING=a=b c' "$2" "/home/user/$3""#;
+    let mut command = Command::new("unshare");
+    command
+        .args(["--mount", "--net", "sh", "-c", script])
+        .arg(rootfs())
+        .arg(&*home)
+        .args([program, name]);
+    let exit_code = command.status().unwrap().code();
+    let [stdout, stderr] = ["out", "err"].map(|name| fs::read_to_string(home.join(name)).unwrap());
+    Exec(json!({"exit_code": exit_code, "stdout": stdout, "stderr": stderr}))
+}
 
-    let waiting = prestarted(gateway, &as_code).await;
-    let new = reference.exec(as_command).await;
-    assert_eq!(waiting.stdout(), new.stdout(), "{code}\n=> {waiting}");
-    assert_eq!(waiting["exit_code"], new["exit_code"], "{code}\n=> {waiting}");
-    [waiting, new]
+/// `kinds` are the first words of those in `ordinary.txt` to compare.
+async fn compare_programs(language: &str, kinds: &[&str]) {
+    let waits = language != "bash";
+    let settings = format!("templates.test.interpreters = {:?}", &[language][..waits.into()]);
+    let gateway = Gateway::builder().config(&settings).start().await;
+    let lasting = gateway.create(json!({})).await;
+    for (path, text) in FILES {
+        lasting.upload(&format!("/home/user/{path}"), text).await.expect(200);
+    }
+    let programs = include_str!("programs/ordinary.txt").split("\n=== ").skip(1);
+    let programs = programs.filter(|text| kinds.iter().any(|kind| text.starts_with(kind)));
+    for text in programs.step_by(rounds(1, 7) as usize) {
+        let (title, code) = text.split_once('\n').unwrap();
+        let [kind, exit_code, word] = title.split(' ').collect::<Vec<_>>()[..] else {
+            panic!("{title}")
+        };
+        let (program, extension) = match kind {
+            "python" => ("python3", "py"),
+            "javascript" => ("node", "cjs"),
+            "module" => ("node", "mjs"),
+            _ => ("bash", "sh"),
+        };
+        let plain = in_a_chroot(program, &format!(".simmer-code-1.{extension}"), code);
+        assert_eq!(plain["exit_code"].to_string(), exit_code, "{code}\n=> {plain}");
+        assert!([plain.stdout(), plain.stderr()].concat().contains(word), "{code}\n=> {plain}");
+
+        let mut exec = json!({"language": language, "code": code, "stdin": INPUT, "env": {"GREETING": "a=b c"}});
+        let new = lasting.exec(exec.clone()).await;
+        exec["files"] = FILES.into_iter().collect();
+        let fresh = if waits { prestarted(&gateway, &exec).await } else { gateway.run(exec).await };
+        // Node's stack traces go on into its own frames, and then the driver's.
+        let own = |result: &Exec| result.stderr().split("    at ").next().map(String::from);
+        for result in [new, fresh] {
+            assert!(result.stdout() == plain.stdout(), "{code}\n=> {result}\nand not {plain}");
+            assert!(own(&result) == own(&plain), "{code}\n=> {result}\nand not {plain}");
+            assert_eq!(result["exit_code"], plain["exit_code"], "{code}\n=> {result}");
+        }
+    }
+    assert_eq!(lasting.sh("ls -A | grep -c simmer || true").await, "0");
 }
 
 #[tokio::test]
-async fn waiting_python_behaves_like_python_dash_c() {
-    let gateway = Gateway::start().await;
-    let reference = gateway.create(json!({})).await;
-    let thread = "import threading; threading.Timer(0.3, print, ['from a thread']).start()";
-    for (code, exit_code, shown) in [
-        (include_str!("programs/surroundings.py"), 0, "naïve"),
-        (include_str!("programs/farewell.py"), 0, "finaliser"),
-        (thread, 0, "from a thread"),
-        ("print('before'); raise SystemExit(7)", 7, "before"),
-        ("def fail():\n    1 / 0\nfail()", 1, "ZeroDivisionError"),
-        ("def broken(:", 1, "SyntaxError"),
-    ] {
-        let [waiting, new] = compare(&gateway, &reference, "python", code).await;
-        assert_eq!(waiting.stderr(), new.stderr(), "{code}");
-        assert_eq!(waiting["exit_code"], exit_code, "{waiting}");
-        assert!([waiting.stdout(), waiting.stderr()].concat().contains(shown), "{waiting}");
-    }
+async fn python_programs_behave_as_from_a_file() {
+    compare_programs("python", &["python"]).await;
+}
 
-    gateway.pool_settles_at(1).await;
+#[tokio::test]
+async fn javascript_programs_behave_as_from_a_file() {
+    compare_programs("javascript", &["javascript", "module"]).await;
+}
+
+#[tokio::test]
+async fn bash_programs_behave_as_from_a_file() {
+    compare_programs("bash", &["bash"]).await;
+}
+
+#[tokio::test]
+async fn a_variable_that_is_read_at_start_gets_a_new_interpreter() {
+    let gateway = Gateway::start().await;
     let code = "import sys; print(sys.path[1])";
     let exec = json!({"language": "python", "code": code, "env": {"PYTHONPATH": "/srv"}});
     let read_at_start = gateway.run(exec).await;
@@ -63,21 +121,49 @@ async fn waiting_python_behaves_like_python_dash_c() {
 }
 
 #[tokio::test]
-async fn waiting_node_behaves_like_node_dash_e() {
-    let settings = r#"templates.test.interpreters = ["javascript"]"#;
-    let gateway = Gateway::builder().config(settings).start().await;
-    let reference = gateway.create(json!({})).await;
-    let code = include_str!("programs/surroundings.js");
-    let [waiting, _] = compare(&gateway, &reference, "javascript", code).await;
-    assert!(waiting.stdout().ends_with("promise\ntimer\nexit handler 3\n"), "{waiting}");
+async fn what_python_has_printed_comes_at_once_and_outlives_a_timeout() {
+    let gateway = Gateway::start().await;
+    let sandbox = gateway.create(json!({})).await;
+    sandbox.sh("true").await;
+    for lines in [1, 1000] {
+        let code = format!(
+            "import time\nfor n in range({lines}): print(n)\nprint(end='last'); time.sleep(900)"
+        );
+        let exec = json!({"language": "python", "code": code, "timeout_s": if emulated() { 15 } else { 2 }});
+        let printed: String = (0..lines).map(|n| format!("{n}\n")).chain(["last".into()]).collect();
+        let (fresh, lasting) = tokio::join!(gateway.run(exec.clone()), sandbox.exec(exec));
+        for result in [fresh, lasting] {
+            assert!(result["exit_code"] == 124 && result.stdout() == printed, "{result}");
+        }
+    }
+    let crash = sandbox
+        .exec(json!({"language": "python", "code": "import os; print('before'); os.abort()"}))
+        .await;
+    assert_eq!(crash.stdout(), "before\n");
 
-    // Stack traces name Node's own frames, so only their start can match.
-    let code = "console.log(Math.random()); throw new RangeError('thrown')";
-    let exec = json!({"language": "javascript", "code": code});
-    let (first, second) = (prestarted(&gateway, &exec).await, prestarted(&gateway, &exec).await);
-    assert_eq!(first["exit_code"], 1, "{first}");
-    assert!(first.stderr().contains("RangeError: thrown\n    at [eval]:1"), "{first}");
-    assert_ne!(first.stdout(), second.stdout(), "clones draw the same numbers");
+    let code = "import time\nfor n in range(1000): print(n)\ntime.sleep(900)";
+    for exec in [
+        json!({"language": "python", "code": code}),
+        json!({"command": format!("python3 -c '{code}'")}),
+    ] {
+        gateway.stream_at("/run/stream", exec).await.wait_for("999").await;
+    }
+}
+
+#[tokio::test]
+async fn code_replaces_no_file_and_runs_wherever_it_is_put() {
+    let (_gateway, sandbox) = Gateway::with_sandbox().await;
+    let name = json!({"language": "bash", "code": "echo $0"});
+    let first = sandbox.exec(name.clone()).await.success().to_owned();
+    sandbox.upload(&first, "mine").await.expect(200);
+    assert_ne!(sandbox.exec(name.clone()).await.success(), first);
+    assert_eq!(sandbox.download(&first).await.text(), "mine");
+
+    let here = json!({"language": "python", "code": "import os; print(os.getcwd())", "working_dir": "/proc"});
+    assert_eq!(sandbox.exec(here).await.success(), "/proc");
+    sandbox.sh("rm -rf /home/user").await;
+    assert_eq!(sandbox.exec(name).await.success(), first);
+    assert_eq!(sandbox.sh("ls -A /home/user /dev/shm | grep -c simmer || true").await, "0");
 }
 
 #[tokio::test]

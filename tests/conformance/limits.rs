@@ -86,6 +86,9 @@ while len(held) < 64:
     let reached: u32 = hog.stdout().lines().last().unwrap_or("0").parse().unwrap();
     assert!((96..=256).contains(&reached), "held {reached} MiB of 256");
 
+    let piped = sandbox.exec(json!({"command": "python3 -c \"b'x' * (900 << 20)\" | cat"})).await;
+    assert!(piped["exit_code"] == 0 && piped["out_of_memory"] == true, "{piped}");
+
     assert_eq!(sandbox.sh("echo alive").await, "alive");
     let killed = sandbox.exec(json!({"command": "kill -9 $$"})).await;
     assert!(killed["exit_code"] == 137 && killed["out_of_memory"] == false, "{killed}");

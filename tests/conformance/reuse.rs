@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::harness::{Backend, Gateway, eventually, only_on, rounds};
 
-const TRACES: [&str; 19] = [
+const TRACES: [&str; 21] = [
     "no file",
     "a connection",
     "a packet",
@@ -17,6 +17,8 @@ const TRACES: [&str; 19] = [
     "an owner",
     "a time",
     "an attribute",
+    "a file in /dev",
+    "a device's time",
     "a file here",
     "a mode here",
     "a group here",
@@ -32,7 +34,7 @@ const TRACES: [&str; 19] = [
 #[tokio::test]
 async fn no_run_finds_what_an_earlier_one_left() {
     let gateway = Gateway::builder().config("templates.test = { min = 2, max = 2 }").start().await;
-    let (code, rounds) = (include_str!("programs/leftovers.py"), rounds(300, 20));
+    let (code, rounds) = (include_str!("programs/leftovers.py"), rounds(300, 22));
     let run = async |number: u64| {
         let leave = TRACES[number as usize % TRACES.len()];
         let result =

@@ -67,12 +67,14 @@ pub fn limit_ipc(memory_mib: u32) -> Result<()> {
     Ok(())
 }
 
-/// Sets the namespaces' own limits through `root/proc`, then closes that way.
-pub fn restrict_proc() -> Result<()> {
-    // A filter cannot read the flags of `clone3`, so this is what denies nested user namespaces.
+pub fn forbid_nested_users() -> Result<()> {
+    // A filter cannot read the flags of `clone3`, so this is what denies them.
     fs::write("root/proc/sys/user/max_user_namespaces", "0")
-        .context("cannot forbid nested user namespaces")?;
+        .context("cannot forbid nested user namespaces")
+}
 
+/// Closes the way to the namespaces' own limits.
+pub fn restrict_proc() -> Result<()> {
     mount::mount_bind("root/proc/sys", "root/proc/sys")?;
     let read_only = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOEXEC | PLAIN;
     mount::mount_remount("root/proc/sys", read_only, "")?;

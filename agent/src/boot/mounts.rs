@@ -31,6 +31,14 @@ pub const DEVICES: [(&str, u32, u32); 6] = [
     ("tty", 5, 0),
 ];
 
+pub const LINKS: [(&str, &str); 5] = [
+    ("ptmx", "pts/ptmx"),
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
+];
+
 /// What an overlay is for, which decides its options.
 #[derive(Clone, Copy)]
 pub enum Kind {
@@ -146,7 +154,8 @@ pub fn empty_dev() -> Result<OwnedFd> {
             fsconfig_set_string(&context, name, value)?;
         }
         fsconfig_create(&context)?;
-        fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_NOSUID)
+        let flags = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NOATIME;
+        fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)
     };
     attempt().context("cannot mount /dev")
 }
@@ -170,33 +179,37 @@ pub fn place_dev(dev: OwnedFd) -> Result<()> {
 
 /// Completes `root/dev`. `tty_group` is the owner of terminals as the caller sees it.
 pub fn finish_dev(tty_group: u32, memory_mib: u64) -> Result<()> {
+    furnish_dev()?;
+    mount_in_dev(tty_group, memory_mib)
+}
+
+pub fn furnish_dev() -> Result<()> {
     for folder in ["root/dev/pts", "root/dev/shm"] {
         fs::create_dir(folder)?;
     }
+    let _ = fs::remove_file("root/dev/ptmx");
+    LINKS.iter().try_for_each(|(name, target)| symlink(target, format!("root/dev/{name}")))?;
+    Ok(())
+}
+
+pub fn mount_in_dev(tty_group: u32, memory_mib: u64) -> Result<()> {
     let terminals =
         format!("newinstance,ptmxmode=0666,mode=0620,max={MAX_TERMINALS},gid={tty_group}");
     mount("devpts", "root/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, &terminals)?;
     // Shared memory outlives the processes that the OOM killer ends, so it must not fill the limit.
     let shared = format!("mode=1777,size={}m,nr_inodes=16384", memory_mib / 2);
-    mount("tmpfs", "root/dev/shm", PLAIN, &shared)?;
-    let _ = fs::remove_file("root/dev/ptmx");
-    for (name, target) in [
-        ("ptmx", "pts/ptmx"),
-        ("fd", "/proc/self/fd"),
-        ("stdin", "/proc/self/fd/0"),
-        ("stdout", "/proc/self/fd/1"),
-        ("stderr", "/proc/self/fd/2"),
-    ] {
-        symlink(target, format!("root/dev/{name}"))?;
-    }
-    Ok(())
+    mount("tmpfs", "root/dev/shm", PLAIN, &shared)
 }
 
 /// Covers the kernel's boot id, which clones and neighbours share, with a file of our own.
 pub fn cover_boot_id() -> Result<()> {
     let own = format!("root{BOOT_ID}");
     File::create(&own)?;
-    mount::mount_bind(&own, "root/proc/sys/kernel/random/boot_id").context("cannot cover boot_id")
+    show_as_boot_id(&own)
+}
+
+pub fn show_as_boot_id(file: &str) -> Result<()> {
+    mount::mount_bind(file, "root/proc/sys/kernel/random/boot_id").context("cannot cover boot_id")
 }
 
 /// Mounts an ext4 workspace, detached, and readies it if it is new.

@@ -142,7 +142,7 @@ fn enter_root(descriptors: Vec<OwnedFd>, sandbox: &Sandbox) -> Result<Option<Wor
     }
     confine::become_user(0)?;
     rebind_root()?;
-    mount_proc()?;
+    set_up_proc()?;
     // A fresh mount has no ".." that leads to the host.
     let folder = mounts::detached("cgroup2", Path::new("cgroup2"), &[])?;
     shut_in(Setns::Denied)?;
@@ -171,7 +171,13 @@ pub fn rebind_root() -> Result<()> {
 }
 
 pub fn mount_proc() -> Result<()> {
-    mount("proc", "root/proc", PLAIN | MountFlags::NOEXEC, "")?;
+    mount("proc", "root/proc", PLAIN | MountFlags::NOEXEC, "")
+}
+
+/// For a sandbox whose user namespace is new.
+pub fn set_up_proc() -> Result<()> {
+    mount_proc()?;
+    confine::forbid_nested_users()?;
     confine::restrict_proc()?;
     mounts::cover_boot_id()
 }

@@ -78,7 +78,7 @@ fn enter_root(descriptors: Vec<OwnedFd>, sandbox: &Rootless) -> Result<Option<Wo
         return Ok(None);
     }
     namespace::rebind_root()?;
-    namespace::mount_proc()?;
+    namespace::set_up_proc()?;
     // The kernel counts processes for each user namespace apart, so this limits only the sandbox.
     let most =
         Some(getrlimit(Resource::Nproc).maximum.unwrap_or(u64::MAX).min(sandbox.pids.into()));

@@ -172,14 +172,24 @@ pub fn filter(setns: Setns) -> Vec<sock_filter> {
     ];
     filter.extend(sockets);
     filter.extend(core_limit());
-    let ranges = ranges(setns);
-    for (index, (first, last)) in ranges.iter().enumerate() {
-        let after = 2 * (ranges.len() - index - 1) as u8;
-        filter.push(jump(BPF_JGT, *last, 1, 0));
-        filter.push(jump(BPF_JGE, *first, after + 1, after));
-    }
+    filter.extend(search(&ranges(setns), 0));
     filter.extend([refuse(EPERM), ALLOW]);
     filter
+}
+
+/// A binary search that leaves by the refusal, which is `after` instructions past its end, or by
+/// the permission behind that.
+fn search(ranges: &[(c_long, c_long)], after: u8) -> Vec<sock_filter> {
+    let (below, [(first, last), above @ ..]) = ranges.split_at(ranges.len() / 2) else {
+        return Vec::new();
+    };
+    let [low, high] = [below, above].map(|half| 2 * half.len() as u8);
+    let refusal = low + high + after;
+    let tests = vec![
+        jump(BPF_JGT, *last, 1 + if high == 0 { refusal } else { low }, 0),
+        jump(BPF_JGE, *first, refusal + 1, if low == 0 { refusal } else { 0 }),
+    ];
+    [tests, search(below, high + after), search(above, after)].concat()
 }
 
 #[cfg(test)]

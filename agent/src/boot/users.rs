@@ -27,12 +27,17 @@ pub fn create(users: &Users, parent: Option<OwnedFd>) -> Result<OwnedFd> {
             quotas.push((path, (whole.trim().parse::<u32>()? / users.shared_by).max(1)));
         }
     }
+    let is_slots = parent.is_some();
     match parent {
         Some(parent) => confine::join_users(parent)?,
         // Each nested namespace has these limits for itself, and they must not also bind the sum.
         None => INHERITED_LIMITS.into_iter().for_each(|limit| {
             let _ = setrlimit(limit, Rlimit { current: None, maximum: None });
         }),
+    }
+
+    if is_slots {
+        quotas.push(("/proc/sys/user/max_user_namespaces".into(), 0));
     }
 
     let (ours, theirs) = passing::pair()?;

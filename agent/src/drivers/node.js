@@ -1,6 +1,6 @@
 // Runs a file as `node FILE` would. agent/src/exec/launch.rs describes the arguments.
 const fs = require("fs");
-const Module = require("module");
+
 
 // A pipe's stream takes longer to load than most programs run, so the console does without until
 // something asks for it. Both block, or `process.exit` would cut the output short.
@@ -24,12 +24,13 @@ function defer(name, descriptor) {
   Object.defineProperty(process, name, { ...property, get });
 }
 
-function receive(length) {
-  const data = Buffer.alloc(length);
-  for (let filled = 0; filled < length; ) {
-    filled += fs.readSync(3, data, filled, length - filled, null) || process.exit(0);
+function receive() {
+  let request = Buffer.alloc(0);
+  while (request.subarray(-2).toString() !== "\0\0") {
+    const chunk = Buffer.allocUnsafe(65536);
+    request = Buffer.concat([request, chunk.subarray(0, fs.readSync(3, chunk) || process.exit(0))]);
   }
-  return data.toString();
+  return request.toString().slice(0, -2);
 }
 
 function awaitRequest(mayRehearse) {
@@ -38,7 +39,7 @@ function awaitRequest(mayRehearse) {
     require("util").format("%s", 1, {});
   }
   fs.writeSync(3, "R");
-  const [path, flags, folder, ...variables] = receive(Number(receive(8))).split("\0");
+  const [path, flags, folder, ...variables] = receive().split("\0");
   process.chdir(folder);
   for (const variable of variables) {
     const equals = variable.indexOf("=");
@@ -49,7 +50,7 @@ function awaitRequest(mayRehearse) {
     fs.openSync("/proc/self/fd/4", "r");
   }
   [3, 4].forEach((descriptor) => fs.closeSync(descriptor));
-  return [path, flags];
+  return [path];
 }
 
 // A program that is sound as CommonJS is that, as it is for Node itself. If it is sound as neither,
@@ -76,4 +77,4 @@ if (!given[1]?.includes("t")) {
 const [path] = mode === "run" ? given : awaitRequest(mode === "rehearse");
 delete require.cache[__filename];
 process.argv[1] = choose(path);
-Module.runMain();
+module.constructor.runMain();

@@ -14,6 +14,7 @@ def main() -> None:
     import _thread
     import _weakref
     import atexit
+    import builtins
     import gc
     import os
     import sys
@@ -22,20 +23,29 @@ def main() -> None:
     prompt_lines = 64
     modules = sys.modules
     stdout, stderr = sys.stdout, sys.stderr
+    has_script_folder = sys.path[0] == ""
     mode, *given = sys.argv[1:]
     del sys.argv[1:]
     at_start = set(modules)
     for name in given if mode != "run" else []:
         __import__(name)
+    has_ssl = "_ssl" in modules
+    has_generators = has_ssl or not modules.keys().isdisjoint(["random", "numpy.random", "torch"])
     preloaded = {name.partition(".")[0] for name in modules if name not in at_start}
 
-    def new_main(path: str) -> "dict[str, object]":
+    def name_program(path: str) -> "dict[str, object]":
+        """Returns the variables that its module starts with."""
+        sys.argv, sys.orig_argv = [path], ["python3", path]
+        if has_script_folder:
+            sys.path[0] = os.getcwd()
+            sys.path_importer_cache.pop(sys.path[0], None)
+        loader = modules["_frozen_importlib_external"].SourceFileLoader("__main__", path)
+        return dict(__loader__=loader, __builtins__=builtins, __file__=path, __cached__=None)
+
+    def new_main(variables: "dict[str, object]") -> "dict[str, object]":
         module = modules["__main__"] = type(sys)("__main__")
-        module.__loader__ = modules["_frozen_importlib_external"].SourceFileLoader("__main__", path)
-        vars(module).update(
-            __annotations__={}, __builtins__=modules["builtins"], __file__=path, __cached__=None
-        )
-        return vars(module)
+        module.__dict__.update({"__annotations__": {}, **variables})
+        return module.__dict__
 
     def flush_files() -> None:
         sys.stdout.flush()
@@ -64,23 +74,20 @@ def main() -> None:
     def rehearse() -> None:
         """Lets the request find the compiler's and the printer's pages mapped."""
         code = "import sys\nfor n in range(2): print(f'{n + 1}'[:0], end='', flush=True)"
-        exec(compile(code, "", "exec"), new_main(""))
+        exec(compile(code, "", "exec"), new_main({}))
         flush_files()
 
-    def receive(length: int) -> bytes:
-        data = b""
-        while len(data) < length:
-            data += os.read(3, length - len(data)) or os._exit(0)
-        return data
-
-    def await_request() -> "list[str]":
+    def await_request() -> "list[bytes]":
         os.write(3, b"R")
-        path, flags, folder, *variables = receive(int(receive(8))).split(b"\0")
+        request = os.read(3, 400)
+        while request[-2:] != b"\0\0":
+            request += os.read(3, 1 << 20) or os._exit(0)
+        path, flags, folder, *entries = request[:-2].split(b"\0")
         os.chdir(folder)
-        for variable in variables:
-            key, _, value = variable.partition(b"=")
+        for entry in entries:
+            key, _, value = entry.partition(b"=")
             os.environb[key] = value
-        if b"i" in flags:
+        if flags[:1] == b"i":
             os.dup2(4, 0)
             # The old one knows that it cannot seek.
             old = sys.stdin
@@ -94,22 +101,27 @@ def main() -> None:
         # A file here would have been imported in place of a module that we hold.
         is_shadowed = preloaded and any(n.partition(".")[0] in preloaded for n in os.listdir())
         # A module that we hold may have read the old authorities.
-        is_stale = "_ssl" in modules and any(v.startswith(b"SSL_CERT_FILE=") for v in variables)
+        is_stale = has_ssl and any(v.startswith(b"SSL_CERT_FILE=") for v in entries)
         if is_shadowed or is_stale:
             with open("/proc/self/cmdline", "rb") as file:
                 os.execv(sys.executable, [*file.read().split(b"\0")[:3], b"run", path, flags])
 
-        # Clones of one snapshot or zygote would otherwise draw the same numbers.
+        if has_generators:
+            reseed()
+        return [path, flags]
+
+    def reseed() -> None:
+        """Clones of one snapshot or zygote would otherwise draw the same numbers."""
         if "random" in modules:
             modules["random"].seed()
         if "numpy.random" in modules:
             modules["numpy.random"].seed(memoryview(os.urandom(16)).cast("I").tolist())
         if "torch" in modules:
             modules["torch"].default_generator.seed()
-        if "_ssl" in modules:
+        if has_ssl:
             modules["_ssl"].RAND_add(os.urandom(32), 32.0)
-        return [os.fsdecode(path), flags.decode()]
 
+    # Each object that a zygote's child touches costs it a page, so all that can be is done ahead.
     stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     # The agent sends this when the time is up.
     _signal.signal(16, flush_and_die)
@@ -117,20 +129,22 @@ def main() -> None:
         rehearse()
         gc.collect()
     gc.freeze()
+    path = given[0] if mode == "run" else f"{os.getcwd()}/.simmer-code-1.py"
+    expected, variables = os.fsencode(path), name_program(path)
+    stdout.buffer.flush = count_line  # type: ignore[method-assign]
     if mode == "zygote" and globals()["fork_into_sandboxes"]():
         rehearse()
-    path, flags = given if mode == "run" else await_request()
+    name, flags = [expected, given[1].encode()] if mode == "run" else await_request()
+    if name != expected:
+        path = os.fsdecode(name)
+        variables = name_program(path)
+    scope = new_main(variables)
     channel = None if mode == "run" else os.fstat(255).st_ino
-
-    if "w" not in flags:
-        stdout.buffer.flush = count_line  # type: ignore[method-assign]
-    sys.argv, sys.orig_argv, scope = [path], ["python3", path], new_main(path)
-    if sys.path[0] == "":
-        sys.path[0] = os.getcwd()
-        sys.path_importer_cache.pop(sys.path[0], None)
+    if flags[-1:] == b"w":
+        del stdout.buffer.flush
     known, pid, threads = len(modules), os.getpid(), _thread._count()
-    source = os.open(path, os.O_RDONLY)
-    code = os.pread(source, os.lseek(source, 0, os.SEEK_END), 0).decode()
+    source = os.open(name, 0)
+    code = os.pread(source, os.lseek(source, 0, 2), 0).decode()
     os.close(source)
 
     failure = None

@@ -96,8 +96,8 @@ impl Child {
         }
     }
 
-    /// Sends a message with its length in eight decimal digits, which any language can read.
-    pub async fn send(&mut self, message: &[u8]) -> io::Result<()> {
+    /// Sends a message with its length in eight decimal digits.
+    async fn send(&mut self, message: &[u8]) -> io::Result<()> {
         let header = format!("{:08}", message.len());
         self.channel.write_all_buf(&mut bytes::Buf::chain(header.as_bytes(), message)).await
     }

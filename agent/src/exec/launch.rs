@@ -75,7 +75,7 @@ fn driver(language: Language, arguments: &[String]) -> Result<Action> {
 pub fn flags(exec: &Exec) -> String {
     let (manner, terminal) = (exec.manner, exec.terminal.is_some());
     let all = [('i', manner.has_whole_input), ('t', terminal), ('w', manner.is_watched)];
-    all.into_iter().filter_map(|(flag, is_set)| is_set.then_some(flag)).collect()
+    all.into_iter().map(|(flag, is_set)| if is_set { flag } else { '-' }).collect()
 }
 
 impl Launch {

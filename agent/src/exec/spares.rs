@@ -7,7 +7,7 @@ use std::cell::{Cell, RefCell};
 use std::path::Path;
 
 use simmer_protocol::{Exec, Failure, Language, Prestart};
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::child::Child;
 use super::groups::Groups;
@@ -137,16 +137,22 @@ impl Spares {
                 (waiting.swap_remove(index).child, changed)
             }
             (None, Some(zygote)) if language == Language::Python => {
-                let started = Launch::waiting(language, &zygote.prestart).ok()?;
-                let changed = changed_variables(language, &started, fresh)?;
-                (zygote.fork(&started.account, false, reaper).await.ok()?, changed)
+                let changed = match exec.context == zygote.prestart.context {
+                    true => Path::new(&fresh.working_dir).is_dir().then(Vec::new)?,
+                    false => {
+                        let started = Launch::waiting(language, &zygote.prestart).ok()?;
+                        changed_variables(language, &started, fresh)?
+                    }
+                };
+                (zygote.fork(&fresh.account, false, reaper).await.ok()?, changed)
             }
             _ => return None,
         };
         child.fill_input_file(input).ok()?;
-        // The request: the file, flags, the working directory and `NAME=value` entries.
+        // The request: the file, flags, the working directory and `NAME=value` entries. It ends
+        // in an empty field.
         let fields = [vec![script.path(), flags(exec), fresh.working_dir.clone()], changed];
-        child.send(fields.concat().join("\0").as_bytes()).await.ok()?;
+        child.channel.write_all((fields.concat().join("\0") + "\0\0").as_bytes()).await.ok()?;
         Some(child)
     }
 

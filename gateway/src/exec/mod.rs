@@ -159,7 +159,8 @@ fn epitaph(execution: &Execution, exit: Exit) -> Vec<u8> {
     let limit = execution.session.resources.memory_mib;
     let victims = match exit.killed_for_memory() {
         0 => return Vec::new(),
-        _ if exit.out_of_memory => "killed".into(),
+        _ if exit.out_of_memory && exit.code == 137 => "killed".into(),
+        _ if exit.out_of_memory => "a process of the program was killed".into(),
         1 => "another process was killed".into(),
         count => format!("{count} other processes were killed"),
     };

@@ -32,7 +32,8 @@ def is_refused(action):
 def traces():
     for folder in FOLDERS + IN_MEMORY:
         yield from (f"{folder}/{name}" for name in os.listdir(folder) if MARK in name)
-    for path in ["/", "/usr", "/etc", "/etc/hosts", "/home", "/dev/null", "/proc/self/exe"]:
+    special = ["/dev/null", "/proc/self/exe", "/proc/sys/kernel/random/boot_id"]
+    for path in ["/", "/usr", "/etc", "/etc/hosts", "/home", *special]:
         found = os.stat(path)
         # A zygote's program is outside its children's range of ids, so they see it as nobody's.
         if found.st_mtime == THEN or found.st_uid not in (0, 65534) or found.st_mode & stat.S_ISVTX:
@@ -79,9 +80,8 @@ def traces():
 
 
 def leave_all_but_files():
-    for folder in IN_MEMORY:
-        open(f"{folder}/{MARK}", "w").close()
-    os.utime("/dev/null", (THEN, THEN))
+    open(f"/dev/shm/{MARK}", "w").close()
+    is_refused(lambda: os.utime("/proc/sys/kernel/random/boot_id", (THEN, THEN)))
     libc.shmget(1, 4096, 0o1600), libc.msgget(1, 0o1600), libc.semget(1, 1, 0o1600)
     libc.mq_open(f"/{MARK}".encode(), os.O_CREAT | os.O_RDWR, 0o600, None)
     abstract = socket.socket(socket.AF_UNIX)
@@ -169,6 +169,8 @@ leave_all_but_files()
     "an owner": lambda: os.chown("/usr", 1000, 1000),
     "a time": lambda: os.utime("/", (THEN, THEN)),
     "an attribute": lambda: os.setxattr("/", f"user.{MARK}", b"1"),
+    "a file in /dev": lambda: open(f"/dev/{MARK}", "w").close(),
+    "a device's time": lambda: os.utime("/dev/null", (THEN, THEN)),
     "a file here": lambda: open(MARK, "w").close(),
     "a mode here": lambda: os.chmod(".", 0o1777),
     "a group here": lambda: os.chown(".", -1, 7),

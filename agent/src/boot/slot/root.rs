@@ -2,7 +2,7 @@
 //!
 //! An overlay keeps every change in its upper folder, and the first one alters that folder's times.
 //! So a root whose upper folders still have their times is as it was mounted, and serves again with
-//! its paths already looked up. Any other is unmounted, and its disk is emptied.
+//! its paths already looked up. The same goes for the entries of its `/dev`. Any other is unmounted, and its disk is emptied.
 
 use std::fs::{self, File};
 use std::os::fd::AsFd;
@@ -24,6 +24,8 @@ use crate::identity;
 /// A layer above the template's, with the files that name a sandbox. The agent would otherwise
 /// write them, and no root would ever be unchanged.
 const NAMES: &str = "names";
+/// It belongs to the host's root, so no sandbox can change it.
+pub const BOOT_ID: &str = "boot_id";
 /// A new disk is cheaper than removing more files than this, and their depth is then bounded too.
 const MAX_LEFTOVERS: u64 = 900;
 
@@ -43,8 +45,8 @@ pub struct Root {
 struct State {
     /// When each upper folder was last changed, and last read.
     times: Vec<[i64; 4]>,
-    /// A file that has no name shows only here.
-    free_inodes: u64,
+    /// Of the disk and of `/dev`. A file that has no name shows only here.
+    free_inodes: [u64; 2],
 }
 
 fn free_inodes() -> Result<u64> {
@@ -62,6 +64,8 @@ impl Root {
             workdir_path: workdir.into(),
             workdir: None,
         };
+        fs::write(BOOT_ID, "")?;
+        chown(BOOT_ID, Some(0), Some(0))?;
         mounts::stack(&root.overlays, Kind::Volatile)?;
         let etc = fs::symlink_metadata("root/etc").ok().filter(|etc| etc.is_dir());
         // A link would be followed among the host's files.
@@ -83,6 +87,8 @@ impl Root {
     /// Every sandbox's names have the same length, so the files change in place under the overlay.
     /// Returns whether it has written them.
     pub fn name(&self, renewal: &Renewal) -> Result<bool> {
+        let boot_id = File::options().write(true).open(BOOT_ID)?;
+        boot_id.write_all_at(format!("{}\n", renewal.boot_id).as_bytes(), 0)?;
         let Some(hosts) = &self.hosts else { return Ok(false) };
         for (path, text) in identity::files(renewal, Some(hosts)) {
             let path = format!("{NAMES}{path}");
@@ -101,11 +107,15 @@ impl Root {
     }
 
     fn state(&self) -> Result<State> {
-        let mut state = State { times: Vec::new(), free_inodes: free_inodes()? };
+        let free_inodes = [free_inodes()?, rustix::fs::statvfs("root/dev")?.f_ffree];
+        let mut state = State { times: Vec::new(), free_inodes };
         let uppers = self.overlays.iter().map(|overlay| Path::new("disk").join(&overlay.name));
         let above_workdir = self.workdir.iter().flat_map(|it| it.upper.ancestors().skip(1));
         let between = above_workdir.take_while(|folder| *folder != Path::new("disk/root"));
-        for folder in uppers.chain(between.map(Path::to_owned)) {
+        let nodes = mounts::DEVICES.map(|(name, ..)| name).into_iter();
+        let in_dev = nodes.chain(mounts::LINKS.map(|(name, _)| name)).chain(["."]);
+        let in_dev = in_dev.map(|name| Path::new("root/dev").join(name));
+        for folder in uppers.chain(between.map(Path::to_owned)).chain(in_dev) {
             let upper = fs::symlink_metadata(folder)?;
             state.times.push([
                 upper.ctime(),
@@ -134,6 +144,8 @@ impl Root {
             self.workdir_path.clear();
             return self.remount();
         }
+        mounts::place_dev(mounts::dev_with_nodes()?)?;
+        mounts::furnish_dev()?;
         self.mounted = self.state()?;
         // Before Linux 6.13, a change within the same clock tick would leave the times as they are.
         let tick = clock_gettime(ClockId::RealtimeCoarse);

@@ -15,6 +15,7 @@ use simmer_sys::passing;
 use simmer_sys::process::{Fork, fork, run_apart, unshare};
 
 use super::network::Network;
+use super::root::BOOT_ID;
 use crate::boot::helper::exactly;
 use crate::boot::mounts::{self, TTY_GROUP};
 use crate::boot::seccomp::Setns;
@@ -46,10 +47,9 @@ pub fn start(
     let ([gateway, zygote @ ..], [cgroup, users, rest @ ..]) = (&sockets[..], plumbing) else {
         bail!("descriptors are missing")
     };
-    let dev = mounts::dev_with_nodes()?;
     // Failures are reported on standard output.
     let mut descriptors = vec![gateway.as_fd(); 4];
-    descriptors.extend([&dev, cgroup].into_iter().chain(rest).chain(zygote).map(AsFd::as_fd));
+    descriptors.extend([cgroup].into_iter().chain(rest).chain(zygote).map(AsFd::as_fd));
     let started = run_apart(cgroup.as_fd(), || start_agent(order, users, &descriptors, network))?;
     started.inspect_err(|error| {
         let report = serde_json::to_vec(&Report::Failed(format!("{error:#}")));
@@ -82,18 +82,18 @@ fn start_agent(
 fn boot(mut descriptors: Vec<OwnedFd>, order: &Start) -> Result<World> {
     let Start { slot, renewal, is_named, has_zygote } = order;
     let zygote = if *has_zygote { descriptors.pop() } else { None };
-    let tasks = descriptors.split_off(descriptors.len().min(5));
-    let [gateway, dev, cgroup, oom_counter, cpu_counter] = exactly(descriptors)?;
+    let tasks = descriptors.split_off(descriptors.len().min(4));
+    let [gateway, cgroup, oom_counter, cpu_counter] = exactly(descriptors)?;
 
     rustix::system::sethostname(renewal.hostname.as_bytes())?;
     namespace::rebind_root()?;
-    mounts::place_dev(dev)?;
-    mounts::finish_dev(TTY_GROUP, slot.sandbox.memory_mib.into())?;
+    mounts::mount_in_dev(TTY_GROUP, slot.sandbox.memory_mib.into())?;
     namespace::mount_proc()?;
+    confine::restrict_proc()?;
+    mounts::show_as_boot_id(BOOT_ID)?;
     namespace::shut_in(Setns::LeftToKernel)?;
-    match is_named {
-        true => identity::set_boot_id(renewal),
-        false => identity::renew(renewal, false).map_err(|failure| anyhow!(failure.message))?,
+    if !is_named {
+        identity::renew(renewal, false).map_err(|failure| anyhow!(failure.message))?;
     }
 
     let own = pidfd_open(getpid(), PidfdFlags::empty())?;
