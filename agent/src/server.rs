@@ -27,8 +27,8 @@ pub type Writer = FrameWriter<OwnedWriteHalf>;
 pub fn serve(world: World) -> anyhow::Result<Infallible> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     LocalSet::new().block_on(&runtime, async {
-        let World { listener, groups, zygote, own_kernel } = world;
-        let processes = Processes::new(groups, zygote)?;
+        let World { listener, groups, shortcuts, own_kernel } = world;
+        let processes = Processes::new(groups, shortcuts)?;
         let is_passed = matches!(listener, Listener::Receiving(_));
         let (Listener::Accepting(socket) | Listener::Receiving(socket)) = listener;
         rustix::io::ioctl_fionbio(&socket, true)?;

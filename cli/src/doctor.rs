@@ -153,7 +153,7 @@ async fn try_sandboxes(opened: &Opened) -> Result<Result<()>> {
     let image = opened.catalog.list()?.pop().context("there is no host template")?.image;
     let (prepared, mut network) = (opened.backend.clone().prepare(&image).await?, Ok(()));
     for lifetime in [Lifetime::Lasting, Lifetime::OneCall] {
-        let how = Spawn { lifetime, background: false, python: false };
+        let how = Spawn::new(lifetime, false);
         let machine = prepared.spawn(&uuid::Uuid::new_v4().to_string(), how).await?;
         let ran = run_true(&*machine, image.prestart.context.clone()).await;
         network = network.and(machine.open_network().await.map(drop));

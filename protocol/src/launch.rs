@@ -37,8 +37,8 @@ pub enum Job {
     /// Mounts a slot's root and leaves its launcher running. Takes the slot's user namespace, and
     /// the socket on which the launcher takes orders.
     ///
-    /// An [`Order`] comes with a socket for the new agent and, if there is a zygote,
-    /// one to that. The agent sends [`Report::Ready`] on its socket, and then takes a connection
+    /// An [`Order`] comes with a socket for the new agent and whatever else it names.
+    /// The agent sends [`Report::Ready`] on its socket, and then takes a connection
     /// from each message there. The launcher answers once the sandbox has ended and the slot is
     /// empty again, and exits if it cannot show that.
     Launcher(Resident),
@@ -65,6 +65,9 @@ pub struct Order {
     pub renewal: Renewal,
     /// Whether the gateway has been in the last sandbox's network namespace, which then goes.
     pub was_wired: bool,
+    /// Which descriptors follow the agent's socket.
+    pub has_zygote: bool,
+    pub has_node_snapshot: bool,
 }
 
 /// A process that outlasts the sandboxes that it starts.

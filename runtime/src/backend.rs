@@ -48,8 +48,15 @@ pub struct Spawn {
     pub lifetime: Lifetime,
     /// Whether it is for a pool, and so yields the CPU to others until it is told otherwise.
     pub background: bool,
-    /// Whether it is likely to run Python.
+    /// What it is likely to run.
     pub python: bool,
+    pub javascript: bool,
+}
+
+impl Spawn {
+    pub fn new(lifetime: Lifetime, background: bool) -> Self {
+        Self { lifetime, background, python: false, javascript: false }
+    }
 }
 
 pub struct Started {

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Exec, Gateway, Scratch, emulated, eventually, rootfs, rounds};
+use crate::harness::{
+    Backend, Exec, Gateway, Scratch, emulated, eventually, only_on, rootfs, rounds,
+};
 
 const INPUT: &str = "naïve\nsecond\nthird\n";
 const FILES: [(&str, &str); 6] = [
@@ -108,6 +110,30 @@ async fn javascript_programs_behave_as_from_a_file() {
 #[tokio::test]
 async fn bash_programs_behave_as_from_a_file() {
     compare_programs("bash", &["bash"]).await;
+}
+
+#[tokio::test]
+async fn node_starts_from_a_snapshot_that_no_program_finds() {
+    if !only_on(Backend::Namespace) {
+        return;
+    }
+    let gateway = Gateway::builder().no_pool().start().await;
+    let code = "const fs = require('fs');
+        const open = fs.readdirSync('/proc/self/fd').map((fd) => { try { return fs.readlinkSync(`/proc/self/fd/${fd}`) } catch {} });
+        const used = fs.readFileSync('/proc/self/environ').includes('snapshot-blob');
+        console.log(used, open.join().includes('snapshot'), process.env.NODE_OPTIONS, Math.random())";
+    let from_snapshot = async || {
+        eventually("a snapshot", async || {
+            let result = gateway.run(json!({"language": "javascript", "code": code})).await;
+            result
+                .success()
+                .strip_prefix("true false undefined ")
+                .map(String::from)
+                .ok_or(result.to_string())
+        })
+        .await
+    };
+    assert_ne!(from_snapshot().await, from_snapshot().await, "they draw the same numbers");
 }
 
 #[tokio::test]

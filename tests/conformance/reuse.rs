@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::harness::{Backend, Gateway, eventually, only_on, rounds};
 
-const TRACES: [&str; 21] = [
+const TRACES: [&str; 23] = [
     "no file",
     "a connection",
     "a packet",
@@ -19,6 +19,8 @@ const TRACES: [&str; 21] = [
     "an attribute",
     "a file in /dev",
     "a device's time",
+    "shared memory",
+    "a terminal",
     "a file here",
     "a mode here",
     "a group here",
@@ -34,7 +36,7 @@ const TRACES: [&str; 21] = [
 #[tokio::test]
 async fn no_run_finds_what_an_earlier_one_left() {
     let gateway = Gateway::builder().config("templates.test = { min = 2, max = 2 }").start().await;
-    let (code, rounds) = (include_str!("programs/leftovers.py"), rounds(300, 22));
+    let (code, rounds) = (include_str!("programs/leftovers.py"), rounds(300, 24));
     let run = async |number: u64| {
         let leave = TRACES[number as usize % TRACES.len()];
         let result =

@@ -59,7 +59,7 @@ pub fn boot() -> Result<World> {
     Ok(World {
         listener: Listener::Accepting(listener),
         groups: Groups::cgroups(File::open(work)?.into(), File::open(work.join("memory.events"))?),
-        zygote: None,
+        shortcuts: None,
         own_kernel: true,
     })
 }

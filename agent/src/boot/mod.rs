@@ -13,13 +13,13 @@ mod zygote;
 
 use std::os::fd::OwnedFd;
 
-use crate::exec::{Groups, Zygote};
+use crate::exec::{Groups, Shortcuts};
 
 /// What a booted agent serves with.
 pub struct World {
     pub listener: Listener,
     pub groups: Groups,
-    pub zygote: Option<Zygote>,
+    pub shortcuts: Option<Shortcuts>,
     /// Whether the kernel, and so the clock and the random pool, is the sandbox's own.
     pub own_kernel: bool,
 }

@@ -179,26 +179,22 @@ pub fn place_dev(dev: OwnedFd) -> Result<()> {
 
 /// Completes `root/dev`. `tty_group` is the owner of terminals as the caller sees it.
 pub fn finish_dev(tty_group: u32, memory_mib: u64) -> Result<()> {
-    furnish_dev()?;
-    mount_in_dev(tty_group, memory_mib)
-}
-
-pub fn furnish_dev() -> Result<()> {
     for folder in ["root/dev/pts", "root/dev/shm"] {
         fs::create_dir(folder)?;
     }
     let _ = fs::remove_file("root/dev/ptmx");
     LINKS.iter().try_for_each(|(name, target)| symlink(target, format!("root/dev/{name}")))?;
-    Ok(())
-}
-
-pub fn mount_in_dev(tty_group: u32, memory_mib: u64) -> Result<()> {
     let terminals =
         format!("newinstance,ptmxmode=0666,mode=0620,max={MAX_TERMINALS},gid={tty_group}");
-    mount("devpts", "root/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, &terminals)?;
+    mount(
+        "devpts",
+        "root/dev/pts",
+        MountFlags::NOSUID | MountFlags::NOEXEC | MountFlags::NOATIME,
+        &terminals,
+    )?;
     // Shared memory outlives the processes that the OOM killer ends, so it must not fill the limit.
     let shared = format!("mode=1777,size={}m,nr_inodes=16384", memory_mib / 2);
-    mount("tmpfs", "root/dev/shm", PLAIN, &shared)
+    mount("tmpfs", "root/dev/shm", PLAIN | MountFlags::NOATIME, &shared)
 }
 
 /// Covers the kernel's boot id, which clones and neighbours share, with a file of our own.

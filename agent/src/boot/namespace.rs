@@ -148,7 +148,7 @@ fn enter_root(descriptors: Vec<OwnedFd>, sandbox: &Sandbox) -> Result<Option<Wor
     shut_in(Setns::Denied)?;
     let groups = Groups::cgroups(folder, oom_counter.into());
     let listener = Listener::Accepting(listener);
-    Ok(Some(World { listener, groups, zygote: None, own_kernel: false }))
+    Ok(Some(World { listener, groups, shortcuts: None, own_kernel: false }))
 }
 
 /// Makes the remaining namespaces. Returns whether the helper has built the root.

@@ -86,5 +86,5 @@ fn enter_root(descriptors: Vec<OwnedFd>, sandbox: &Rootless) -> Result<Option<Wo
     crate::account::allow_only_root();
     namespace::shut_in(Setns::Denied)?;
     let (listener, groups) = (Listener::Accepting(listener), Groups::marks());
-    Ok(Some(World { listener, groups, zygote: None, own_kernel: false }))
+    Ok(Some(World { listener, groups, shortcuts: None, own_kernel: false }))
 }

@@ -69,6 +69,10 @@ function choose(script) {
   }
 }
 
+if (process.env.NODE_OPTIONS === "--snapshot-blob=/proc/self/fd/5") {
+  delete process.env.NODE_OPTIONS;
+  fs.closeSync(5);
+}
 const [mode, ...given] = process.argv.splice(2);
 if (!given[1]?.includes("t")) {
   defer("stdout", 1);

@@ -3,7 +3,8 @@
 //! Descriptor 3 is its channel to the agent. The agent sends a [`Launch`]. The child answers
 //! by closing the channel as it execs, or with `E` and a failure. An interpreter's driver
 //! keeps the channel, and sends `R` once it is ready for code. Descriptor 4 is a file in
-//! memory, which takes the place of standard input if all of that is known at the start.
+//! memory, which takes the place of standard input if all of that is known at the start. Descriptor 5
+//! may be Node's snapshot.
 
 use std::fs::File;
 use std::io;
@@ -44,9 +45,15 @@ pub struct Child {
 }
 
 impl Child {
-    pub fn fork(groups: &Groups, reaper: &Reaper, size: Option<WindowSize>) -> io::Result<Self> {
+    pub fn fork(
+        groups: &Groups,
+        reaper: &Reaper,
+        size: Option<WindowSize>,
+        snapshot: Option<OwnedFd>,
+    ) -> io::Result<Self> {
         let (theirs, ours) = Ends::open(size)?;
-        let (descriptors, terminal) = (&theirs.each_ref().map(AsFd::as_fd), size.is_some());
+        let descriptors: Vec<_> = theirs.iter().chain(&snapshot).map(AsFd::as_fd).collect();
+        let (descriptors, terminal) = (&descriptors, size.is_some());
         let (group, pid) = groups.start(|cgroup| {
             let options =
                 Fork { namespaces: UnshareFlags::empty(), sibling: false, cgroup, descriptors };
@@ -56,11 +63,17 @@ impl Child {
     }
 
     /// Starts a program with no fork. Only for a sandbox's first process, which nothing can disturb.
-    pub fn spawn(launch: &Launch, input: &[u8], reaper: &Reaper) -> Result<Self> {
+    pub fn spawn(
+        launch: &Launch,
+        input: &[u8],
+        reaper: &Reaper,
+        snapshot: Option<OwnedFd>,
+    ) -> Result<Self> {
         let action = "start a process";
         let (theirs, ours) = Ends::open(None).or_cannot(action)?;
         ours.input_file.write_all_at(input, 0).or_cannot(action)?;
-        let pid = spawn(&theirs.each_ref().map(AsFd::as_fd), launch::run_at_once, launch);
+        let descriptors: Vec<_> = theirs.iter().chain(&snapshot).map(AsFd::as_fd).collect();
+        let pid = spawn(&descriptors, launch::run_at_once, launch);
         Ok(Self { input_file: None, ..Self::new(pid.or_cannot(action)??, 0, ours, reaper) })
     }
 

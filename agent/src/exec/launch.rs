@@ -145,6 +145,11 @@ impl Launch {
         Self::new(Action::Run(argv.concat()), context, true)
     }
 
+    /// The driver takes this back. As an argument it would be handed down to workers.
+    pub fn use_node_snapshot(&mut self) {
+        self.env.insert("NODE_OPTIONS".into(), "--snapshot-blob=/proc/self/fd/5".into());
+    }
+
     pub fn is_program(&self) -> bool {
         matches!(self.action, Action::Run(_))
     }
@@ -193,11 +198,11 @@ fn blame_request(failure: Failure) -> Failure {
 
 /// The life of a child that shares the agent's memory. It returns only if it fails.
 pub fn run_at_once(descriptors: Vec<OwnedFd>, launch: &Launch) -> Failure {
-    let [channel, input] = &descriptors[..] else {
+    let [channel, files @ ..] = &descriptors[..] else {
         return Failure::invalid("descriptors are missing");
     };
     prepare(false);
-    let settled = settle(launch, input);
+    let settled = settle(launch, files);
     // That memory must be closed again before any program runs.
     let closed = rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
     let Err(failure) =
@@ -206,12 +211,11 @@ pub fn run_at_once(descriptors: Vec<OwnedFd>, launch: &Launch) -> Failure {
 }
 
 /// The life of a forked child.
-pub fn wait_and_run(descriptors: Vec<OwnedFd>, terminal: &bool) -> i32 {
-    let Ok([channel, input]) = <[_; 2]>::try_from(descriptors) else { return 126 };
-    let mut channel = UnixStream::from(channel);
+pub fn wait_and_run(mut files: Vec<OwnedFd>, terminal: &bool) -> i32 {
+    let mut channel = UnixStream::from(files.remove(0));
     prepare(*terminal);
     let Ok(launch) = receive(&mut channel) else { return 126 };
-    let failure = match (settle(&launch, &input), &launch.action) {
+    let failure = match (settle(&launch, &files), &launch.action) {
         (Err(failure), _) => failure,
         (Ok(()), Action::Run(argv)) => {
             let Err(failure) = run(argv, &launch, channel.as_fd());
@@ -241,11 +245,12 @@ fn receive(channel: &mut UnixStream) -> anyhow::Result<Launch> {
 }
 
 /// Takes on the input, the user and the working directory.
-fn settle(launch: &Launch, input: &OwnedFd) -> Result<()> {
+fn settle(launch: &Launch, files: &[OwnedFd]) -> Result<()> {
     if launch.has_input_file {
-        stdio::dup2_stdin(input).or_cannot("open the input")?;
-    } else if launch.waits_for_code {
-        rustix::io::fcntl_setfd(input, FdFlags::empty()).or_cannot("keep the input")?;
+        stdio::dup2_stdin(&files[0]).or_cannot("open the input")?;
+    }
+    for kept in &files[usize::from(!launch.waits_for_code)..] {
+        rustix::io::fcntl_setfd(kept, FdFlags::empty()).or_cannot("keep a file open")?;
     }
     let Account { name, uid, gid, groups, .. } = &launch.account;
     let (uid, gid) = (Uid::from_raw(*uid), Gid::from_raw(*gid));

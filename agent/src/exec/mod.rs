@@ -35,6 +35,7 @@ use self::reaper::Reaper;
 pub use self::relay::Stream;
 pub use self::script::SCRIPT;
 use self::script::Scripts;
+pub use self::spares::Shortcuts;
 use self::spares::Spares;
 use self::start::{Started, gather_input};
 pub use self::zygote::Zygote;
@@ -80,11 +81,11 @@ pub struct Processes {
 }
 
 impl Processes {
-    pub fn new(groups: Groups, zygote: Option<Zygote>) -> io::Result<Rc<Self>> {
+    pub fn new(groups: Groups, shortcuts: Option<Shortcuts>) -> io::Result<Rc<Self>> {
         Ok(Rc::new(Self {
             groups,
             reaper: Reaper::start()?,
-            spares: Spares::new(zygote),
+            spares: Spares::new(shortcuts),
             scripts: Scripts::default(),
             is_unused: true.into(),
             starting: RefCell::default(),

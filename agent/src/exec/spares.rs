@@ -4,6 +4,7 @@
 //! sandbox's first exec, and only if a new one would have started the same way.
 
 use std::cell::{Cell, RefCell};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use simmer_protocol::{Exec, Failure, Language, Prestart};
@@ -61,23 +62,39 @@ struct Interpreter {
     child: Child,
 }
 
+/// What a template has ready, from which an interpreter starts sooner.
+pub struct Shortcuts {
+    /// What they were made with.
+    pub prestart: Prestart,
+    pub zygote: Option<Zygote>,
+    pub node_snapshot: Option<OwnedFd>,
+}
+
+/// How an exec can have its interpreter.
+pub enum Offer {
+    /// It has been given the code.
+    Waiting(Child),
+    NodeSnapshot(OwnedFd),
+}
+
 #[derive(Default)]
 pub struct Spares {
     blank: RefCell<Option<Child>>,
     interpreters: RefCell<Vec<Interpreter>>,
-    /// Given up at the first exec, so that no program runs beside an agent that can reach it.
-    zygote: RefCell<Option<Zygote>>,
+    /// Given up at the first exec, so that no program runs beside an agent that can reach them.
+    shortcuts: RefCell<Option<Shortcuts>>,
     stale: Cell<bool>,
 }
 
 impl Spares {
-    pub fn new(zygote: Option<Zygote>) -> Self {
-        Self { zygote: zygote.into(), ..Self::default() }
+    pub fn new(shortcuts: Option<Shortcuts>) -> Self {
+        Self { shortcuts: shortcuts.into(), ..Self::default() }
     }
 
     /// Starts what is missing. A language that the template lacks is no error.
     pub async fn fill(&self, wanted: &Prestart, groups: &Groups, reaper: &Reaper) -> Result<()> {
-        let fork = || Child::fork(groups, reaper, None).or_cannot("start a process");
+        let fork =
+            |snapshot| Child::fork(groups, reaper, None, snapshot).or_cannot("start a process");
         if self.stale.get() {
             self.drop_stale(groups).await;
             self.stale.set(false);
@@ -86,15 +103,20 @@ impl Spares {
             if self.interpreters.borrow().iter().any(|spare| spare.language == language) {
                 continue;
             }
-            let launch = Launch::waiting(language, wanted)?;
-            let zygote = self.zygote.borrow_mut().take_if(|_| language == Language::Python);
+            let mut launch = Launch::waiting(language, wanted)?;
+            let (zygote, snapshot) = match (&mut *self.shortcuts.borrow_mut(), language) {
+                (Some(shortcuts), Language::Python) => (shortcuts.zygote.take(), None),
+                (Some(shortcuts), _) => (None, shortcuts.node_snapshot.take()),
+                (None, _) => (None, None),
+            };
             if let Some(zygote) = zygote
                 && let Ok(child) = zygote.fork(&launch.account, wanted.rehearse, reaper).await
             {
                 self.interpreters.borrow_mut().push(Interpreter { language, launch, child });
                 continue;
             }
-            let mut child = fork()?;
+            snapshot.iter().for_each(|_| launch.use_node_snapshot());
+            let mut child = fork(snapshot)?;
             match child.start(&launch).await {
                 Ok(()) => {
                     self.interpreters.borrow_mut().push(Interpreter { language, launch, child })
@@ -107,7 +129,7 @@ impl Spares {
             }
         }
         if !wanted.only_languages && self.blank.borrow().is_none() {
-            self.blank.replace(Some(fork()?));
+            self.blank.replace(Some(fork(None)?));
         }
         Ok(())
     }
@@ -123,37 +145,44 @@ impl Spares {
         fresh: &Launch,
         code: Option<&Code>,
         reaper: &Reaper,
-    ) -> Option<Child> {
-        let (zygote, was_stale) = (self.zygote.take(), self.stale.replace(true));
+    ) -> Option<Offer> {
+        let (shortcuts, was_stale) = (self.shortcuts.take(), self.stale.replace(true));
         let &Code { language, ref script, ref input } = code?;
         if was_stale || exec.terminal.is_some() {
             return None;
         }
         let index = self.interpreters.borrow().iter().position(|s| s.language == language);
-        let (mut child, changed) = match (index, zygote) {
+        let (mut child, changed) = match (index, shortcuts) {
             (Some(index), _) => {
                 let mut waiting = self.interpreters.borrow_mut();
                 let changed = changed_variables(language, &waiting[index].launch, fresh)?;
                 (waiting.swap_remove(index).child, changed)
             }
-            (None, Some(zygote)) if language == Language::Python => {
-                let changed = match exec.context == zygote.prestart.context {
+            (None, Some(Shortcuts { prestart, zygote, node_snapshot })) => {
+                let changed = match exec.context == prestart.context {
                     true => Path::new(&fresh.working_dir).is_dir().then(Vec::new)?,
-                    false => {
-                        let started = Launch::waiting(language, &zygote.prestart).ok()?;
-                        changed_variables(language, &started, fresh)?
-                    }
+                    false => changed_variables(
+                        language,
+                        &Launch::waiting(language, &prestart).ok()?,
+                        fresh,
+                    )?,
                 };
-                (zygote.fork(&fresh.account, false, reaper).await.ok()?, changed)
+                match language {
+                    Language::Python => {
+                        (zygote?.fork(&fresh.account, false, reaper).await.ok()?, changed)
+                    }
+                    Language::Javascript => return node_snapshot.map(Offer::NodeSnapshot),
+                    _ => return None,
+                }
             }
-            _ => return None,
+            (None, None) => return None,
         };
         child.fill_input_file(input).ok()?;
         // The request: the file, flags, the working directory and `NAME=value` entries. It ends
         // in an empty field.
         let fields = [vec![script.path(), flags(exec), fresh.working_dir.clone()], changed];
         child.channel.write_all((fields.concat().join("\0") + "\0\0").as_bytes()).await.ok()?;
-        Some(child)
+        Some(Offer::Waiting(child))
     }
 
     pub fn file_changed(&self, path: &str) {

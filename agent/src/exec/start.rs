@@ -1,5 +1,6 @@
 //! Giving an exec its process: a waiting interpreter, a blank child or a new one.
 
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use simmer_protocol::{Exec, Failure, Frame, Language, Program, Request};
@@ -8,6 +9,7 @@ use super::Processes;
 use super::child::Child;
 use super::launch::Launch;
 use super::script::Script;
+use super::spares::Offer;
 use crate::failure::{Explain, Result};
 use crate::files::make_folders;
 use crate::server::Reader;
@@ -46,7 +48,7 @@ fn has_input_file(exec: &Exec) -> bool {
 
 impl Processes {
     pub(super) async fn start(&self, exec: &Exec, input: Vec<u8>) -> Result<Started> {
-        let mut launch = Launch::plan(exec)?;
+        let launch = Launch::plan(exec)?;
         if exec.manner.has_default_dir {
             // If this fails, so does entering it, which says why.
             let _ = make_folders(Path::new(&launch.working_dir), &launch.account);
@@ -60,16 +62,18 @@ impl Processes {
                 input,
             });
         }
-        let is_alone = self.is_unused.replace(false);
-        let waiting = match exec.rehearsal {
+        let offer = match exec.rehearsal {
             true => None,
             false => self.spares.serve(exec, &launch, code.as_ref(), &self.reaper).await,
         };
-        let was_waiting = waiting.is_some();
-        let mut child = match waiting {
-            Some(child) => child,
-            None => self.start_new(exec, &mut launch, code.as_ref(), is_alone).await?,
+        let (mut child, was_waiting) = match offer {
+            Some(Offer::Waiting(child)) => (child, true),
+            Some(Offer::NodeSnapshot(file)) => {
+                (self.start_new(exec, launch, code.as_ref(), Some(file)).await?, false)
+            }
+            None => (self.start_new(exec, launch, code.as_ref(), None).await?, false),
         };
+        self.is_unused.set(false);
         if exec.terminal.is_none() && (!exec.stdin || has_input_file(exec)) {
             child.stdin = None;
         }
@@ -79,9 +83,9 @@ impl Processes {
     async fn start_new(
         &self,
         exec: &Exec,
-        launch: &mut Launch,
+        mut launch: Launch,
         code: Option<&Code>,
-        is_alone: bool,
+        snapshot: Option<OwnedFd>,
     ) -> Result<Child> {
         match code {
             Some(Code { language, script, .. }) => {
@@ -94,17 +98,22 @@ impl Processes {
             None => {}
         }
         let (input, is_plain) = (code.map_or(&[][..], |code| &code.input), exec.terminal.is_none());
-        if is_alone && is_plain && launch.is_program() && self.groups.is_whole() {
-            return Child::spawn(launch, input, &self.reaper);
+        snapshot.iter().for_each(|_| launch.use_node_snapshot());
+        if self.is_unused.replace(false)
+            && is_plain
+            && launch.is_program()
+            && self.groups.is_whole()
+        {
+            return Child::spawn(&launch, input, &self.reaper, snapshot);
         }
-        let mut child =
-            match (is_plain && !exec.rehearsal).then(|| self.spares.take_blank()).flatten() {
-                Some(child) => child,
-                None => Child::fork(&self.groups, &self.reaper, exec.terminal)
-                    .or_cannot("start a process")?,
-            };
+        let may_be_blank = is_plain && !exec.rehearsal && snapshot.is_none();
+        let mut child = match may_be_blank.then(|| self.spares.take_blank()).flatten() {
+            Some(child) => child,
+            None => Child::fork(&self.groups, &self.reaper, exec.terminal, snapshot)
+                .or_cannot("start a process")?,
+        };
         child.fill_input_file(input).or_cannot("keep the input")?;
-        child.start(launch).await?;
+        child.start(&launch).await?;
         Ok(child)
     }
 }

@@ -11,7 +11,6 @@ use std::time::Duration;
 
 use rustix::process::{Pid, test_kill_process};
 use rustix::thread::CapabilitySet;
-use simmer_protocol::Prestart;
 use simmer_sys::passing;
 use tokio::io::AsyncReadExt;
 
@@ -32,8 +31,6 @@ pub struct Zygote {
     pub cgroup: OwnedFd,
     /// The `tasks` files of its cgroup v1 controllers.
     pub tasks: Vec<OwnedFd>,
-    /// What the zygote was started with.
-    pub prestart: Prestart,
     /// Those that the sandbox's root has.
     pub capabilities: CapabilitySet,
 }

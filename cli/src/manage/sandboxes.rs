@@ -215,7 +215,7 @@ impl Tenant {
 pub enum Pool {
     /// List the pools
     List,
-    /// Set a pool's bounds, until the gateway next starts
+    /// Set a pool's bounds
     Set {
         template: String,
         #[arg(long)]

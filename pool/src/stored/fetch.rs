@@ -66,7 +66,7 @@ impl Engine {
         let image = self.image(&record.pin).await?;
         fs::create_dir(to).context("cannot create a folder")?;
         let copy = async {
-            let how = Spawn { lifetime: Lifetime::Lasting, background: false, python: false };
+            let how = Spawn::new(Lifetime::Lasting, false);
             let prepared = self.backend.clone().prepare(&image).await?;
             let machine = prepared.spawn(&crate::new_id(), how).await?;
             machine.copy_disks(to).await.and(machine.destroy().await)?;

@@ -157,7 +157,7 @@ impl Job {
         self.build.log.say("starting a sandbox from the result");
         let ticket = engine.admit(&image.resources, Claimant::Call).await.or_fail("boot_failed")?;
         let prepared = engine.backend.clone().prepare(image).await.or_fail("snapshot_failed")?;
-        let how = Spawn { lifetime: Lifetime::Lasting, background: true, python: false };
+        let how = Spawn::new(Lifetime::Lasting, true);
         let member = engine.start_member(template.clone(), &*prepared, ticket, how).await;
         let member = member.or_fail("boot_failed")?;
         let (agent, context) = (member.machine.agent(), image.prestart.context.clone());

@@ -115,8 +115,9 @@ impl Engine {
             let (template, prepared) = engine.prepared(&pool).await.map_err(Error::starting)?;
             let claimant = if wants.durable { Claimant::Team(&team_id) } else { Claimant::Call };
             let ticket = engine.admit(&template.image.resources, claimant).await?;
-            let python = wants.language == Some(Language::Python);
-            let how = Spawn { lifetime: wants.lifetime, background: false, python };
+            let [python, javascript] =
+                [Language::Python, Language::Javascript].map(|it| wants.language == Some(it));
+            let how = Spawn { lifetime: wants.lifetime, background: false, python, javascript };
             engine.start_member(template, &*prepared, ticket, how).await.map_err(Error::starting)
         };
         self.finish(start).await

@@ -155,8 +155,9 @@ async fn make_member(
     let began = Instant::now();
     // The request that made this gap is running now, and most are done in a moment.
     tokio::time::sleep(Duration::from_millis(2)).await;
-    let python = extras.languages.contains(&Language::Python);
-    let how = Spawn { lifetime, background: true, python };
+    let [python, javascript] =
+        [Language::Python, Language::Javascript].map(|it| extras.languages.contains(&it));
+    let how = Spawn { lifetime, background: true, python, javascript };
     let mut member = engine.start_member(template.clone(), &*prepared, ticket, how).await?;
     let mut phases = Phases::new(&template.image.name);
     let prestart = Prestart {

@@ -112,6 +112,9 @@ struct Template {
 impl Prepared for Template {
     async fn spawn(&self, id: &str, how: Spawn) -> Result<Arc<dyn Machine>> {
         if how.lifetime == Lifetime::OneCall {
+            if how.javascript {
+                self.slots.try_node_snapshot();
+            }
             return with_service(self.slots.spawn(id, how).await?, &self.image).await;
         }
         if how.python {

@@ -80,7 +80,6 @@ def traces():
 
 
 def leave_all_but_files():
-    open(f"/dev/shm/{MARK}", "w").close()
     is_refused(lambda: os.utime("/proc/sys/kernel/random/boot_id", (THEN, THEN)))
     libc.shmget(1, 4096, 0o1600), libc.msgget(1, 0o1600), libc.semget(1, 1, 0o1600)
     libc.mq_open(f"/{MARK}".encode(), os.O_CREAT | os.O_RDWR, 0o600, None)
@@ -88,7 +87,6 @@ def leave_all_but_files():
     abstract.bind(f"\0{MARK}")
     locked = open("/etc/passwd")
     fcntl.flock(locked, fcntl.LOCK_EX)
-    os.openpty()
     libc.prctl(15, MARK.encode())
     if os.fork() == 0:
         os.setsid()
@@ -170,6 +168,8 @@ leave_all_but_files()
     "a time": lambda: os.utime("/", (THEN, THEN)),
     "an attribute": lambda: os.setxattr("/", f"user.{MARK}", b"1"),
     "a file in /dev": lambda: open(f"/dev/{MARK}", "w").close(),
+    "shared memory": lambda: open(f"/dev/shm/{MARK}", "w").close(),
+    "a terminal": os.openpty,
     "a device's time": lambda: os.utime("/dev/null", (THEN, THEN)),
     "a file here": lambda: open(MARK, "w").close(),
     "a mode here": lambda: os.chmod(".", 0o1777),

@@ -51,7 +51,7 @@ pub fn launch(slot: &Resident, [users, orders]: [OwnedFd; 2]) -> Result<()> {
     confine::become_user(sandbox.id_base)?;
     namespace::place_disk(&disk, users.as_fd(), Kind::Volatile)?;
     let overlays = mounts::attach_mapped_lowers(&sandbox.layers, users.as_fd())?;
-    let root = Root::mount(overlays, &slot.prestart.context.working_dir)?;
+    let root = Root::mount(overlays, slot)?;
     // The kernel lets a sandbox mount its own /proc only where one is in full view.
     fs::create_dir("proc")?;
     mounts::mount("proc", "proc", PLAIN, "")?;
@@ -85,10 +85,10 @@ fn serve(descriptors: Vec<OwnedFd>, slot: &Resident, mut root: Root) -> Result<(
         if bytes.is_empty() {
             return Ok(());
         }
-        let Order { renewal, was_wired } = serde_json::from_slice(&bytes)?;
-        let is_named = root.name(&renewal)?;
-        network = network.filter(|network: &Network| !was_wired && network.is_unused());
-        let order = Start { slot, renewal: &renewal, is_named, has_zygote: sockets.len() > 1 };
+        let order: Order = serde_json::from_slice(&bytes)?;
+        let is_named = root.name(&order.renewal)?;
+        network = network.filter(|network: &Network| !order.was_wired && network.is_unused());
+        let order = Start { slot, order: &order, is_named };
         sandbox::start(&order, sockets, plumbing, &mut network)?;
         // The agent is PID 1, so it can be reaped only once every other process of its sandbox is gone.
         while !matches!(wait(WaitOptions::empty()), Err(Errno::CHILD)) {}

@@ -14,6 +14,7 @@ use anyhow::{Result, ensure};
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::time::{ClockId, clock_gettime};
 use simmer_protocol::Renewal;
+use simmer_protocol::launch::Resident;
 use simmer_sys::mount::probe_journal;
 
 use super::workdir::Workdir;
@@ -39,14 +40,16 @@ pub struct Root {
     mounted: State,
     workdir_path: String,
     workdir: Option<Workdir>,
+    tty_group: u32,
+    memory_mib: u32,
 }
 
 #[derive(Clone, Default, PartialEq)]
 struct State {
     /// When each upper folder was last changed, and last read.
     times: Vec<[i64; 4]>,
-    /// Of the disk and of `/dev`. A file that has no name shows only here.
-    free_inodes: [u64; 2],
+    /// Of the disk, `/dev` and `/dev/shm`. A file that has no name shows only here.
+    free_inodes: [u64; 3],
 }
 
 fn free_inodes() -> Result<u64> {
@@ -55,13 +58,15 @@ fn free_inodes() -> Result<u64> {
 
 impl Root {
     /// Mounts `overlays` at `root`, over the blank disk at `disk`.
-    pub fn mount(overlays: Vec<Overlay>, workdir: &str) -> Result<Self> {
+    pub fn mount(overlays: Vec<Overlay>, slot: &Resident) -> Result<Self> {
         let mut root = Self {
             overlays,
             hosts: None,
             free_inodes: free_inodes()?,
             mounted: State::default(),
-            workdir_path: workdir.into(),
+            workdir_path: slot.prestart.context.working_dir.clone(),
+            tty_group: slot.sandbox.id_base + mounts::TTY_GROUP,
+            memory_mib: slot.sandbox.memory_mib,
             workdir: None,
         };
         fs::write(BOOT_ID, "")?;
@@ -103,17 +108,21 @@ impl Root {
         probe_journal(File::open("disk")?.as_fd())?;
         let is_reset = |workdir: &Workdir| workdir.reset().is_ok_and(|is_reset| is_reset);
         let is_same = self.state().is_ok_and(|state| state == self.mounted);
+        // A terminal that is in flight between two sockets can outlast its sandbox.
+        let is_same = is_same && fs::read_dir("root/dev/pts")?.count() == 1;
         if is_same && self.workdir.iter().all(is_reset) { Ok(()) } else { self.remount() }
     }
 
     fn state(&self) -> Result<State> {
-        let free_inodes = [free_inodes()?, rustix::fs::statvfs("root/dev")?.f_ffree];
+        let in_memory = |path| rustix::fs::statvfs(path).map(|found| found.f_ffree);
+        let free_inodes = [free_inodes()?, in_memory("root/dev")?, in_memory("root/dev/shm")?];
         let mut state = State { times: Vec::new(), free_inodes };
         let uppers = self.overlays.iter().map(|overlay| Path::new("disk").join(&overlay.name));
         let above_workdir = self.workdir.iter().flat_map(|it| it.upper.ancestors().skip(1));
         let between = above_workdir.take_while(|folder| *folder != Path::new("disk/root"));
         let nodes = mounts::DEVICES.map(|(name, ..)| name).into_iter();
-        let in_dev = nodes.chain(mounts::LINKS.map(|(name, _)| name)).chain(["."]);
+        let in_dev =
+            nodes.chain(mounts::LINKS.map(|(name, _)| name)).chain([".", "shm", "pts", "pts/ptmx"]);
         let in_dev = in_dev.map(|name| Path::new("root/dev").join(name));
         for folder in uppers.chain(between.map(Path::to_owned)).chain(in_dev) {
             let upper = fs::symlink_metadata(folder)?;
@@ -145,7 +154,7 @@ impl Root {
             return self.remount();
         }
         mounts::place_dev(mounts::dev_with_nodes()?)?;
-        mounts::furnish_dev()?;
+        mounts::finish_dev(self.tty_group, self.memory_mib.into())?;
         self.mounted = self.state()?;
         // Before Linux 6.13, a change within the same clock tick would leave the times as they are.
         let tick = clock_gettime(ClockId::RealtimeCoarse);

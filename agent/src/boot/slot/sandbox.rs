@@ -9,18 +9,17 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use anyhow::{Context, Result, anyhow, bail};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use rustix::thread::UnshareFlags;
-use simmer_protocol::Renewal;
-use simmer_protocol::launch::{Report, Resident};
+use simmer_protocol::launch::{Order, Report, Resident};
 use simmer_sys::passing;
 use simmer_sys::process::{Fork, fork, run_apart, unshare};
 
 use super::network::Network;
 use super::root::BOOT_ID;
 use crate::boot::helper::exactly;
-use crate::boot::mounts::{self, TTY_GROUP};
+use crate::boot::mounts;
 use crate::boot::seccomp::Setns;
 use crate::boot::{Listener, World, confine, namespace};
-use crate::exec::{Groups, Zygote};
+use crate::exec::{Groups, Shortcuts, Zygote};
 use crate::identity;
 
 const AT_BIRTH: UnshareFlags = UnshareFlags::NEWPID
@@ -30,13 +29,12 @@ const AT_BIRTH: UnshareFlags = UnshareFlags::NEWPID
 
 pub struct Start<'a> {
     pub slot: &'a Resident,
-    pub renewal: &'a Renewal,
+    pub order: &'a Order,
     /// Whether the root has the sandbox's names already.
     pub is_named: bool,
-    pub has_zygote: bool,
 }
 
-/// `sockets` are the gateway's and perhaps a zygote's. `plumbing` is the slot's cgroup, its user
+/// `sockets` are the gateway's and those that the order names. `plumbing` is the slot's cgroup, its user
 /// namespace, its counters of OOM kills and of CPU time, and its `tasks` files of cgroup v1.
 pub fn start(
     order: &Start,
@@ -44,12 +42,12 @@ pub fn start(
     plumbing: &[OwnedFd],
     network: &mut Option<Network>,
 ) -> Result<()> {
-    let ([gateway, zygote @ ..], [cgroup, users, rest @ ..]) = (&sockets[..], plumbing) else {
+    let ([gateway, named @ ..], [cgroup, users, rest @ ..]) = (&sockets[..], plumbing) else {
         bail!("descriptors are missing")
     };
     // Failures are reported on standard output.
     let mut descriptors = vec![gateway.as_fd(); 4];
-    descriptors.extend([cgroup].into_iter().chain(rest).chain(zygote).map(AsFd::as_fd));
+    descriptors.extend([cgroup].into_iter().chain(rest).chain(named).map(AsFd::as_fd));
     let started = run_apart(cgroup.as_fd(), || start_agent(order, users, &descriptors, network))?;
     started.inspect_err(|error| {
         let report = serde_json::to_vec(&Report::Failed(format!("{error:#}")));
@@ -80,14 +78,15 @@ fn start_agent(
 }
 
 fn boot(mut descriptors: Vec<OwnedFd>, order: &Start) -> Result<World> {
-    let Start { slot, renewal, is_named, has_zygote } = order;
+    let Start { slot, order: Order { renewal, has_zygote, has_node_snapshot, .. }, is_named } =
+        order;
+    let node_snapshot = if *has_node_snapshot { descriptors.pop() } else { None };
     let zygote = if *has_zygote { descriptors.pop() } else { None };
     let tasks = descriptors.split_off(descriptors.len().min(4));
     let [gateway, cgroup, oom_counter, cpu_counter] = exactly(descriptors)?;
 
     rustix::system::sethostname(renewal.hostname.as_bytes())?;
     namespace::rebind_root()?;
-    mounts::mount_in_dev(TTY_GROUP, slot.sandbox.memory_mib.into())?;
     namespace::mount_proc()?;
     confine::restrict_proc()?;
     mounts::show_as_boot_id(BOOT_ID)?;
@@ -98,11 +97,12 @@ fn boot(mut descriptors: Vec<OwnedFd>, order: &Start) -> Result<World> {
 
     let own = pidfd_open(getpid(), PidfdFlags::empty())?;
     passing::send(&gateway, &serde_json::to_vec(&Report::Ready)?, &[own.as_fd()])?;
-    let (prestart, capabilities) = (slot.prestart.clone(), confine::KEPT);
+    let capabilities = confine::KEPT;
+    let zygote = zygote.map(|socket| Zygote { socket, cgroup, tasks, capabilities });
     Ok(World {
         listener: Listener::Receiving(gateway),
         groups: Groups::whole(File::from(oom_counter), File::from(cpu_counter)),
-        zygote: zygote.map(|socket| Zygote { socket, cgroup, tasks, prestart, capabilities }),
+        shortcuts: Some(Shortcuts { prestart: slot.prestart.clone(), zygote, node_snapshot }),
         own_kernel: false,
     })
 }

@@ -42,8 +42,8 @@ pub struct Driver {
 
 impl Driver {
     pub fn spawn(processes: &Rc<Processes>, launch: Launch) -> Result<Rc<Self>> {
-        let mut child =
-            Child::fork(&processes.groups, &processes.reaper, None).or_cannot("start a process")?;
+        let mut child = Child::fork(&processes.groups, &processes.reaper, None, None)
+            .or_cannot("start a process")?;
         child.stdin = None;
         processes.is_unused.set(false);
         let ((tasks, queue), (tell, started)) = (mpsc::channel(MAX_WAITING), watch::channel(None));

@@ -12,12 +12,14 @@
 
 mod group;
 mod machine;
+mod node;
 mod resident;
 mod slot;
 mod zygote;
 
+use std::fs::File;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -28,7 +30,7 @@ use self::machine::OneCall;
 pub use self::resident::Residents;
 use self::slot::Slot;
 use self::zygote::Obstacle;
-use crate::{Image, Machine, Phases, Spawn};
+use crate::{Image, Lifetime, Machine, Phases, Spawn};
 
 const SLOT_IDLE: Duration = Duration::from_secs(5);
 /// Longer, because a zygote's imports may be slow.
@@ -42,6 +44,8 @@ pub struct Slots {
     image: Arc<Image>,
     obstacle: Arc<Obstacle>,
     has_tried_zygote: AtomicBool,
+    has_tried_node: AtomicBool,
+    node_snapshot: OnceLock<File>,
     state: Mutex<State>,
 }
 
@@ -56,8 +60,16 @@ struct State {
 impl Slots {
     pub fn new(residents: &Residents, image: Arc<Image>) -> Arc<Self> {
         let (residents, obstacle) = (residents.clone(), Obstacle::of(&image).into());
-        let (has_tried_zygote, state) = Default::default();
-        Arc::new(Self { residents, image, obstacle, has_tried_zygote, state })
+        let (has_tried_zygote, has_tried_node, node_snapshot, state) = Default::default();
+        Arc::new(Self {
+            residents,
+            image,
+            obstacle,
+            has_tried_zygote,
+            has_tried_node,
+            node_snapshot,
+            state,
+        })
     }
 
     pub fn zygote_obstacle(&self) -> Option<String> {
@@ -69,6 +81,27 @@ impl Slots {
         if !self.image.prestart.preload.is_empty() && !self.has_tried_zygote.swap(true, Relaxed) {
             self.seat().group.start_zygote();
         }
+    }
+
+    /// Makes it once, in the background.
+    pub fn try_node_snapshot(self: &Arc<Self>) {
+        if self.has_tried_node.swap(true, Relaxed) {
+            return;
+        }
+        let (slots, how) = (self.clone(), Spawn::new(Lifetime::OneCall, false));
+        let make = async move {
+            let machine = slots.spawn(&uuid::Uuid::new_v4().to_string(), how).await?;
+            let made = node::make_snapshot(&*machine, slots.image.prestart.context.clone());
+            let made = slots.residents.until_closing(made).await.transpose();
+            machine.destroy().await?;
+            made?.flatten().into_iter().for_each(|file| drop(slots.node_snapshot.set(file)));
+            anyhow::Ok(())
+        };
+        self.residents.spawn(async {
+            if let Err(error) = make.await {
+                tracing::debug!(error = format!("{error:#}"), "Node gets no snapshot");
+            }
+        });
     }
 
     pub async fn spawn(self: &Arc<Self>, id: &str, how: Spawn) -> Result<Arc<dyn Machine>> {
@@ -94,7 +127,7 @@ impl Slots {
 
     async fn start_in(
         self: &Arc<Self>,
-        slot: Slot,
+        mut slot: Slot,
         id: &str,
         how: Spawn,
         phases: &mut Phases<'_>,
@@ -106,7 +139,7 @@ impl Slots {
                 slot.group().await_zygote().await;
             }
         }
-        let (process, agent) = slot.start(id, how.background).await?;
+        let (process, agent) = slot.start(id, how.background, self.node_snapshot.get()).await?;
         phases.finish("launch");
         Ok(Arc::new(OneCall::new(process, agent, slot, self.clone())))
     }

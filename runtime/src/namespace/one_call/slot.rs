@@ -27,6 +27,7 @@ pub struct Slot {
     orders: AsyncFd<File>,
     /// Whether the gateway has been in its last sandbox's network namespace.
     pub was_wired: bool,
+    may_be_background: bool,
 }
 
 /// A pair of sockets, of which ours is watched.
@@ -63,7 +64,7 @@ impl Slot {
         let (orders, theirs) = channel()?;
         let process = Process::launch(host, id, id_base, job, vec![users, theirs]).await?;
         launcher.process.get_or_init(|| process).limit_loop_disks();
-        Ok(Self { seat, launcher, orders, was_wired: false })
+        Ok(Self { seat, launcher, orders, was_wired: false, may_be_background: background })
     }
 
     pub fn group(&self) -> &Arc<Group> {
@@ -75,13 +76,25 @@ impl Slot {
     }
 
     /// Starts the sandbox `id`. After a failure the slot must be dropped.
-    pub async fn start(&self, id: &str, background: bool) -> Result<(Process, Arc<Agent>)> {
+    pub async fn start(
+        &mut self,
+        id: &str,
+        background: bool,
+        node_snapshot: Option<&File>,
+    ) -> Result<(Process, Arc<Agent>)> {
         let launcher = self.launcher.process.get().context("the slot has no launcher")?;
-        launcher.set_background(background)?;
-        let (socket, theirs) = channel()?;
-        let given: Vec<_> =
-            [&theirs].into_iter().chain(self.group().zygote()).map(AsFd::as_fd).collect();
-        let order = Order { renewal: renewal(id, false), was_wired: self.was_wired };
+        if std::mem::replace(&mut self.may_be_background, background) || background {
+            launcher.set_background(background)?;
+        }
+        let ((socket, theirs), zygote) = (channel()?, self.group().zygote());
+        let given = [&theirs].into_iter().chain(zygote).map(AsFd::as_fd);
+        let given: Vec<_> = given.chain(node_snapshot.map(AsFd::as_fd)).collect();
+        let order = Order {
+            renewal: renewal(id, false),
+            was_wired: self.was_wired,
+            has_zygote: zygote.is_some(),
+            has_node_snapshot: node_snapshot.is_some(),
+        };
         passing::send(&self.orders, &serde_json::to_vec(&order)?, &given)?;
         drop(theirs);
         let Message { bytes, mut descriptors } = receive(&socket).await?;
