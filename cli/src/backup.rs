@@ -14,7 +14,7 @@ use crate::config::Location;
 use crate::{host, progress};
 
 /// What only makes sense to the processes and cgroups of this boot, or is made again at start.
-const LEFT_OUT: &str = "scratch residents cache layers/drafts url cgroups.json cgroup-name simmer-agent \
+const LEFT_OUT: &str = "scratch residents cache build-caches layers/drafts url cgroups.json cgroup-name simmer-agent \
     sandboxes/*/machine.json sandboxes/*/ids sandboxes/*/jail sandboxes/*/agent.sock \
     sandboxes/*/agent.pid sandboxes/*/frozen";
 

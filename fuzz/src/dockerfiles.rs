@@ -1,11 +1,13 @@
 //! Dockerfiles: an error is short, and one saved on Windows reads as any other does.
 
-use serde_json::{Value, json};
 use simmer_snapshotter::dockerfile::parse;
+use simmer_snapshotter::plan::Plan;
 
-fn read(input: &[u8]) -> Option<Value> {
-    let parsed = parse(input).inspect_err(|error| assert!(error.0.len() < 2048, "{error}"));
-    parsed.ok().map(|spec| json!(spec))
+fn read(input: &[u8]) -> Option<Plan> {
+    let given = [("TAG".into(), "3.1-é".into())].into();
+    parse(input, &given, None)
+        .inspect_err(|error| assert!(error.0.len() < 32 << 10, "{error}"))
+        .ok()
 }
 
 pub fn check(input: &[u8]) -> bool {
@@ -24,5 +26,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         COPY --chown=app --chmod=640 [\"a\", \"b\"] ./\nRUN <<-END\n\tls\n\tEND\nCMD [\"serve\"]\n";
     let other =
         "# escape=`\nFROM a\nRUN echo a `\n# note\n && echo é\nWORKDIR /${A:+b}\nUSER app:1\n";
-    vec![one.into(), other.into()]
+    let stages = "ARG TAG\nFROM a:${TAG%%-*} AS b\nSHELL [\"bash\", \"-c\"]\nONBUILD ADD --checksum=$S u ./\n\
+        FROM b${TAG//./_}\nRUN --mount=type=cache,target=/c --network=none d\nCOPY --from=b <<E f /\n${G:?h}\nE\n";
+    vec![one.into(), other.into(), stages.into()]
 }

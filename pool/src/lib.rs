@@ -49,8 +49,8 @@ pub use crate::startup::{Parts, migrate, purge};
 pub use crate::stored::{Stored, UploadSettings, share_key_file};
 pub use crate::team::{DEFAULT_TEAM, Owner};
 pub use crate::templates::{
-    Build, BuildRecord, BuildRequest, BuildStatus, ImageSettings, LogLine, LogStream, Recipe,
-    TemplateView, shown_name, stands_for,
+    Build, BuildRecord, BuildRequest, BuildStatus, Dockerfile, ImageSettings, LogLine, LogStream,
+    Recipe, TemplateView, shown_name, stands_for,
 };
 pub use crate::warm::{Bounds, Pool, PoolStatus};
 pub use crate::workspaces::{Branch, Version, WorkspaceView};

@@ -11,6 +11,7 @@ use rustix::fs::XattrFlags;
 use simmer_protocol::HOSTS;
 use simmer_runtime::{Layer, overlay, rootless};
 
+use crate::packaged;
 use crate::rootfs::resolv_conf;
 
 const PASSWD: &str = "root:x:0:0:root:/root:/bin/bash\n\
@@ -20,6 +21,8 @@ const GROUP: &str = "root:x:0:\ntty:x:5:\nsudo:x:27:user\nuser:x:1000:\nnogroup:
 const SUDOERS: &str = "root ALL=(ALL:ALL) ALL\n%sudo ALL=(ALL:ALL) NOPASSWD: ALL\n";
 const PAM_SUDO: &str =
     "auth required pam_permit.so\naccount required pam_permit.so\nsession required pam_permit.so\n";
+const PAM_SU: &str =
+    "auth required pam_rootok.so\naccount required pam_permit.so\nsession required pam_permit.so\n";
 
 /// Where the operator's own files live. They are covered by empty folders.
 const HIDDEN: [&str; 2] = ["usr/local", "usr/src"];
@@ -52,6 +55,17 @@ fn entries(folder: &str) -> Vec<PathBuf> {
 impl Skeleton {
     pub fn of_this_host() -> Self {
         let mut nodes = BTreeMap::new();
+        let files = packaged::files();
+        let links =
+            packaged::links(files.keys()).into_iter().map(|(path, to)| (path, Node::Link(to)));
+        let files =
+            files.into_iter().map(|(path, contents)| (path, Node::File { mode: 0o644, contents }));
+        for (path, node) in files.chain(links) {
+            let path: PathBuf = path.iter().skip(1).collect();
+            let folder = |it: &Path| (it.into(), Node::Folder { mode: 0o755, owner: 0 });
+            nodes.extend(path.ancestors().skip(1).map(folder));
+            nodes.insert(path, node);
+        }
         let mut add = |path: &str, node| drop(nodes.insert(PathBuf::from(path), node));
         let plain = "dev etc etc/alternatives etc/pam.d etc/ssl etc/ssl/certs home opt proc run sys usr var workspace";
         for path in plain.split(' ').chain(HIDDEN).chain([""]) {
@@ -82,6 +96,9 @@ impl Skeleton {
             ("etc/ld.so.cache", 0o644, fs::read("/etc/ld.so.cache").unwrap_or_default()),
         ] {
             add(path, Node::File { mode, contents });
+        }
+        for name in ["su", "su-l", "runuser", "runuser-l"] {
+            add(&format!("etc/pam.d/{name}"), Node::File { mode: 0o644, contents: PAM_SU.into() });
         }
         add("etc/os-release", Node::Link("../usr/lib/os-release".into()));
         add("etc/mtab", Node::Link("/proc/self/mounts".into()));

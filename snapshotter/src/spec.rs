@@ -3,15 +3,15 @@
 use serde::{Deserialize, Serialize};
 use simmer_protocol::Env;
 
-use crate::variables::plain_but_for;
-use crate::{Invalid, check_env, expand};
+use crate::variables::{check_expansion, plain_but_for};
+use crate::{Invalid, check_env};
 
 pub const MAX_STEPS: usize = 256;
 /// The kernel's limit on one argument, less some room.
 pub(crate) const MAX_COMMAND: usize = 127 << 10;
-const MAX_PATH: usize = 4095;
+pub(crate) const MAX_PATH: usize = 4095;
 const MAX_NAME: usize = 255;
-const MAX_SOURCES: usize = 1024;
+pub(crate) const MAX_SOURCES: usize = 1024;
 const MAX_SPEC: usize = 2 << 20;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -26,7 +26,7 @@ pub struct BuildSpec {
     pub ready_cmd: Option<String>,
 }
 
-/// All text but commands and keys may refer to variables, and goes through [`expand`].
+/// All text but commands and keys may refer to variables, and goes through [`crate::expand`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase", deny_unknown_fields)]
 pub enum Step {
@@ -45,6 +45,9 @@ pub enum Step {
         name: String,
         #[serde(default)]
         sudo: bool,
+        /// Whether to leave a missing user missing.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        existing: bool,
     },
     Copy {
         sources: Vec<String>,
@@ -53,6 +56,9 @@ pub enum Step {
         owner: Option<String>,
         #[serde(skip_serializing_if = "Option::is_none")]
         mode: Option<u32>,
+        /// Whether a source that is a link is copied as that, and not as what it leads to.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        keep_links: bool,
     },
 }
 
@@ -102,11 +108,11 @@ impl Step {
                 if key.contains(char::is_whitespace) {
                     return Err(Invalid(format!("{key:?} is not a variable's name")));
                 }
-                expand(value, &Env::new()).map(drop)
+                check_expansion(value)
             }
             Self::Workdir(path) => check_expandable("workdir", path, MAX_PATH),
             Self::User { name, .. } => check_user("user", name),
-            Self::Copy { sources, destination, owner, mode } => {
+            Self::Copy { sources, destination, owner, mode, .. } => {
                 if !(1..=MAX_SOURCES).contains(&sources.len()) {
                     return Err(Invalid(format!("copy needs 1 to {MAX_SOURCES} sources")));
                 }
@@ -121,7 +127,7 @@ impl Step {
     }
 }
 
-fn check_user(field: &str, name: &str) -> Result<(), Invalid> {
+pub(crate) fn check_user(field: &str, name: &str) -> Result<(), Invalid> {
     check_expandable(field, name, MAX_NAME)?;
     if name.starts_with('-') || name.contains(|c: char| c.is_whitespace() || c.is_control()) {
         return Err(Invalid(format!("{field} {name:?} is not a user's name")));
@@ -129,9 +135,9 @@ fn check_user(field: &str, name: &str) -> Result<(), Invalid> {
     Ok(())
 }
 
-fn check_expandable(field: &str, text: &str, limit: usize) -> Result<(), Invalid> {
+pub(crate) fn check_expandable(field: &str, text: &str, limit: usize) -> Result<(), Invalid> {
     check_text(field, text, limit)?;
-    expand(text, &Env::new()).map(drop)
+    check_expansion(text)
 }
 
 pub(crate) fn check_text(field: &str, text: &str, limit: usize) -> Result<(), Invalid> {

@@ -1,5 +1,6 @@
 //! `simmer template build`
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::PathBuf;
 
@@ -23,6 +24,15 @@ pub struct Args {
     /// An image, or template:NAME, to use as it is
     #[arg(long, value_name = "IMAGE", conflicts_with_all = ["file", "context"])]
     from: Option<String>,
+    /// The stage to build [default: the last]
+    #[arg(long, value_name = "STAGE")]
+    target: Option<String>,
+    /// A value for an ARG. Without one, it is that of your variable
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    build_arg: Vec<String>,
+    /// For RUN --mount=type=secret: id=ID, with src=FILE or env=VARIABLE
+    #[arg(long, value_name = "OPTIONS")]
+    secret: Vec<String>,
     /// Run every step again
     #[arg(long)]
     no_cache: bool,
@@ -48,6 +58,28 @@ pub struct Args {
     gateway: client::Args,
 }
 
+fn argument(given: &str) -> Option<(String, String)> {
+    match given.split_once('=') {
+        Some((name, value)) => Some((name.into(), value.into())),
+        None => Some((given.into(), std::env::var(given).ok()?)),
+    }
+}
+
+fn secret(given: &str) -> Result<(String, String)> {
+    let options: BTreeMap<_, _> = given.split(',').filter_map(|it| it.split_once('=')).collect();
+    let id = *options.get("id").with_context(|| format!("--secret {given} has no id="))?;
+    let value = match (options.get("src").or(options.get("source")), options.get("env")) {
+        (Some(file), None) if options.get("type") != Some(&"env") => {
+            std::fs::read_to_string(file).with_context(|| format!("cannot read {file:?}"))
+        }
+        (source, variable) => {
+            let name = variable.or(source).unwrap_or(&id);
+            std::env::var(name).ok().with_context(|| format!("the variable {name} is not set"))
+        }
+    };
+    Ok((id.into(), value?))
+}
+
 pub async fn run(args: Args) -> Result<()> {
     let Args { name, gateway, .. } = &args;
     let mut request = json!({
@@ -55,12 +87,18 @@ pub async fn run(args: Args) -> Result<()> {
         "start_cmd": args.start_cmd, "ready_cmd": args.ready_cmd, "claim_cmd": args.claim_cmd,
         "preload": args.preload, "build_spec": args.from.as_ref().map(|from| json!({"from": from})),
     });
+    let arguments: BTreeMap<_, _> = args.build_arg.iter().filter_map(|it| argument(it)).collect();
+    let secrets = args.secret.iter().map(|it| secret(it)).collect::<Result<BTreeMap<_, _>>>()?;
+    request["build_args"] = json!(Some(&arguments).filter(|all| !all.is_empty()));
+    request["build_secrets"] = json!(Some(secrets).filter(|all| !all.is_empty()));
+    request["target"] = json!(args.target);
     if let Some(file) =
         args.file.clone().or_else(|| Some(args.context.as_ref()?.join("Dockerfile")))
     {
         let text = read_text(&file).with_context(|| format!("cannot read {file:?}"))?;
         // Before the upload, which can be long.
-        simmer_snapshotter::dockerfile::parse(&text).with_context(|| format!("in {file:?}"))?;
+        simmer_snapshotter::dockerfile::parse(&text, &arguments, args.target.as_deref())
+            .with_context(|| format!("in {file:?}"))?;
         request["dockerfile"] = text.into();
     }
     if let Some(folder) = &args.context {

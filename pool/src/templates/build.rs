@@ -1,17 +1,19 @@
 //! One build, from waiting for a lane to serving its result.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use simmer_protocol::{BuildTask, Program, unix_ms};
 use simmer_runtime::agent::Command;
 use simmer_runtime::agent::service::CommandFailed;
 use simmer_runtime::{Lifetime, Spawn, blocking};
 use simmer_snapshotter::{Built, Template};
 
-use super::steps::Draft;
+use super::stages::Stages;
 use super::{Build, BuildRecord, BuildStatus, Entry, SYSTEM, TemplateRecord};
 use crate::Engine;
 use crate::admission::Claimant;
@@ -25,6 +27,7 @@ pub struct Job {
     pub template: TemplateRecord,
     pub key: String,
     pub is_admin: bool,
+    pub used_layers: Mutex<BTreeSet<String>>,
 }
 
 pub struct Failure {
@@ -70,6 +73,7 @@ pub(super) fn run(
         engine,
         build,
         is_admin,
+        used_layers: Mutex::default(),
     };
     async move {
         let (engine, build) = (&job.engine, &job.build);
@@ -107,13 +111,14 @@ impl Job {
         let (engine, cancel) = (&self.engine, &self.build.cancel);
         let cancelled = || Failure { code: "build_failed", detail: "cancelled".into() };
         let layers = async {
-            let parent = self.parent().await?;
+            let plan = self.template.recipe.plan().or_fail("build_failed")?;
+            let stages = Stages::new(self, &plan).await?;
             let lane = engine.templates.lanes.acquire().await;
             {
                 let mut record = self.build.record.lock();
                 (record.status, record.started_ms) = (BuildStatus::Building, Some(unix_ms()));
             }
-            let steps = async { Draft::new(self, self.base(parent).await?).await?.finish().await };
+            let steps = stages.build_target();
             let late =
                 |_| Failure { code: "build_failed", detail: "it took more than two hours".into() };
             Ok((lane, tokio::time::timeout(BUILD_WITHIN, steps).await.map_err(late)??))

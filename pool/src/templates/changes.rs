@@ -1,5 +1,6 @@
 //! Creating, rebuilding, importing and deleting templates.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -8,6 +9,7 @@ use simmer_snapshotter::oci::Credentials;
 use simmer_snapshotter::{HOST, Settings, check_name, context};
 
 use super::base::{Base, login_label};
+use super::inputs::secrets_label;
 use super::{
     Build, BuildRecord, BuildStatus, Entry, Log, Recipe, SYSTEM, TemplateRecord, TemplateView,
     build, names,
@@ -26,6 +28,8 @@ pub struct BuildRequest {
     /// `None` keeps the stored one.
     pub recipe: Option<Recipe>,
     pub credentials: Option<Credentials>,
+    /// For steps to mount. They replace those that are stored.
+    pub secrets: Option<BTreeMap<String, String>>,
     pub no_cache: bool,
     /// A new UUID, if the caller has had to promise one ahead.
     pub id: Option<String>,
@@ -118,9 +122,9 @@ impl Engine {
         let cache_salt = if request.no_cache { new_id() } else { record.recipe.cache_salt.clone() };
         record.recipe = Recipe { cache_salt, ..request.recipe.clone().unwrap_or(record.recipe) };
         let recipe = &record.recipe;
-        recipe.spec.check()?;
+        let plan = recipe.plan()?;
         recipe.settings.check()?;
-        match Base::parse(&recipe.spec.from)? {
+        match Base::parse(plan.base())? {
             Base::Image(source) if source.names_host_path() && !request.is_admin => {
                 return Err(Error::NeedsAdmin("an image on the gateway's host"));
             }
@@ -152,8 +156,15 @@ impl Engine {
             return Err(Error::TooMany("too_many_builds", "a team may have 8 unfinished builds"));
         }
         if let Some(credentials) = &request.credentials {
-            let login = Base::parse(&template.recipe.spec.from)?.login(credentials)?;
+            let login = Base::parse(template.recipe.plan()?.base())?.login(credentials)?;
             self.egress.vault.keep(&team_id, &login_label(&id), login).await?;
+        }
+        if let Some(secrets) = &request.secrets {
+            let text = serde_json::json!(secrets).to_string();
+            if text.len() > 256 << 10 || secrets.values().any(|value| value.contains('\0')) {
+                return Err(Error::Invalid("build_secrets may hold 256 KiB, and no NUL".into()));
+            }
+            self.egress.vault.keep(&team_id, &secrets_label(&id), text).await?;
         }
         let record = BuildRecord {
             id: request.id.unwrap_or_else(new_id),
@@ -245,7 +256,9 @@ impl Engine {
             engine.close_pool(key);
             if let Some(entry) = entry {
                 let TemplateRecord { id, team_id, .. } = entry.record.lock().clone();
-                engine.egress.vault.discard(&team_id, &login_label(&id)).await?;
+                for label in [login_label(&id), secrets_label(&id)] {
+                    engine.egress.vault.discard(&team_id, &label).await?;
+                }
                 engine.store.delete::<TemplateRecord>(&id).await?;
                 engine.unindex_template(&entry);
                 let builds = std::mem::take(&mut *entry.builds.lock());

@@ -2,13 +2,17 @@
 
 mod base;
 mod build;
+mod caches;
 mod changes;
 mod collect;
+mod inputs;
 mod lead;
 mod log;
+mod mask;
 mod names;
 mod record;
 mod share;
+mod stages;
 mod steps;
 mod system;
 mod workshop;
@@ -30,7 +34,7 @@ pub use self::changes::BuildRequest;
 pub use self::collect::keep_tidy;
 pub use self::log::{Log, LogLine, LogStream};
 pub use self::names::{shown_name, stands_for};
-pub use self::record::{BuildRecord, BuildStatus, Recipe, TemplateRecord};
+pub use self::record::{BuildRecord, BuildStatus, Dockerfile, Recipe, TemplateRecord};
 pub use self::share::VersionRecord;
 use self::system::SYSTEM;
 use crate::admission::cores;

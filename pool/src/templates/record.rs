@@ -4,13 +4,18 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use simmer_egress::Policy;
-use simmer_snapshotter::{Blob, BuildSpec, Layers, Settings, Stack, context};
+use simmer_protocol::Env;
+use simmer_snapshotter::plan::Plan;
+use simmer_snapshotter::{Blob, BuildSpec, Invalid, Layers, Settings, Stack, context, dockerfile};
 use simmer_store::Document;
 
 /// All that decides what a build makes.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Recipe {
     pub spec: BuildSpec,
+    /// In place of `spec`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dockerfile: Option<Dockerfile>,
     /// Where steps and programs run if the image does not say. `None` is the usual default.
     pub default_workdir: Option<String>,
     pub settings: Settings,
@@ -23,7 +28,23 @@ pub struct Recipe {
     pub cache_salt: String,
 }
 
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Dockerfile {
+    pub text: String,
+    pub arguments: Env,
+    pub target: Option<String>,
+}
+
 impl Recipe {
+    pub fn plan(&self) -> Result<Plan, Invalid> {
+        match &self.dockerfile {
+            Some(Dockerfile { text, arguments, target }) => {
+                dockerfile::parse(text, arguments, target.as_deref())
+            }
+            None => self.spec.check().map(|()| Plan::from(&self.spec)),
+        }
+    }
+
     pub fn hash(&self) -> String {
         Layers::key(None, &serde_json::json!(self).to_string())
     }
@@ -77,7 +98,7 @@ pub struct BuildRecord {
     pub created_us: u64,
     pub started_ms: Option<u64>,
     pub finished_ms: Option<u64>,
-    /// As far as it came, kept so that the next build need not start over.
+    /// Every layer that it has used, kept so that the next build need not start over.
     pub(super) stack: Stack,
     /// The id of the host that ran it. Empty on SQLite.
     #[serde(default)]

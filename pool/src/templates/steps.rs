@@ -1,18 +1,23 @@
 //! Taking a build's steps, each from the cache if it is there.
 
-use std::fs::File;
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use serde_json::json;
-use simmer_protocol::{BuildTask, Context, CopyTask, Env, Program, absolute};
+use simmer_protocol::{BuildTask, Context, CopyTask, Env, Program};
 use simmer_runtime::blocking;
-use simmer_snapshotter::{Layers, Settings, Stack, Step, check_path, context, expand};
+use simmer_snapshotter::plan::{Command, Op, Plan};
+use simmer_snapshotter::{Layers, Settings, Stack, check_env};
 use tokio::sync::OwnedMutexGuard;
 
+use super::base::Foundation;
 use super::build::{Failure, Job, OrFail};
-use super::workshop::Workshop;
+use super::inputs::Inputs;
+use super::workshop::{Action, Work, Workshop};
 
+/// Arguments that steps get without declaring them, in either case.
+const PROXIES: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PROXY", "ALL_PROXY"];
 const INSTALL_SUDO: &str = r#"command -v sudo >/dev/null && exit
 if command -v apt-get >/dev/null; then
   apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends sudo
@@ -21,39 +26,20 @@ elif command -v dnf >/dev/null; then dnf install -y sudo
 else echo 'the image has no sudo, and no apt, apk or dnf to install it with' >&2; exit 1
 fi"#;
 
-/// One program of a step.
-pub struct Action {
-    pub program: Program,
-    pub context: Context,
-    pub input: Option<File>,
-}
-
-/// A template in the making.
+/// A stage in the making.
 pub struct Draft<'a> {
     job: &'a Job,
-    stack: Stack,
-    settings: Settings,
-    arguments: Env,
-    /// Started at the first step that has to run, and holding all that `stack` does.
+    plan: &'a Plan,
+    made: Foundation,
+    /// How many layers it started with.
+    base: usize,
+    has_own_cmd: bool,
+    /// Started at the first step that has to run, and holding all that the stack does.
     workshop: Option<Workshop>,
 }
 
-fn summary(step: &Step) -> String {
-    let text = match step {
-        Step::Run(command) => format!("run {command}"),
-        Step::Env { key, .. } => format!("env {key}"),
-        Step::Arg { key, .. } => format!("arg {key}"),
-        Step::Workdir(path) => format!("workdir {path}"),
-        Step::User { name, .. } => format!("user {name}"),
-        Step::Copy { sources, destination, .. } => {
-            format!("copy {} {destination}", sources.join(" "))
-        }
-    };
-    text[..text.floor_char_boundary(300)].into()
-}
-
 impl<'a> Draft<'a> {
-    pub async fn new(job: &'a Job, (stack, inherited): (Stack, Settings)) -> Result<Self, Failure> {
+    pub async fn new(job: &'a Job, plan: &'a Plan, mut made: Foundation) -> Result<Self, Failure> {
         let recipe = &job.template.recipe;
         let (start_cmd, ready_cmd) = (recipe.spec.start_cmd.clone(), recipe.spec.ready_cmd.clone());
         let own = recipe.settings.clone();
@@ -62,155 +48,192 @@ impl<'a> Draft<'a> {
             ready_cmd: own.ready_cmd.or(ready_cmd),
             ..own
         };
-        let mut settings = own.over(inherited);
-        settings.workdir = settings.workdir.or_else(|| recipe.default_workdir.clone());
-        let mut draft = Self { job, stack, settings, arguments: Env::new(), workshop: None };
-        draft.stack = draft.completed().await?;
-        Ok(draft)
+        made.settings = own.over(made.settings);
+        made.settings.workdir = made.settings.workdir.or_else(|| recipe.default_workdir.clone());
+        made.arguments = plan.given.clone();
+        made.arguments.retain(|name, _| PROXIES.contains(&&*name.to_uppercase()));
+        made.stack = job.completed(&made.stack, &made.settings).await?;
+        Ok(Self::after(job, plan, made))
     }
 
-    async fn completed(&self) -> Result<Stack, Failure> {
-        let (catalog, stack) = (self.job.engine.catalog.clone(), self.stack.clone());
-        let workdir = self.settings.prestart().context.working_dir;
-        blocking(move || catalog.completed(stack, &workdir)).await.or_fail("build_failed")
+    /// Goes on from an earlier stage.
+    pub fn after(job: &'a Job, plan: &'a Plan, made: Foundation) -> Self {
+        job.keep_layers(&made.stack);
+        Self { job, plan, base: made.stack.len(), made, has_own_cmd: false, workshop: None }
     }
 
-    pub async fn finish(mut self) -> Result<(Stack, Settings), Failure> {
-        let (job, base) = (self.job, self.stack.len());
-        let steps = &job.template.recipe.spec.steps;
-        for (index, step) in steps.iter().enumerate() {
-            job.build.record.lock().stack.clone_from(&self.stack);
-            let title = format!("step {} of {}: {}", index + 1, steps.len(), summary(step));
-            job.build.log.say(&title);
-            self.take(index, step).await.map_err(|failure| Failure {
-                detail: format!("{title}: {}", failure.detail),
-                ..failure
-            })?;
-        }
+    pub fn take_triggers(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.made.habits.triggers)
+    }
+
+    pub fn close_workshop(&mut self) {
         self.workshop = None;
-        if self.stack.len() > base {
-            self.stack = self.completed().await?;
+    }
+
+    pub async fn finish(mut self) -> Result<Foundation, Failure> {
+        self.close_workshop();
+        if self.made.stack.len() > self.base {
+            self.made.stack = self.job.completed(&self.made.stack, &self.made.settings).await?;
+            self.job.keep_layers(&self.made.stack);
         }
-        job.build.record.lock().stack.clone_from(&self.stack);
-        self.settings.check().or_fail("build_failed")?;
-        Ok((self.stack, self.settings))
+        Ok(self.made)
     }
 
     /// What a step's programs see.
     fn context(&self) -> Context {
-        let mut context = self.settings.prestart().context;
-        context.env = self.arguments.clone().into_iter().chain(context.env).collect();
+        let mut context = self.made.settings.prestart().context;
+        context.env = self.made.arguments.clone().into_iter().chain(context.env).collect();
         context
     }
 
-    /// Returns what to run, and a digest of its input.
-    async fn plan(&mut self, index: usize, step: &Step) -> Result<(Vec<Action>, String)> {
-        let context = self.context();
-        let mut known = context.env.clone();
+    pub fn variables(&self) -> Env {
+        let mut known = self.context().env;
         known.entry("PATH".into()).or_insert_with(|| simmer_protocol::DEFAULT_PATH.into());
-        let expand = |text: &str| expand(text, &known);
-        let as_root = |program, input| {
-            let context =
-                Context { user: "root".into(), working_dir: "/".into(), ..context.clone() };
-            Action { program, context, input }
-        };
-        let copy = |destination, is_one_file, owner, mode| {
-            Program::Build(BuildTask::Copy(CopyTask { destination, is_one_file, owner, mode }))
-        };
-        let path = |field, text: &str| {
-            let path = absolute(&context.working_dir, text);
-            check_path(field, &path).map(|()| path)
-        };
-        let mut actions = Vec::new();
-        match step {
-            Step::Env { key, value } => drop(self.settings.env.insert(key.clone(), expand(value)?)),
-            Step::Arg { key, value } => drop(self.arguments.insert(key.clone(), expand(value)?)),
-            Step::Run(command) => {
-                actions.push(Action {
-                    program: Program::Shell(command.clone()),
-                    context: context.clone(),
-                    input: None,
-                });
-            }
-            Step::Workdir(folder) => {
-                let folder = self.settings.workdir.insert(path("workdir", &expand(folder)?)?);
-                actions
-                    .push(as_root(copy(folder.clone(), false, context.user.clone(), None), None));
-            }
-            Step::User { name, sudo } => {
-                let name = self.settings.user.insert(expand(name)?).clone();
-                actions.extend(sudo.then(|| as_root(Program::Shell(INSTALL_SUDO.into()), None)));
-                actions
-                    .push(as_root(Program::Build(BuildTask::AddUser { name, sudo: *sudo }), None));
-            }
-            Step::Copy { sources, destination, owner, mode } => {
-                let (template, layers) =
-                    (&self.job.template, self.job.engine.catalog.layers.clone());
-                let id =
-                    template.recipe.step_contexts.get(&index).or(template.recipe.context.as_ref());
-                let key = context::key(
-                    &template.team_id,
-                    id.context("the build has no context to copy from")?,
-                );
-                let sources =
-                    sources.iter().map(|source| expand(source)).collect::<Result<Vec<_>, _>>()?;
-                let selected = blocking(move || context::select(&layers, &key, &sources)).await?;
-                let destination = expand(destination)?;
-                let is_one_file = selected.is_one_file && !destination.ends_with('/');
-                let owner = expand(owner.as_deref().unwrap_or("root"))?;
-                let program = copy(path("destination", &destination)?, is_one_file, owner, *mode);
-                return Ok((vec![as_root(program, Some(selected.archive))], selected.digest));
-            }
-        }
-        simmer_snapshotter::check_env("the environment", &self.context().env)?;
-        Ok((actions, String::new()))
+        known
     }
 
-    async fn take(&mut self, index: usize, step: &Step) -> Result<(), Failure> {
-        let (job, settings) = (self.job, self.settings.clone());
-        let (actions, input) = self.plan(index, step).await.or_fail("step_failed")?;
-        if actions.is_empty() {
+    /// Changes the settings, and returns whatever has to run besides.
+    async fn plan(
+        &mut self,
+        number: usize,
+        op: &Op,
+        sources: &HashMap<String, Stack>,
+    ) -> Result<Work> {
+        let (context, variables) = (self.context(), self.variables());
+        let mut inputs =
+            Inputs { job: self.job, number, sources, variables, working_dir: &context.working_dir };
+        let (Foundation { settings, habits, arguments, .. }, mut work) =
+            (&mut self.made, Work::default());
+        match op {
+            Op::Env(pairs) => {
+                for (name, value) in pairs {
+                    settings.env.insert(name.clone(), inputs.expand(value)?);
+                }
+            }
+            Op::Arg(declared) => {
+                for (name, default) in declared {
+                    let value = match (self.plan.given.get(name), default) {
+                        (None, Some(default)) => Some(inputs.expand(default)?),
+                        (given, _) => given.or(self.plan.globals.get(name)).cloned(),
+                    };
+                    arguments.extend(value.map(|value| (name.clone(), value)));
+                    inputs
+                        .variables
+                        .extend(arguments.clone().into_iter().chain(settings.env.clone()));
+                }
+            }
+            Op::Run(run) => {
+                let program = match &run.command {
+                    Command::Text(text) if habits.shell.is_none() => Program::Shell(text.clone()),
+                    command => Program::Argv(habits.arguments(command)),
+                };
+                for mount in &run.mounts {
+                    inputs.mount(mount, &mut work).await?;
+                }
+                work.is_offline = run.is_offline;
+                work.actions.push(Action { program, context: context.clone(), input: None });
+            }
+            Op::Workdir(folder) => {
+                let destination = settings.workdir.insert(inputs.path("workdir", folder)?).clone();
+                let task = CopyTask {
+                    destination,
+                    is_one_file: false,
+                    owner: Some(context.user.clone()),
+                    mode: None,
+                };
+                work.actions.push(Action::of_build(BuildTask::Copy(task), None));
+            }
+            Op::User { name, sudo, creates } => {
+                let name = settings.user.insert(inputs.expand(name)?).clone();
+                let context =
+                    Context { user: "root".into(), working_dir: "/".into(), ..context.clone() };
+                let install =
+                    Action { program: Program::Shell(INSTALL_SUDO.into()), context, input: None };
+                work.actions.extend(sudo.then_some(install));
+                work.actions.extend(
+                    (*creates || *sudo)
+                        .then(|| Action::of_build(BuildTask::AddUser { name, sudo: *sudo }, None)),
+                );
+            }
+            Op::Copy(copy) => work = inputs.copy(copy).await?,
+            Op::Shell(shell) => habits.shell = Some(shell.clone()),
+            Op::Entrypoint(command) => {
+                (habits.entrypoint, habits.names_a_process) = (habits.arguments(command), true);
+                // An inherited command was meant for another entry point.
+                habits.cmd.retain(|_| self.has_own_cmd);
+            }
+            Op::Cmd(command) => {
+                (habits.cmd, habits.names_a_process) = (habits.arguments(command), true);
+                self.has_own_cmd = true;
+            }
+            Op::OnBuild(text) => habits.triggers.push(text.clone()),
+        }
+        check_env("the environment", &self.context().env)?;
+        Ok(work)
+    }
+
+    pub async fn take(
+        &mut self,
+        number: usize,
+        op: &Op,
+        sources: &HashMap<String, Stack>,
+    ) -> Result<(), Failure> {
+        let (job, settings) = (self.job, self.made.settings.clone());
+        let work = self.plan(number, op, sources).await.or_fail("step_failed")?;
+        if work.actions.is_empty() {
             return Ok(());
         }
         let programs: Vec<_> =
-            actions.iter().map(|action| (&action.program, &action.context)).collect();
+            work.actions.iter().map(|action| (&action.program, &action.context)).collect();
+        let (team_id, salt) = (&job.template.team_id, &job.template.recipe.cache_salt);
         let identity =
-            json!(["step", job.template.team_id, job.template.recipe.cache_salt, programs, input]);
-        let key = Layers::key(self.stack.last().map(String::as_str), &identity.to_string());
+            json!(["step", team_id, salt, programs, work.inputs.join("\n"), work.is_offline]);
+        let stack = self.made.stack.clone();
+        let key = Layers::key(stack.last().map(String::as_str), &identity.to_string());
         let _making = job.hold_key(&key).await;
+        // If another build made the layer, our sandbox lacks what it holds.
+        let open = self.workshop.take().filter(|_| !work.is_offline);
         if job.engine.catalog.layers.touch(&key) {
-            // If another build made it, our sandbox lacks what it holds.
-            self.workshop = None;
             job.build.log.say("cached");
         } else {
-            let workshop = match self.workshop.take() {
+            let workshop = match open {
                 Some(workshop) => workshop,
                 None => {
-                    let next = std::mem::replace(&mut self.settings, settings);
-                    let opened =
-                        Workshop::open(job, &self.completed().await?, &self.settings).await;
-                    self.settings = next;
-                    opened.or_fail("boot_failed")?
+                    let stack = job.completed(&stack, &settings).await?;
+                    Workshop::open(job, &stack, &settings, work.is_offline)
+                        .await
+                        .or_fail("boot_failed")?
                 }
             };
-            let changes = workshop.run(job, actions).await.or_fail("step_failed")?;
-            let (layers, stack, key, limit) = (
-                job.engine.catalog.layers.clone(),
-                self.stack.clone(),
-                key.clone(),
-                workshop.layer_limit(),
-            );
+            let (is_spoilt, limit) = (work.spoils_the_workshop(), workshop.layer_limit());
+            let changes = workshop.run(job, work).await.or_fail("step_failed")?;
+            let (layers, key) = (job.engine.catalog.layers.clone(), key.clone());
             blocking(move || layers.apply_tar(&stack, &key, changes, limit))
                 .await
                 .or_fail("step_failed")?;
-            self.workshop = Some(workshop);
+            self.workshop = Some(workshop).filter(|_| !is_spoilt);
         }
-        self.stack.push(key);
+        self.made.stack.push(key);
+        job.keep_layers(&self.made.stack);
         Ok(())
     }
 }
 
 impl Job {
+    /// With a layer that adds what every sandbox expects.
+    async fn completed(&self, stack: &Stack, settings: &Settings) -> Result<Stack, Failure> {
+        let (catalog, stack) = (self.engine.catalog.clone(), stack.clone());
+        let workdir = settings.prestart().context.working_dir;
+        blocking(move || catalog.completed(stack, &workdir)).await.or_fail("build_failed")
+    }
+
+    /// Notes them for the next build.
+    pub(super) fn keep_layers(&self, stack: &Stack) {
+        let mut used = self.used_layers.lock();
+        used.extend(stack.iter().cloned());
+        self.build.record.lock().stack = used.iter().cloned().collect();
+    }
+
     /// Two builds that made the same layer at once could each go on from a different result.
     async fn hold_key(&self, key: &str) -> OwnedMutexGuard<()> {
         let lock = {

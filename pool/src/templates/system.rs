@@ -1,9 +1,9 @@
 //! The templates that every gateway can build.
 
 use simmer_protocol::Language;
-use simmer_snapshotter::{SYSTEM_PREFIX, Settings, dockerfile};
+use simmer_snapshotter::{SYSTEM_PREFIX, Settings};
 
-use super::{Recipe, TemplateRecord};
+use super::{Dockerfile, Recipe, TemplateRecord};
 
 /// Owns their records. No real team has this id.
 pub const SYSTEM: &str = "system";
@@ -26,7 +26,7 @@ pub fn records() -> impl Iterator<Item = TemplateRecord> {
         let interpreters =
             (name == "code-interpreter").then(|| vec![Language::Python, Language::Ipython]);
         let recipe = Recipe {
-            spec: dockerfile::parse(text).expect("the recipes are sound"),
+            dockerfile: Some(Dockerfile { text: text.into(), ..Dockerfile::default() }),
             settings: Settings { vcpu, memory_mib, disk_mib, interpreters, ..Settings::default() },
             ..Recipe::default()
         };

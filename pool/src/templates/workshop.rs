@@ -2,23 +2,65 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, Write};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use simmer_egress::{Gate, Rules};
-use simmer_protocol::{BuildTask, CHUNK, Context, Program};
+use simmer_protocol::{BuildTask, CHUNK, Context, Env, Program};
 use simmer_runtime::agent::service::Tail;
 use simmer_runtime::agent::{Command, Event, Input, Running};
-use simmer_runtime::{Lifetime, Scratch};
+use simmer_runtime::{Lifetime, Scratch, blocking, disk};
 use simmer_snapshotter::{Settings, Stack, TooLarge};
 use tokio::sync::mpsc;
 
 use super::LogStream;
 use super::build::Job;
-use super::steps::Action;
+use super::caches;
+use super::mask::Mask;
 use crate::admission::Claimant;
 use crate::warm::Member;
 use crate::{Error, new_id};
+
+/// One program of a step.
+pub struct Action {
+    pub program: Program,
+    pub context: Context,
+    pub input: Option<File>,
+}
+
+fn as_root(working_dir: &str) -> Context {
+    Context { user: "root".into(), working_dir: working_dir.into(), ..Context::default() }
+}
+
+impl Action {
+    pub fn of_build(task: BuildTask, input: Option<File>) -> Self {
+        Self { program: Program::Build(task), context: as_root("/"), input }
+    }
+}
+
+/// All that one step does in a sandbox.
+#[derive(Default)]
+pub struct Work {
+    pub actions: Vec<Action>,
+    /// What decides the result besides the actions. Never a secret.
+    pub inputs: Vec<String>,
+    pub is_offline: bool,
+    /// Run first, to fill the paths in `mounted`. Those are no part of the result.
+    pub set_up: Vec<Action>,
+    pub mounted: Vec<String>,
+    /// Folders to keep for a later step, and where.
+    pub caches: Vec<(String, PathBuf)>,
+    pub secrets: Vec<String>,
+    pub secret_variables: Env,
+}
+
+impl Work {
+    /// Whether its sandbox will then differ from what the layers hold.
+    pub fn spoils_the_workshop(&self) -> bool {
+        self.is_offline || !self.mounted.is_empty()
+    }
+}
 
 pub struct Workshop {
     member: Member,
@@ -26,7 +68,12 @@ pub struct Workshop {
 }
 
 impl Workshop {
-    pub async fn open(job: &Job, stack: &Stack, settings: &Settings) -> Result<Self> {
+    pub async fn open(
+        job: &Job,
+        stack: &Stack,
+        settings: &Settings,
+        is_offline: bool,
+    ) -> Result<Self> {
         let derived = job.engine.backend.scratch();
         let template = Arc::new(job.engine.catalog.unfinished(&job.key, &derived, stack, settings));
         let start = |engine: Arc<crate::Engine>| async move {
@@ -40,7 +87,9 @@ impl Workshop {
         let machine = &this.member.machine;
         machine.set_background(true)?;
         let rules = Rules { policy: job.template.recipe.network.clone(), ..Rules::default() };
-        Gate::new(&job.engine.egress, machine.id(), rules, false).open(machine).await?;
+        if !is_offline {
+            Gate::new(&job.engine.egress, machine.id(), rules, false).open(machine).await?;
+        }
         Ok(this)
     }
 
@@ -61,35 +110,46 @@ impl Workshop {
     }
 
     /// Returns what the actions changed, as a layer's archive.
-    pub async fn run(&self, job: &Job, actions: Vec<Action>) -> Result<File> {
+    pub async fn run(&self, job: &Job, work: Work) -> Result<File> {
+        for action in work.set_up {
+            self.perform(job, action, &[]).await?;
+        }
         let (step_is_running, input) = mpsc::channel(1);
-        let at_root =
-            Context { user: "root".into(), working_dir: "/".into(), ..Context::default() };
-        let mut watcher =
-            self.start(job, Program::Build(BuildTask::Changes), at_root, Some(input)).await?;
+        let changes = Program::Build(BuildTask::Changes { except: work.mounted });
+        let mut watcher = self.start(job, changes, as_root("/"), Some(input)).await?;
         watcher.next().await?;
-        for action in actions {
-            self.perform(job, action).await?;
+        for mut action in work.actions {
+            action.context.env.extend(work.secret_variables.clone());
+            self.perform(job, action, &work.secrets).await?;
         }
         drop(step_is_running);
-        let (mut layer, mut room, mut tail) =
-            (job.engine.catalog.layers.scratch_file()?, self.layer_limit(), Tail::default());
-        loop {
-            match watcher.next().await.context("cannot read what it changed")? {
-                Event::Stdout(data) => {
-                    room = room.checked_sub(data.len() as u64).ok_or(TooLarge)?;
-                    layer.write_all(&data)?;
-                }
-                Event::Stderr(data) => tail.push(&data),
-                Event::Exit(exit) if exit.code == 0 => {
-                    return Ok(layer.rewind().map(|()| layer)?);
-                }
-                Event::Exit(_) => bail!(tail.after("cannot read what it changed")),
+        let mut layer = job.engine.catalog.layers.scratch_file()?;
+        save(watcher, &mut layer, self.layer_limit())
+            .await
+            .context("cannot read what it changed")?;
+        for (folder, path) in work.caches {
+            if let Err(error) = self.keep_cache(job, &folder, path).await {
+                job.build.log.say(format_args!("the cache at {folder} is not kept: {error:#}"));
             }
         }
+        Ok(layer.rewind().map(|()| layer)?)
     }
 
-    async fn perform(&self, job: &Job, Action { program, context, input }: Action) -> Result<()> {
+    async fn keep_cache(&self, job: &Job, folder: &str, path: PathBuf) -> Result<()> {
+        let (draft, packer) = (
+            job.engine.backend.scratch(),
+            self.start(job, Program::Pack, as_root(folder), None).await?,
+        );
+        save(packer, &mut disk::create(&draft)?, caches::MAX_EACH).await?;
+        blocking(move || caches::keep(&draft, &path)).await
+    }
+
+    async fn perform(
+        &self,
+        job: &Job,
+        Action { program, context, input }: Action,
+        secrets: &[String],
+    ) -> Result<()> {
         let (sender, receiver) = mpsc::channel(2);
         let mut running =
             self.start(job, program, context, input.as_ref().map(|_| receiver)).await?;
@@ -104,16 +164,24 @@ impl Workshop {
                 }
             }
         };
-        let mut tail = Tail::default();
+        let (mut tail, mut masks) = (Tail::default(), [Mask::new(secrets), Mask::new(secrets)]);
+        let mut show = |stream: LogStream, data: Option<&[u8]>| {
+            let data = masks[stream as usize].push(data);
+            tail.push(&data);
+            job.build.log.output(stream, &data);
+        };
         let follow = async {
             loop {
-                let (stream, data) = match running.next().await? {
-                    Event::Stdout(data) => (LogStream::Stdout, data),
-                    Event::Stderr(data) => (LogStream::Stderr, data),
-                    Event::Exit(exit) => return anyhow::Ok(exit),
-                };
-                tail.push(&data);
-                job.build.log.output(stream, &data);
+                match running.next().await? {
+                    Event::Stdout(data) => show(LogStream::Stdout, Some(&data)),
+                    Event::Stderr(data) => show(LogStream::Stderr, Some(&data)),
+                    Event::Exit(exit) => {
+                        [LogStream::Stdout, LogStream::Stderr]
+                            .into_iter()
+                            .for_each(|it| show(it, None));
+                        return anyhow::Ok(exit);
+                    }
+                }
             }
         };
         let exit = tokio::select! {
@@ -127,5 +195,21 @@ impl Workshop {
         );
         ensure!(exit.code == 0, tail.after(format_args!("it exited with {}", exit.code)));
         Ok(())
+    }
+}
+
+/// Writes a program's standard output to `file`.
+async fn save(mut program: Running, file: &mut File, mut room: u64) -> Result<()> {
+    let mut tail = Tail::default();
+    loop {
+        match program.next().await? {
+            Event::Stdout(data) => {
+                room = room.checked_sub(data.len() as u64).ok_or(TooLarge)?;
+                disk::check_room(file).and_then(|()| file.write_all(&data))?;
+            }
+            Event::Stderr(data) => tail.push(&data),
+            Event::Exit(exit) if exit.code == 0 => return Ok(()),
+            Event::Exit(_) => bail!(tail.after("it failed")),
+        }
     }
 }

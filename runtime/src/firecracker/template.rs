@@ -131,7 +131,7 @@ fn build_base(root: &Path, draft: &Path, base: &Path) -> Result<()> {
 }
 
 fn trial(language: Language) -> Program {
-    Program::Code { language, code: "1".into() }
+    Program::Code { language, code: "1".into(), args: Vec::new() }
 }
 
 async fn take_snapshot(backend: &Firecracker, id: String, image: &Image, to: &Path) -> Result<()> {

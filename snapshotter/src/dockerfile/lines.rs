@@ -19,6 +19,8 @@ pub struct Instruction {
 pub struct Document {
     pub end: String,
     pub body: String,
+    /// Whether its end is in quotes, which keeps its variables from being expanded.
+    pub is_quoted: bool,
     strips_tabs: bool,
 }
 
@@ -90,7 +92,7 @@ impl<'a> Lines<'a> {
         let (name, arguments) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
         let (name, arguments) = (name.to_ascii_uppercase(), arguments.trim_start().to_owned());
         let mut documents = match name.as_str() {
-            "RUN" | "COPY" | "ADD" => announced(&arguments),
+            "RUN" | "COPY" | "ADD" | "ONBUILD" => announced(&arguments),
             _ => Vec::new(),
         };
         for document in &mut documents {
@@ -133,7 +135,8 @@ fn announced(command: &str) -> Vec<Document> {
                 (word, rest) = split_word(rest);
                 let end = word.replace(['"', '\'', '\\'], "");
                 if end.starts_with(is_name_start) {
-                    documents.push(Document { end, body: String::new(), strips_tabs });
+                    let is_quoted = end != word;
+                    documents.push(Document { end, body: String::new(), is_quoted, strips_tabs });
                 }
             }
             _ => {}

@@ -145,6 +145,18 @@ impl Layers {
         self.commit(&[self.draft(&self.lowers(stack), key, work)?])
     }
 
+    /// Runs `work` with the merged tree of `stack` as its `/`. It must change nothing.
+    pub(crate) fn read(
+        &self,
+        stack: &[String],
+        work: impl FnOnce() -> Result<()> + Send,
+    ) -> Result<()> {
+        match stack {
+            [only] => inside(&self.tree(only), work),
+            _ => self.draft(&self.lowers(stack), "", work).map(drop),
+        }
+    }
+
     /// Makes the bottom layer `key` from a folder that never changes, sharing its files.
     pub(crate) fn link_in(&self, key: &str, folder: &Path) -> Result<()> {
         let mut draft = Draft { dir: self.unused_path(), key: key.into(), size: 0 };

@@ -1,7 +1,9 @@
 //! Logins for registries, and Docker's file of them.
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::path::Path;
+use std::process::{Command, Stdio};
 use std::{fmt, fs, io};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -25,8 +27,10 @@ impl fmt::Debug for Credentials {
 
 /// Docker has a login that we cannot use. A public image needs none.
 #[derive(Debug, thiserror::Error)]
-#[error("Docker's login needs {0}, which is not supported")]
+#[error("Docker's login is of no use: {0}")]
 pub struct Unusable(String);
+
+const HELPER_SECONDS: &str = "30";
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -46,7 +50,7 @@ struct Login {
 }
 
 impl Credentials {
-    /// The login for `registry` in Docker's `config.json`, if there is such a file and login.
+    /// The login for `registry` in Docker's `config.json`, or in a helper that it names. Blocks.
     pub fn from_docker_config(path: &Path, registry: &str) -> Result<Option<Self>> {
         let found = match fs::read(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
@@ -67,9 +71,9 @@ fn find(json: &[u8], registry: &str) -> Result<Option<Credentials>> {
         .map_err(|error| anyhow!("it is damaged at line {}", error.line()))?;
     let login = config.auths.into_iter().find(|(name, _)| canonical(name) == registry);
     let helper = config.cred_helpers.into_iter().find(|(name, _)| canonical(name) == registry);
-    let store = config.creds_store.filter(|_| login.is_some());
+    let server = login.as_ref().map_or(registry, |(name, _)| name).to_owned();
     let Login { auth, username, password, identitytoken } = login.unwrap_or_default().1;
-    ensure!(identitytoken.is_empty(), Unusable("an identity token".into()));
+    ensure!(identitytoken.is_empty(), Unusable("it is an identity token".into()));
     if !auth.is_empty() {
         let pair = BASE64_STANDARD.decode(auth).ok().and_then(|pair| String::from_utf8(pair).ok());
         let pair = pair.as_deref().and_then(|pair| pair.split_once(':'));
@@ -79,11 +83,35 @@ fn find(json: &[u8], registry: &str) -> Result<Option<Credentials>> {
     if !username.is_empty() {
         return Ok(Some(Credentials { username, password }));
     }
-    match helper.map(|(_, helper)| helper).or(store) {
-        Some(helper) => {
-            bail!(Unusable(format!("the credential helper {helper:?}")))
+    let helper = helper.map(|(_, helper)| helper).or(config.creds_store);
+    helper.map_or(Ok(None), |helper| ask(&format!("docker-credential-{helper}"), &server))
+}
+
+fn ask(program: &str, server: &str) -> Result<Option<Credentials>> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Answer {
+        username: String,
+        secret: String,
+    }
+
+    // A helper may wait for a person to unlock it.
+    let mut command = Command::new("timeout");
+    command.args(["--signal=KILL", HELPER_SECONDS, program, "get"]);
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+    let _ = child.stdin.take().map(|mut input| input.write_all(server.as_bytes()));
+    let output = child.wait_with_output()?;
+    match serde_json::from_slice(&output.stdout) {
+        Ok(Answer { username, .. }) if username == "<token>" => {
+            bail!(Unusable("it is an identity token".into()))
         }
-        None => Ok(None),
+        Ok(Answer { username, secret }) => {
+            Ok(Some(Credentials { username, password: secret })
+                .filter(|it| !it.password.is_empty()))
+        }
+        Err(_) if output.stdout.starts_with(b"credentials not found") => Ok(None),
+        Err(_) => bail!(Unusable(format!("{program} gave none, and ended with {}", output.status))),
     }
 }
 
@@ -92,15 +120,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn logins_are_found_and_helpers_are_named() {
+    fn logins_are_found_and_missing_helpers_are_named() {
         let json = br#"{
             "auths": {"https://index.docker.io/v1/": {"auth": "bWU6YTpi"}, "kept.test": {}},
-            "credsStore": "desktop", "credHelpers": {"cloud.test": "ecr-login"}
+            "credsStore": "absent-store", "credHelpers": {"cloud.test": "absent-helper"}
         }"#;
         let login = Credentials { username: "me".into(), password: "a:b".into() };
         assert_eq!(find(json, "docker.io").unwrap(), Some(login));
-        assert_eq!(find(json, "other.test").unwrap(), None);
-        for (registry, helper) in [("kept.test", "desktop"), ("cloud.test", "ecr-login")] {
+        assert_eq!(find(b"{}", "other.test").unwrap(), None);
+        for (registry, helper) in [("kept.test", "absent-store"), ("cloud.test", "absent-helper")] {
             let error = find(json, registry).unwrap_err();
             assert!(error.is::<Unusable>() && error.to_string().contains(helper));
         }

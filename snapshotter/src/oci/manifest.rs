@@ -141,6 +141,10 @@ pub struct Defaults {
     pub env: Option<Vec<String>>,
     pub working_dir: Option<String>,
     pub user: Option<String>,
+    pub shell: Option<Vec<String>>,
+    pub entrypoint: Option<Vec<String>>,
+    pub cmd: Option<Vec<String>>,
+    pub on_build: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]

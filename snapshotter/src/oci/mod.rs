@@ -27,6 +27,7 @@ use self::local::Files;
 use self::manifest::Digest;
 use self::registry::Registry;
 pub use self::source::Source;
+use crate::plan::Habits;
 use crate::{Layers, Stack, TooLarge, check_env};
 
 /// The rest of [`crate::MAX_LAYERS`] is for a build's steps.
@@ -73,6 +74,7 @@ pub struct Pulled {
     pub env: Env,
     pub workdir: Option<String>,
     pub user: Option<String>,
+    pub habits: Habits,
 }
 
 /// An image past `max_bytes` fails with [`TooLarge`]. A failed or dropped pull stores nothing.
@@ -114,9 +116,16 @@ impl<'a> Puller<'a> {
             [defaults.working_dir, defaults.user].map(|text| text.filter(|text| !text.is_empty()));
         let is_sound = |text: &String| text.len() < 4096 && !text.contains('\0');
         ensure!(workdir.iter().chain(&user).all(is_sound), "its user or workdir is damaged");
+        let habits = Habits {
+            shell: defaults.shell.filter(|shell| !shell.is_empty()),
+            entrypoint: defaults.entrypoint.unwrap_or_default(),
+            cmd: defaults.cmd.unwrap_or_default(),
+            triggers: defaults.on_build.unwrap_or_default(),
+            names_a_process: false,
+        };
         let stack = self.keys(&diff_ids);
         self.store(&origin, &stack, diff_ids, blobs).await?;
-        Ok(Pulled { stack, digest: digest.to_string(), env, workdir, user })
+        Ok(Pulled { stack, digest: digest.to_string(), env, workdir, user, habits })
     }
 
     async fn open(&self) -> Result<Origin<'a>> {

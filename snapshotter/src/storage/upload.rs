@@ -27,9 +27,12 @@ pub struct Upload {
     pub(super) superseded: Vec<String>,
 }
 
-/// Uploads that have begun and not ended, by scope: each one's name, its base, and its last try.
+/// An upload's name, its base, and when it was last tried.
+type Attempt = (String, Option<Blob>, Instant);
+
+/// Uploads that have begun and not ended, by scope.
 #[derive(Default)]
-pub(super) struct Unfinished(Mutex<HashMap<String, (String, Option<Blob>, Instant)>>);
+pub(super) struct Unfinished(Mutex<HashMap<String, Attempt>>);
 
 impl Unfinished {
     /// The name for an upload. It is that of a failed one, whose objects it can then use, if those

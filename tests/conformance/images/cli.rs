@@ -39,9 +39,9 @@ async fn untidy_dockerfiles_build_as_clean_ones_do() {
         assert_eq!(gateway.sh_in(name, look).await, expected, "{name}");
     }
 
-    let unsupported = json!({"dockerfile": format!("FROM {from}\nRUN a \\\n b\nvolume /data\n")});
+    let unsupported = json!({"dockerfile": format!("FROM {from}\nRUN a \\\n b\nvolumes /data\n")});
     let reply = gateway.post("/templates", small("refused", unsupported)).await;
-    assert!(reply.error(400, "bad_request").contains("line 4: VOLUME"), "{reply}");
+    assert!(reply.error(400, "bad_request").contains("line 4: VOLUMES"), "{reply}");
 }
 
 #[tokio::test]
@@ -66,7 +66,7 @@ async fn the_command_line_builds_lists_and_deletes() {
         assert_eq!(ran.success(), edition);
     }
     build("RUN exit 3").failure("step_failed");
-    build("HEALTHCHECK NONE").failure("line 3: HEALTHCHECK");
+    build("HEALTH NONE").failure("line 3: HEALTH");
     template(&["build", "app", "/absent/folder"]).failure("/absent/folder");
 
     let row = || {

@@ -5,6 +5,7 @@ mod oci;
 
 mod cli;
 mod contents;
+mod dockerfiles;
 mod failures;
 mod registries;
 mod roots;

@@ -101,3 +101,27 @@ async fn a_private_image_needs_a_login_and_an_opened_address() {
         assert!(!String::from_utf8_lossy(&bytes).contains(PASSWORD), "{path:?} has the password");
     }
 }
+
+#[tokio::test]
+async fn a_credential_helper_gives_the_default_teams_login() {
+    if too_slow() {
+        return;
+    }
+    let folder = Scratch::new();
+    let registry = Registry::start(&folder.join("registry"), Some(("me", PASSWORD)));
+    let image = registry.push(&Layout::edition("private").name, "app", &[]);
+    let (config, helper) = (folder.join("config.json"), folder.join("docker-credential-test"));
+    fs::write(&config, json!({"credsStore": "test"}).to_string()).unwrap();
+    let answer = json!({"Username": "me", "Secret": PASSWORD});
+    fs::write(
+        &helper,
+        format!("#!/bin/sh\n[ \"$1 $(cat)\" = 'get {}' ] && echo '{answer}'", registry.host),
+    )
+    .unwrap();
+    fs::set_permissions(&helper, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    let path = format!("{}:/usr/bin:/usr/sbin", folder.display());
+    let builder = crate::harness::Gateway::builder().no_pool().env("PATH", &path);
+    let gateway = builder.config(&format!("images.docker_config = {config:?}")).start().await;
+    gateway.build("app", spec(&image, json!([]))).await.ready();
+    assert_eq!(gateway.sh_in("app", "cat /edition").await, "private");
+}

@@ -14,7 +14,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal};
 use tar::{Builder, EntryType, Header};
 
-const MOUNTED: [&str; 3] = ["./dev", "./proc", "./sys"];
+const MOUNTED: [&str; 3] = ["/dev", "/proc", "/sys"];
 
 /// No program can set a change time back.
 #[derive(PartialEq)]
@@ -24,13 +24,13 @@ struct Stamp {
     is_folder: bool,
 }
 
-fn walk() -> io::Result<BTreeMap<PathBuf, Stamp>> {
+fn walk(except: &[PathBuf]) -> io::Result<BTreeMap<PathBuf, Stamp>> {
     let (mut stamps, mut folders) = (BTreeMap::new(), vec![PathBuf::from(".")]);
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(folder)? {
             let (path, found) = entry.and_then(|entry| Ok((entry.path(), entry.metadata()?)))?;
             let has_meaning = found.is_dir() || found.is_file() || found.is_symlink();
-            if has_meaning && !MOUNTED.iter().any(|mounted| path == Path::new(mounted)) {
+            if has_meaning && !except.contains(&path) {
                 folders.extend(found.is_dir().then(|| path.clone()));
                 let changed = (found.ctime(), found.ctime_nsec());
                 stamps
@@ -41,15 +41,18 @@ fn walk() -> io::Result<BTreeMap<PathBuf, Stamp>> {
     Ok(stamps)
 }
 
-pub fn report() -> io::Result<()> {
-    let before = walk()?;
+pub fn report(except: &[String]) -> io::Result<()> {
+    let except = except.iter().map(String::as_str).chain(MOUNTED).flat_map(fs::canonicalize);
+    let except: Vec<_> =
+        except.map(|path| Path::new(".").join(path.strip_prefix("/").unwrap_or(&path))).collect();
+    let before = walk(&except)?;
     // File times move in ticks, and the step's must differ from those just read.
     std::thread::sleep(Duration::from_millis(10));
     io::stderr().write_all(b"\n")?;
     io::copy(&mut io::stdin(), &mut io::sink())?;
     // To the kernel, group 1 means every process but the agent and the caller.
     let _ = rustix::process::kill_process_group(Pid::INIT, Signal::KILL);
-    let after = walk()?;
+    let after = walk(&except)?;
 
     let output = File::from(rustix::stdio::stdout().try_clone_to_owned()?);
     let mut layer = Builder::new(BufWriter::with_capacity(64 << 10, output));

@@ -10,7 +10,8 @@ use simmer_protocol::BuildTask;
 
 pub fn run(task: &BuildTask) -> io::Result<()> {
     match task {
-        BuildTask::Changes => changes::report(),
+        BuildTask::Changes { except } => changes::report(except),
+        BuildTask::Clear { path, folder } => files::clear(path, folder.as_ref()),
         BuildTask::Copy(copy) => files::copy(copy),
         BuildTask::AddUser { name, sudo } => users::add(name, *sudo),
     }

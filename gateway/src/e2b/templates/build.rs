@@ -17,7 +17,6 @@ use crate::e2b::refuse;
 use crate::e2b::sandboxes::template_name;
 use crate::error::{ApiError, Result, require};
 use crate::preview;
-use crate::routes::templates::sized;
 use crate::table::{Table, Who};
 
 const TICKET_LIFE: Duration = Duration::from_secs(3600);
@@ -80,8 +79,11 @@ async fn announce(mut call: Call) -> Result<(StatusCode, Json<Value>)> {
     refuse(new.max_cpu_count.or(new.max_memory_mb).is_some(), "sandboxes that change size")?;
     refuse(new.min_free_disk_mb.is_some(), "a minimum of free disk")?;
     check_name(&name)?;
-    let sizes =
-        sized(Settings { vcpu: new.cpu_count, memory_mib: new.memory_mb, ..Settings::default() })?;
+    let sizes = call.app.engine.sized(Settings {
+        vcpu: new.cpu_count,
+        memory_mib: new.memory_mb,
+        ..Settings::default()
+    })?;
     let promise = Promise::Build { name: name.clone(), sizes: sizes.into() };
     let id = call.app.tickets.issue(call.team_id(), promise)?;
     let reply = json!({

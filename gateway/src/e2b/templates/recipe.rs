@@ -61,7 +61,7 @@ fn in_bash(command: &str) -> String {
 }
 
 fn as_user(name: &str) -> Step {
-    Step::User { name: name.into(), sudo: false }
+    Step::User { name: name.into(), sudo: false, existing: true }
 }
 
 impl Instruction {
@@ -89,6 +89,7 @@ impl Instruction {
                     destination: destination.to_string(),
                     owner: Some(option(0).unwrap_or(user).into()),
                     mode: option(1).map(|mode| u32::from_str_radix(mode, 8)).transpose().ok()?,
+                    keep_links: true,
                 }]
             }
             _ => return None,
@@ -115,7 +116,8 @@ impl Plan {
         let mut user = inherited.filter(|user| user != "root").unwrap_or_else(|| "user".into());
 
         let mut recipe = Recipe { settings, ..Recipe::default() };
-        let mut steps = vec![Step::User { name: user.clone(), sudo: parent.is_none() }];
+        let mut steps =
+            vec![Step::User { name: user.clone(), sudo: parent.is_none(), existing: false }];
         for (number, instruction) in (1..).zip(&self.steps) {
             let Instruction { kind, files_hash, .. } = instruction;
             let unknown =
@@ -141,7 +143,7 @@ impl Plan {
                 .chain([self.force])
                 .any(|it| it == Some(true)),
             is_admin: call.is_admin,
-            id: None,
+            ..BuildRequest::default()
         })
     }
 }

@@ -11,7 +11,6 @@ use simmer_pool::{BuildStatus, Recipe, TemplateView};
 use utoipa::ToSchema;
 
 use self::request::CreateTemplate;
-pub use self::request::sized;
 use super::{Created, created};
 use crate::call::{Call, timestamp};
 use crate::error::Result;

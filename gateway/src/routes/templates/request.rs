@@ -1,15 +1,18 @@
 //! What to build, as requests give it.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
-use simmer_pool::{BuildRequest, Recipe};
+use simmer_pool::{BuildRequest, Dockerfile, Recipe};
 use simmer_protocol::Language;
 use simmer_snapshotter::oci::Credentials;
-use simmer_snapshotter::{BuildSpec, Settings, dockerfile};
+use simmer_snapshotter::plan::Op;
+use simmer_snapshotter::{BuildSpec, Settings};
 use utoipa::ToSchema;
 
 use crate::call::Call;
 use crate::egress::Network;
-use crate::error::{ApiError, Result, require};
+use crate::error::{ApiError, Result};
 
 /// Declares a request with the fields of a recipe, and `for_build` to lay those over a stored one.
 macro_rules! request_with_recipe {
@@ -23,6 +26,10 @@ macro_rules! request_with_recipe {
             build_spec: Option<BuildSpec>,
             /// In place of `build_spec`.
             dockerfile: Option<String>,
+            /// These three are for a Dockerfile.
+            build_args: Option<BTreeMap<String, String>>,
+            build_secrets: Option<BTreeMap<String, String>>,
+            target: Option<String>,
             context: Option<String>,
             vcpu: Option<u32>,
             memory_mib: Option<u32>,
@@ -48,13 +55,24 @@ macro_rules! request_with_recipe {
                 let given = Settings { interpreters, preload, ..given };
                 let before = stored.hash();
                 let mut recipe = with_spec(stored, self.build_spec, self.dockerfile)?;
-                recipe.settings = sized(given.over(recipe.settings))?;
+                if self.build_args.is_some() || self.target.is_some() {
+                    let Some(dockerfile) = &mut recipe.dockerfile else {
+                        return Err(ApiError::bad_request(
+                            "build_args and target need a dockerfile",
+                        ));
+                    };
+                    self.build_args.into_iter().for_each(|given| dockerfile.arguments = given);
+                    dockerfile.target =
+                        self.target.or(dockerfile.target.take()).filter(|it| !it.is_empty());
+                }
+                recipe.settings = call.app.engine.sized(given.over(recipe.settings))?;
                 recipe.context = self.context.or(recipe.context);
                 recipe.network = self.network.map_or(Ok(recipe.network), |rules| rules.policy())?;
                 let recipe = Some(recipe).filter(|recipe| recipe.hash() != before);
                 Ok(BuildRequest {
                     recipe,
                     credentials,
+                    secrets: self.build_secrets,
                     is_admin: call.is_admin,
                     ..Default::default()
                 })
@@ -71,28 +89,23 @@ fn with_spec(
     spec: Option<BuildSpec>,
     dockerfile: Option<String>,
 ) -> Result<Recipe> {
-    let (spec, default_workdir) = match (spec, dockerfile) {
+    let has_source = stored.dockerfile.is_some() || !stored.spec.from.is_empty();
+    let (spec, dockerfile) = match (spec, dockerfile) {
         (Some(spec), None) => (spec.taken_literally(), None),
-        (None, Some(text)) => (dockerfile::parse(text)?, Some("/".into())),
-        (None, None) if !stored.spec.from.is_empty() => return Ok(stored),
+        (None, Some(text)) => {
+            (BuildSpec::default(), Some(Dockerfile { text, ..Dockerfile::default() }))
+        }
+        (None, None) if has_source => return Ok(stored),
         _ => return Err(ApiError::bad_request("give either build_spec or dockerfile")),
     };
-    let mut settings = stored.settings;
-    // These would hide the new spec's own.
-    settings.start_cmd = settings.start_cmd.filter(|_| spec.start_cmd.is_none());
-    settings.ready_cmd = settings.ready_cmd.filter(|_| spec.ready_cmd.is_none());
-    Ok(Recipe { spec, default_workdir, settings, step_contexts: Default::default(), ..stored })
-}
-
-/// With every size given, and within what a team may ask for.
-pub fn sized(mut settings: Settings) -> Result<Settings> {
-    for (name, value, default, range) in [
-        ("vcpu", &mut settings.vcpu, 1, 1..=4),
-        ("memory_mib", &mut settings.memory_mib, 1024, 256..=4096),
-        ("disk_mib", &mut settings.disk_mib, 4096, 1024..=8192),
-    ] {
-        let message = format!("{name} must be {} to {}", range.start(), range.end());
-        require(range.contains(value.get_or_insert(default)), &message)?;
-    }
-    Ok(settings)
+    let default_workdir = dockerfile.as_ref().map(|_| "/".into());
+    let mut recipe =
+        Recipe { spec, dockerfile, default_workdir, step_contexts: Default::default(), ..stored };
+    // The stored commands would hide the new ones. A faulty Dockerfile is refused later.
+    let tasks =
+        recipe.plan().into_iter().flat_map(|plan| plan.stages).flat_map(|stage| stage.tasks);
+    let starts = tasks.into_iter().any(|task| matches!(task.op, Op::Cmd(_) | Op::Entrypoint(_)));
+    recipe.settings.start_cmd.take_if(|_| starts || recipe.spec.start_cmd.is_some());
+    recipe.settings.ready_cmd.take_if(|_| recipe.spec.ready_cmd.is_some());
+    Ok(recipe)
 }
