@@ -1,6 +1,9 @@
 //! Giving a call a sandbox: a warm member, one on another host, or a cold start.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Instant;
 
 use simmer_egress::{Gate, Rules};
@@ -105,7 +108,14 @@ impl Engine {
         pool: Arc<Pool>,
         wants: Wants,
     ) -> Result<Member> {
-        let _turn = self.admission.turn_to_start(team_id).await?;
+        let mut turn = pin!(self.admission.turn_to_start(team_id));
+        let _turn = match poll_fn(|task| Poll::Ready(turn.as_mut().poll(task))).await {
+            Poll::Ready(turn) => turn?,
+            Poll::Pending => {
+                pool.state.lock().last_queued = Some(Instant::now());
+                turn.await?
+            }
+        };
         let team_id = team_id.to_owned();
         // The pool may have caught up meanwhile, but this request has waited all the same.
         let start = |engine: Arc<Self>| async move {

@@ -56,6 +56,8 @@ struct State {
     last_networked: Option<Instant>,
     last_with_secrets: Option<Instant>,
     last_durable: Option<Instant>,
+    /// When a request last had to queue for a cold start.
+    last_queued: Option<Instant>,
     has_filled: bool,
     trouble: Option<Trouble>,
 }
@@ -234,6 +236,7 @@ impl Engine {
             last_networked: None,
             last_with_secrets: None,
             last_durable: None,
+            last_queued: None,
             has_filled: false,
             trouble: None,
         };

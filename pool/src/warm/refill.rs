@@ -18,6 +18,8 @@ const QUIET: Duration = Duration::from_secs(2);
 const IN_DEMAND: Duration = Duration::from_secs(10);
 /// Trust and a durable disk cost writes, so not even a quiet pool adds them unless asked this recently.
 const IN_USE: Duration = Duration::from_secs(600);
+/// While requests queue for cold starts, a member for one of them would cost more and save no wait.
+const SWAMPED: Duration = Duration::from_millis(20);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LAST_RETRY: Duration = Duration::from_secs(30);
 
@@ -33,9 +35,10 @@ pub async fn keep_full(engine: Arc<Engine>, pool: Arc<Pool>) {
         for order in plan(&engine, &pool) {
             engine.tasks.spawn(refill(engine.clone(), pool.clone(), order));
         }
+        let is_swamped = pool.state.lock().is_swamped();
         tokio::select! {
-            () = pool.changed.notified() => {}
-            () = tokio::time::sleep(FIRST_RETRY) => {}
+            () = pool.changed.notified(), if !is_swamped => {}
+            () = tokio::time::sleep(if is_swamped { SWAMPED } else { FIRST_RETRY }) => {}
             () = pool.closed.cancelled() => return pool.state.lock().ready.clear(),
         }
     }
@@ -44,6 +47,10 @@ pub async fn keep_full(engine: Arc<Engine>, pool: Arc<Pool>) {
 impl State {
     pub(super) fn is_quiet(&self) -> bool {
         self.last_claim.is_none_or(|claim| claim.elapsed() > QUIET)
+    }
+
+    fn is_swamped(&self) -> bool {
+        self.last_queued.is_some_and(|then| then.elapsed() < SWAMPED)
     }
 
     fn extras(&self, lifetime: Lifetime, target: Mix) -> Extras {
@@ -109,6 +116,9 @@ fn plan(engine: &Engine, pool: &Pool) -> Vec<Order> {
     };
     let mut orders = Vec::new();
     while state.starting() < lanes && !is_full(state) {
+        if state.is_swamped() && !state.lacks_lasting(target) {
+            break;
+        }
         let Some(ticket) = engine.admission.try_admit(&state.template.image.resources) else {
             break;
         };
