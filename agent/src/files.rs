@@ -5,10 +5,11 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, chown, fchown};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, chown, fchown};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Advice, CWD, RenameFlags};
+use simmer_protocol::names::to_path;
 use simmer_protocol::{
     CHUNK, Failure, FailureKind, Frame, Reply, Request, WRITEBACK_STEP, WriteFile,
 };
@@ -20,6 +21,7 @@ use crate::server::{Reader, Writer};
 /// How the name of an unfinished upload starts, and how it ends if it is to replace a file.
 pub const DRAFT: &str = ".simmer-upload-";
 pub const REPLACES: &str = "~";
+const MAX_FOLLOWED: u64 = 4 << 20;
 
 pub fn make_folders(folder: &Path, owner: &Account) -> io::Result<()> {
     let missing: Vec<_> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
@@ -29,7 +31,7 @@ pub fn make_folders(folder: &Path, owner: &Account) -> io::Result<()> {
     })
 }
 
-fn open_regular(path: &str, options: &mut OpenOptions) -> io::Result<File> {
+fn open_regular(path: impl AsRef<Path>, options: &mut OpenOptions) -> io::Result<File> {
     let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
     require_regular(&file.metadata()?)?;
     Ok(file)
@@ -63,7 +65,7 @@ pub fn write_config(path: &str, text: &str) -> io::Result<()> {
 
 pub async fn send(path: &str, writer: &mut Writer) -> Result<()> {
     let action = format!("read {path:?}");
-    let mut file = open_regular(path, File::options().read(true)).or_cannot(&action)?;
+    let mut file = open_regular(to_path(path), File::options().read(true)).or_cannot(&action)?;
     writer.message(&Reply::Reading).await.or_cannot(&action)?;
     let mut buffer = vec![0; CHUNK];
     loop {
@@ -77,7 +79,7 @@ pub async fn send(path: &str, writer: &mut Writer) -> Result<()> {
 pub async fn receive(request: &WriteFile, reader: &mut Reader) -> Result<()> {
     let action = format!("write {:?}", request.path);
     let owner = Account::find(&request.user)?;
-    let mut draft = Draft::create(Path::new(&request.path), &owner).or_cannot(&action)?;
+    let mut draft = Draft::create(&to_path(&request.path), &owner).or_cannot(&action)?;
     let (mut size, mut flushing) = (0, 0);
     loop {
         match reader.next().await.or_cannot(&action)? {
@@ -139,13 +141,47 @@ impl Draft {
         if durable {
             self.file.sync_all()?;
         }
-        let flags = if only_new { RenameFlags::NOREPLACE } else { RenameFlags::empty() };
-        rustix::fs::renameat_with(CWD, &self.path, CWD, &self.target, flags)?;
-        match self.target.parent() {
-            Some(folder) if durable => File::open(folder)?.sync_all(),
-            _ => Ok(()),
+        let rename = |flags| {
+            rustix::fs::renameat_with(CWD, &self.path, CWD, &self.target, flags)?;
+            match self.target.parent() {
+                Some(folder) if durable => File::open(folder)?.sync_all(),
+                _ => Ok(()),
+            }
+        };
+        let Some(old) = self.followable().filter(|_| !only_new) else {
+            return rename(if only_new { RenameFlags::NOREPLACE } else { RenameFlags::empty() });
+        };
+        // Whoever follows the old file must see the change. The draft stands in while that is
+        // rewritten, so the name never leads to half a file.
+        rename(RenameFlags::EXCHANGE)?;
+        match fs::read(&self.target).and_then(|new| rewrite(old, &new, durable)) {
+            Ok(()) => rename(RenameFlags::EXCHANGE),
+            Err(_) => Ok(()),
         }
     }
+
+    /// The file that is being replaced, with its contents, if it is a small text. A program or a
+    /// library that is in use must not change under its user.
+    fn followable(&self) -> Option<(File, Vec<u8>)> {
+        let is_small =
+            |found: &fs::Metadata| found.len() <= MAX_FOLLOWED && found.mode() & 0o111 == 0;
+        fs::metadata(&self.target)
+            .ok()
+            .filter(is_small)
+            .and(self.file.metadata().ok().filter(is_small))?;
+        let (mut file, mut text) =
+            (open_regular(&self.target, File::options().read(true).write(true)).ok()?, Vec::new());
+        file.read_to_end(&mut text).ok()?;
+        (!text.contains(&0)).then_some((file, text))
+    }
+}
+
+fn rewrite((file, old): (File, Vec<u8>), new: &[u8], durable: bool) -> io::Result<()> {
+    // What has only grown is appended to, as a log is.
+    let kept = if new.len() > old.len() && new.starts_with(&old) { old.len() } else { 0 };
+    file.set_len(kept as u64)?;
+    file.write_all_at(&new[kept..], kept as u64)?;
+    if durable { file.sync_all() } else { Ok(()) }
 }
 
 impl Drop for Draft {

@@ -145,7 +145,9 @@ async fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Exec(args) => return remote::exec::exec(args).await.map(Into::into),
         Command::Cp(args) => remote::copy::run(args).await?,
         Command::PortForward(args) => remote::forward::run(args).await?,
-        Command::Sandbox(args) => args.output.show(args.command.call()?).await?,
+        Command::Sandbox(args) => {
+            args.output.show(args.command.with_id(&args.output.gateway).await?.call()?).await?
+        }
         Command::Tenant(args) => args.output.show(args.command.call()?).await?,
         Command::Pool(args) => args.output.show(args.command.call()).await?,
         Command::Secret(args) => args.output.show(args.command.call()?).await?,

@@ -202,6 +202,7 @@ async fn serve(
             audit: audit.clone(),
             host_name: config.cluster.name.clone(),
             tickets: Default::default(),
+            local_servers: Default::default(),
             routing: Default::default(),
             console,
             preview_domain: preview_domain.trim_end_matches('.').to_ascii_lowercase(),

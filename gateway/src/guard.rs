@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::extract::{FromRequestParts, Query, RawPathParams, Request};
+use axum::extract::{FromRequestParts, RawPathParams, Request};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -154,8 +154,7 @@ async fn admit(
         (owner, is_admin)
     };
     decoded.map_err(|_| ApiError::bad_request("the path is not percent-encoded UTF-8"))?;
-    let Query::<Vec<(String, String)>>(query) =
-        Query::try_from_uri(&head.uri).map_err(|error| ApiError::bad_request(error.body_text()))?;
+    let query = pairs(head.uri.query().unwrap_or_default());
     let is_known = |name: &str| {
         route.query.iter().any(|k| *k == name || (k.ends_with('.') && name.starts_with(k)))
     };
@@ -194,4 +193,15 @@ impl ApiError {
     pub fn forbidden() -> Self {
         Self::new(StatusCode::FORBIDDEN, "forbidden", "this needs an admin key")
     }
+}
+
+/// A path need not be UTF-8, and none of its bytes may be lost.
+fn pairs(query: &str) -> Vec<(String, String)> {
+    let decode = |text: &str| {
+        let bytes: Vec<_> = percent_encoding::percent_decode_str(&text.replace('+', " ")).collect();
+        simmer_protocol::names::from_bytes(&bytes)
+    };
+    let pairs = query.split('&').filter(|pair| !pair.is_empty());
+    let pairs = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+    pairs.map(|(name, value)| (decode(name), decode(value))).collect()
 }

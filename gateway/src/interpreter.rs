@@ -1,12 +1,10 @@
 //! The code interpreter, as the native routes, E2B's and MCP all use it.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use axum::http::StatusCode;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use serde::Serialize;
-use serde_json::Value;
 use simmer_pool::{Overrides, Session};
 use simmer_protocol::services::{CellEvent, KernelCall, KernelChoice, KernelInfo, Service};
 use simmer_protocol::{Env, Language};
@@ -122,7 +120,8 @@ pub struct Shown {
     /// Whether it is the value of the last expression.
     pub main: bool,
     /// By media type. Images are in base64.
-    pub formats: BTreeMap<String, Value>,
+    #[schema(value_type = std::collections::BTreeMap<String, serde_json::Value>)]
+    pub formats: simmer_protocol::services::Formats,
 }
 
 #[derive(Serialize, ToSchema)]

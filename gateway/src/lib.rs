@@ -59,6 +59,7 @@ pub struct App {
     /// A cluster may have had to change it.
     pub host_name: String,
     pub tickets: Tickets,
+    pub local_servers: preview::LocalServers,
     pub console: Console,
     pub routing: Routing,
 }

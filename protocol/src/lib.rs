@@ -10,6 +10,7 @@
 mod frame;
 pub mod launch;
 mod message;
+pub mod names;
 pub mod services;
 
 use std::net::Ipv4Addr;

@@ -174,6 +174,8 @@ pub enum Program {
     Code {
         language: Language,
         code: String,
+        #[serde(default)]
+        args: Vec<String>,
     },
     /// Writes the working directory to standard output as a tar archive.
     Pack,
@@ -187,7 +189,12 @@ pub enum Program {
 pub enum BuildTask {
     /// Writes a line to standard error once it has looked at the working directory. At the end of
     /// standard input it kills every other program, and writes what has changed as an OCI layer.
-    Changes,
+    Changes {
+        /// Paths that do not count, with all that they hold.
+        except: Vec<String>,
+    },
+    /// Removes whatever is at `path`. With a `folder`'s owner and mode, it makes an empty one.
+    Clear { path: String, folder: Option<(String, u32)> },
     /// Unpacks the tar archive on standard input.
     Copy(CopyTask),
     /// Unless there is one.
@@ -199,7 +206,8 @@ pub struct CopyTask {
     /// A folder, which is created if need be, or else the new name of the one file.
     pub destination: String,
     pub is_one_file: bool,
-    pub owner: String,
+    /// In place of those in the archive.
+    pub owner: Option<String>,
     pub mode: Option<u32>,
 }
 

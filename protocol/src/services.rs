@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Context, Env, Exit, Language, WindowSize};
 
+/// Values by media type. They stay as JSON text, since a number may not fit any type of ours.
+pub type Formats = BTreeMap<String, Box<serde_json::value::RawValue>>;
+
 /// The largest item that the host accepts.
 pub const MAX_ITEM: usize = 32 << 20;
 
@@ -210,7 +213,7 @@ pub enum CellEvent {
     /// A value by media type. `main` marks that of the cell's last expression.
     Shown {
         main: bool,
-        formats: BTreeMap<String, serde_json::Value>,
+        formats: Formats,
     },
     Raised {
         name: String,

@@ -133,3 +133,20 @@ async fn a_backup_restores_tenants_into_another_folder() {
     let gateway = Gateway::builder().no_pool().data_dir(&data).start().await;
     assert_eq!(run(gateway.cli().args(["exec", "kept", "cat /root/file"])).success(), "precious\n");
 }
+
+#[tokio::test]
+async fn a_script_takes_arguments_and_a_sandbox_command_takes_a_tenants_key() {
+    let (gateway, home) = (Gateway::start().await, Scratch::new());
+    let cli = |words: &[&str]| run(gateway.cli().current_dir(&*home).args(words)).success();
+    for (name, code) in [
+        ("X.PY", "import sys; print(*sys.argv[1:], sep='|')"),
+        ("x.mjs", "import { argv } from 'process'; console.log(argv.slice(2).join('|'))"),
+        ("x.sh", "IFS='|'; echo \"$*\""),
+    ] {
+        fs::write(home.join(name), code).unwrap();
+        assert_eq!(cli(&["run", name, "--", "-a", "", "b=c d"]), "-a||b=c d\n", "{name}");
+    }
+    cli(&["tenant", "set", "acme"]);
+    cli(&["sandbox", "pause", "acme"]);
+    assert_eq!(gateway.get("/tenants/acme").await.expect(200)["status"], "paused");
+}

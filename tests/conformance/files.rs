@@ -1,9 +1,10 @@
 //! Uploads and downloads.
 
 use rand::RngCore;
+use reqwest::Method;
 use serde_json::json;
 
-use crate::harness::{Gateway, Raw};
+use crate::harness::{Gateway, Raw, Reply};
 
 #[tokio::test]
 async fn files_travel_unchanged() {
@@ -42,4 +43,45 @@ async fn a_cut_off_upload_leaves_the_old_file() {
     drop(upload);
     sandbox.until(r#"test "$(ls -A /srv/kept)" = file"#).await;
     assert_eq!(sandbox.download("/srv/kept/file").await.text(), "old");
+}
+
+#[tokio::test]
+async fn any_name_and_any_depth_can_be_reached() {
+    let (gateway, sandbox) = Gateway::with_sandbox().await;
+    let code = "import os
+os.mkdir('/srv/odd'); open(b'/srv/odd/caf\\xe9.txt', 'w').write('whole')
+os.chdir('/srv')
+for _ in range(3000): os.mkdir('deep'); os.chdir('deep')";
+    sandbox.exec(json!({"language": "python", "code": code})).await.success();
+    let listed = gateway.get(&sandbox.route("folders?path=/srv/odd")).await.expect(200);
+    let path = format!("/srv/odd/{}", listed["entries"][0]["name"].as_str().unwrap());
+    assert_eq!(sandbox.download(&path).await.text(), "whole");
+    assert_eq!(gateway.get(&sandbox.route("files?path=/srv/odd/caf%E9.txt")).await.text(), "whole");
+    let zip = gateway.get(&sandbox.route("files?path=/srv/odd&format=zip")).await;
+    sandbox.upload("/tmp/odd.zip", zip.body).await.expect(200);
+    assert_eq!(
+        sandbox.sh("python3 -m zipfile -e /tmp/odd.zip /tmp && cat /tmp/odd/caf*").await,
+        "whole"
+    );
+
+    for path in [&*path, "/srv/deep"] {
+        Reply::of(sandbox.file_request(Method::DELETE, path)).await.expect(204);
+    }
+    assert_eq!(sandbox.sh("find /srv -mindepth 1").await, "/srv/odd");
+}
+
+#[tokio::test]
+async fn a_program_that_follows_a_file_sees_each_upload() {
+    let (_gateway, sandbox) = Gateway::with_sandbox().await;
+    let mut text = String::from("first\n");
+    sandbox.upload("/srv/log", text.clone()).await.expect(200);
+    let mut tail = sandbox.stream(json!({"command": "tail -f /srv/log"})).await;
+    for line in ["first", "second", "third"] {
+        tail.wait_for(line).await;
+        text += if line == "first" { "second\n" } else { "third\n" };
+        sandbox.upload("/srv/log", text.clone()).await.expect(200);
+    }
+    sandbox.upload("/srv/log", "new").await.expect(200);
+    tail.wait_for("new").await;
+    assert_eq!(sandbox.sh("cat /srv/log; ls -A /srv").await, "newlog");
 }

@@ -212,3 +212,36 @@ print(numpy.random.random(), random.random())
     let exec = json!({"language": "python", "code": "import numpy", "files": files});
     assert_eq!(gateway.run(exec).await.success(), "the local one");
 }
+
+#[tokio::test]
+async fn javascript_cells_have_modules_and_keep_their_own_output() {
+    let (gateway, sandbox) = Gateway::with_sandbox().await;
+    sandbox
+        .upload("/home/user/own.mjs", "export default 5; export const six = 6")
+        .await
+        .expect(200);
+    let later = "const later = async (text, ms) => { await new Promise((go) => setTimeout(go, ms)); console.log(text); return ms }";
+    for (code, stdout, value) in [
+        ("import {EOL} from \"node:os\"; EOL.length", "", "1"),
+        (
+            "import five, {\n six as b } from './own.mjs'\nimport * as all from './own.mjs'\nfive + b + all.six",
+            "",
+            "17",
+        ),
+        (
+            "export const text = `import x from 'y'; import(`; (await import('os')).EOL + text",
+            "",
+            "\"\\nimport x from 'y'; import(\"",
+        ),
+        (&format!("{later}; later('own', 100)"), "own\n", "100"),
+        ("later('stray', 500); setTimeout(console.log, 500, 'stray'); 0", "", "0"),
+        ("later('next', 1000)", "next\n", "1000"),
+    ] {
+        let cell = json!({"language": "javascript", "code": code, "timeout_s": 300});
+        let cell = gateway.post(&sandbox.route("code"), cell).await.expect(200);
+        assert!(
+            cell["stdout"] == stdout && cell["results"][0]["formats"]["text/plain"] == value,
+            "{code}\n=> {cell}"
+        );
+    }
+}

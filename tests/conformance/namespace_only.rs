@@ -26,6 +26,24 @@ async fn the_host_template_is_a_private_view_of_usr_and_nothing_else() {
     let command = format!("test ! -e {probe}");
     gateway.run(json!({"template": "host", "command": command})).await.success();
 
+    assert_eq!(sandbox.sh("su user -c 'id -un'").await, "user");
+    assert_eq!(
+        sandbox
+            .sh("cd /etc; ls -d shadow ssh/*key* apt/sources.list fstab 2>/dev/null; true")
+            .await,
+        ""
+    );
+    if Path::new("/usr/bin/javac").exists() {
+        let source =
+            "class A { public static void main(String[] a) { System.out.println(6 * 7); } }";
+        assert_eq!(
+            sandbox.sh(&format!("echo '{source}' >A.java && javac A.java && java A")).await,
+            "42"
+        );
+    } else {
+        skip("its Java part needs a JDK on the host");
+    }
+
     if !Path::new("/usr/bin/sudo").exists() {
         return skip("its sudo half needs sudo on the host");
     }

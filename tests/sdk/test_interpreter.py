@@ -198,3 +198,18 @@ def test_the_native_routes(gateway):
 
     deaf = "import signal; signal.signal(2, signal.SIG_IGN)\nwhile True: pass"
     assert "would not stop" in cell(deaf, timeout_s=0.2)["error"]["value"]
+
+
+def test_no_value_is_rounded_and_a_string_loses_its_quotes(interpreter_template):
+    box = Sandbox.create()
+    frame = "import pandas; pandas.DataFrame({'p': [3.2e-12, 1 / 3], 'n': [2**80, 2**53 + 1]})"
+    assert box.run_code(frame).results[0].data == {"p": [3.2e-12, 1 / 3], "n": [2**80, 2**53 + 1]}
+    assert box.run_code("[2**80 + 1]").results[0].json == [2**80 + 1]
+    for language in ["python", "javascript"]:
+        assert box.run_code("'hi'", language=language).text == "hi"
+
+
+def test_an_attribute_that_is_set_inside_is_metadata(plain):
+    plain.files.write("note", "")
+    plain.run_code("import os; os.setxattr('/home/user/note', 'user.e2b.author', b'me')")
+    assert plain.files.get_info("note").metadata == {"author": "me"}

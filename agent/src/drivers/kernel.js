@@ -3,7 +3,8 @@
   const { Session } = require("inspector");
   const { Socket } = require("net");
   const { inspect } = require("util");
-  const { runInThisContext } = require("vm");
+  const { Script, runInThisContext } = require("vm");
+  const { AsyncLocalStorage, executionAsyncResource } = require("async_hooks");
 
   const LONGEST = 1 << 20;
   const channel = new Socket({ fd: 3 });
@@ -15,6 +16,62 @@
 
   const tell = (event) => channel.write(JSON.stringify(event) + "\n");
   const text = (value) => Buffer.from(String(value).slice(0, LONGEST)).toString();
+
+  // What a finished cell's timers and promises print is not the running one's. A socket's or a
+  // child's events are left alone, since a later cell may have asked for them.
+  const cells = new AsyncLocalStorage();
+  for (const stream of [process.stdout, process.stderr]) {
+    const write = stream.write;
+    stream.write = (data, ...rest) => {
+      const cause = executionAsyncResource();
+      const isLate = cause instanceof Promise || cause._onTimeout || cause._onImmediate;
+      return write.call(stream, isLate && cells.getStore() !== finishCell ? "" : data, ...rest);
+    };
+  }
+
+  const importer = "globalThis[Symbol.for('simmer.import')]";
+  globalThis[Symbol.for("simmer.import")] = (name) => import(name);
+  const IMPORT = /\bimport\s*(?:([\w$*{][^;'"`()]*?)\s*from\s*)?(['"][^'"\n]*['"])|(?<![.\w$])import(?=\s*\()|\bexport\s+(?:default\s+|(?=const|let|var|class|function|async))/g;
+
+  function complaint(code) {
+    try {
+      new Script(`async () => {${code}\n}`);
+    } catch (error) {
+      return error.message;
+    }
+  }
+
+  function declaration(names, module) {
+    const [, first, all, listed] = /^([\w$]+)?\s*,?\s*(?:\*\s*as\s+([\w$]+)|\{([^}]*)\})?/.exec(names);
+    const loaded = `await ${importer}(${module})`;
+    const parts = [first && `default: ${first}`, listed?.replace(/\s+as\s+/g, ": ")];
+    return `const {${parts.filter(Boolean)}} = ${loaded};${all ? `const ${all} = ${loaded};` : ""}`;
+  }
+
+  // A console takes no module syntax, so that is rewritten. The parser says which of it is code,
+  // since a stray `@` goes unnoticed only in a string or a comment.
+  function asScript(code) {
+    const matches = [...code.matchAll(IMPORT)].slice(0, 256);
+    const build = (change) => {
+      let [text, from] = ["", 0];
+      for (const match of matches) {
+        text += code.slice(from, match.index) + change(match);
+        from = match.index + match[0].length;
+      }
+      return text + code.slice(from);
+    };
+    // This is sound wherever the match was, and leaves its quotes and line breaks in place.
+    const blank = ([found, , module]) =>
+      found === "import" ? "f" : (module ?? "") + found.replace(/[^\n]/g, "");
+    const isCode = (one) => complaint(build((it) => (it === one ? "@" : "") + blank(it)));
+    return build((match) => {
+      const [found, names, module] = match;
+      if (!isCode(match)) return found;
+      const lines = found.replace(/[^\n]/g, "");
+      if (module) return declaration(names ?? "", module).replace(/\n/g, " ") + lines;
+      return found === "import" ? importer : lines;
+    });
+  }
 
   function raised(error) {
     const { name, message, stack } =
@@ -34,7 +91,7 @@
     return value;
   }
 
-  function run(expression) {
+  function run(code) {
     const finish = (event) => {
       if (finishCell !== finish) return;
       finishCell = null;
@@ -44,18 +101,23 @@
       process.stdout.write("", () => process.stderr.write("", () => channel.write("\n")));
     };
     finishCell = finish;
-    const options = { expression, replMode: true, awaitPromise: true, objectGroup: "cell" };
+    const options = { expression: asScript(code), replMode: true, awaitPromise: true, objectGroup: "cell" };
     globalThis[handover] = () =>
       session.post("Runtime.evaluate", options, (failure, answer) => {
         if (failure) return setImmediate(finish, raised(new Error(failure.message)));
         const value = valueOf(answer.exceptionDetails?.exception ?? answer.result);
         if (answer.exceptionDetails) return finish(raised(value));
-        const formats = { "text/plain": text(inspect(value)) };
-        finish(value !== undefined && { shown: { main: true, formats } });
+        const show = (value) => {
+          const formats = { "text/plain": text(inspect(value)) };
+          finish(value !== undefined && { shown: { main: true, formats } });
+        };
+        if (value instanceof Promise) value.then(show, (error) => finish(raised(error)));
+        else show(value);
       });
     try {
       // Only inside this can an interrupt stop a loop that never yields.
-      runInThisContext('globalThis[Symbol.for("simmer.handover")]()', { breakOnSigint: true });
+      const start = 'globalThis[Symbol.for("simmer.handover")]()';
+      cells.run(finish, () => runInThisContext(start, { breakOnSigint: true }));
     } catch {
       interrupt();
     }

@@ -105,8 +105,17 @@ def as_table(value: Any) -> object:
     pandas = sys.modules.get("pandas")
     if not pandas or not isinstance(value, pandas.DataFrame) or value.size > LARGEST_TABLE:
         return None
-    options = {"orient": "values", "date_format": "iso", "default_handler": str}
-    return {str(name): json.loads(column.to_json(**options)) for name, column in value.items()}
+
+    def exact(cell: Any) -> object:
+        if pandas.api.types.is_scalar(cell) and pandas.isna(cell):
+            return None
+        if hasattr(cell, "isoformat"):
+            return cell.isoformat()
+        plain = as_json(cell.tolist() if hasattr(cell, "tolist") else cell)
+        # JSON has no number for an infinity or a decimal.
+        return str(cell) if plain is None else plain
+
+    return {str(name): [exact(cell) for cell in column.tolist()] for name, column in value.items()}
 
 
 def as_json(value: object) -> object:

@@ -43,7 +43,8 @@ function awaitRequest(mayRehearse) {
   process.chdir(folder);
   for (const variable of variables) {
     const equals = variable.indexOf("=");
-    process.env[variable.slice(0, equals)] = variable.slice(equals + 1);
+    if (equals) process.env[variable.slice(0, equals)] = variable.slice(equals + 1);
+    else process.argv.push(variable.slice(1));
   }
   if (flags.includes("i")) {
     fs.closeSync(0);
@@ -73,7 +74,7 @@ if (process.env.NODE_OPTIONS === "--snapshot-blob=/proc/self/fd/5") {
   delete process.env.NODE_OPTIONS;
   fs.closeSync(5);
 }
-const [mode, ...given] = process.argv.splice(2);
+const [mode, ...given] = process.argv.splice(2, process.argv[2] === "run" ? 3 : Infinity);
 if (!given[1]?.includes("t")) {
   defer("stdout", 1);
   defer("stderr", 2);

@@ -25,6 +25,7 @@ def main() -> None:
     stdout, stderr = sys.stdout, sys.stderr
     has_script_folder = sys.path[0] == ""
     mode, *given = sys.argv[1:]
+    arguments = given[2:] if mode == "run" else []
     del sys.argv[1:]
     at_start = set(modules)
     for name in given if mode != "run" else []:
@@ -86,7 +87,10 @@ def main() -> None:
         os.chdir(folder)
         for entry in entries:
             key, _, value = entry.partition(b"=")
-            os.environb[key] = value
+            if key:
+                os.environb[key] = value
+            else:
+                arguments.append(os.fsdecode(value))
         if flags[:1] == b"i":
             os.dup2(4, 0)
             # The old one knows that it cannot seek.
@@ -104,7 +108,8 @@ def main() -> None:
         is_stale = has_ssl and any(v.startswith(b"SSL_CERT_FILE=") for v in entries)
         if is_shadowed or is_stale:
             with open("/proc/self/cmdline", "rb") as file:
-                os.execv(sys.executable, [*file.read().split(b"\0")[:3], b"run", path, flags])
+                driver = file.read().split(b"\0")[:3]
+            os.execv(sys.executable, [*driver, b"run", path, flags, *map(os.fsencode, arguments)])
 
         if has_generators:
             reseed()
@@ -138,6 +143,9 @@ def main() -> None:
     if name != expected:
         path = os.fsdecode(name)
         variables = name_program(path)
+    if arguments:
+        sys.argv += arguments
+        sys.orig_argv += arguments
     scope = new_main(variables)
     channel = None if mode == "run" else os.fstat(255).st_ino
     if flags[-1:] == b"w":

@@ -1,7 +1,7 @@
 //! What a new child is told to become, and how it does so.
 //!
 //! Python and JavaScript run through a driver, so that a waiting interpreter and a new one cannot
-//! differ. Its arguments are `run`, a file and [`flags`]; or else `wait`, `rehearse` or `zygote`, and
+//! differ. Its arguments are `run`, a file, [`flags`] and the program's own; or else `wait`, `rehearse` or `zygote`, and
 //! the modules to import while it waits for the rest on its channel.
 
 use std::convert::Infallible;
@@ -71,6 +71,10 @@ fn driver(language: Language, arguments: &[String]) -> Result<Action> {
     Ok(Action::Run([&start, arguments].concat()))
 }
 
+pub fn arguments(exec: &Exec) -> &[String] {
+    if let Program::Code { args, .. } = &exec.program { args } else { &[] }
+}
+
 /// For a driver: `i` if the input is a file, `t` on a terminal, and `w` if the output is watched.
 pub fn flags(exec: &Exec) -> String {
     let (manner, terminal) = (exec.manner, exec.terminal.is_some());
@@ -122,8 +126,8 @@ impl Launch {
     pub fn run_file(&mut self, language: Language, path: String, exec: &Exec) -> Result<()> {
         self.has_input_file = exec.manner.has_whole_input;
         self.action = match language {
-            Language::Bash => Action::Run(vec!["bash".into(), path]),
-            _ => driver(language, &["run".into(), path, flags(exec)])?,
+            Language::Bash => Action::Run([&["bash".into(), path], arguments(exec)].concat()),
+            _ => driver(language, &[&["run".into(), path, flags(exec)], arguments(exec)].concat())?,
         };
         Ok(())
     }

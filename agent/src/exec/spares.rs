@@ -12,7 +12,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::child::Child;
 use super::groups::Groups;
-use super::launch::{Launch, flags};
+use super::launch::{Launch, arguments, flags};
 use super::reaper::Reaper;
 use super::start::Code;
 use super::zygote::Zygote;
@@ -178,9 +178,11 @@ impl Spares {
             (None, None) => return None,
         };
         child.fill_input_file(input).ok()?;
-        // The request: the file, flags, the working directory and `NAME=value` entries. It ends
-        // in an empty field.
-        let fields = [vec![script.path(), flags(exec), fresh.working_dir.clone()], changed];
+        // The request: the file, flags, the working directory, `NAME=value` entries, and arguments
+        // as entries with no name. It ends in an empty field.
+        let arguments = arguments(exec).iter().map(|text| format!("={text}")).collect();
+        let fields =
+            [vec![script.path(), flags(exec), fresh.working_dir.clone()], changed, arguments];
         child.channel.write_all((fields.concat().join("\0") + "\0\0").as_bytes()).await.ok()?;
         Some(Offer::Waiting(child))
     }

@@ -54,7 +54,7 @@ impl Processes {
             let _ = make_folders(Path::new(&launch.working_dir), &launch.account);
         }
         let mut code = None;
-        if let Program::Code { language, code: text } = &exec.program {
+        if let Program::Code { language, code: text, .. } = &exec.program {
             let script = self.scripts.write(&launch.working_dir, *language, text, &launch.account);
             code = Some(Code {
                 language: *language,

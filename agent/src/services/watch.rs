@@ -93,6 +93,11 @@ impl Watcher {
         };
         let events = self.inotify.async_io(Interest::READABLE, read).await.or_cannot("watch")?;
         let mut changes = Vec::new();
+        // An upload may swap its draft with the file and back, which is one write.
+        let is_draft = |name: &Option<Vec<u8>>| name.as_deref().is_some_and(is_ours);
+        let swaps =
+            events.iter().filter(|it| it.1.contains(ReadFlags::MOVED_TO) && is_draft(&it.3));
+        let swaps: Vec<_> = swaps.map(|(_, _, cookie, _)| *cookie).collect();
         for (descriptor, flags, cookie, name) in events {
             if flags.contains(ReadFlags::QUEUE_OVERFLOW) {
                 return Err(overflow());
@@ -102,7 +107,9 @@ impl Watcher {
             let (Some(folder), Some(name)) = (self.folders.get(&descriptor), name) else {
                 continue;
             };
-            if is_ours(&name) {
+            if swaps.contains(&cookie) {
+                continue;
+            } else if is_ours(&name) {
                 if flags.contains(ReadFlags::MOVED_FROM) {
                     self.upload = Some((cookie, name.ends_with(REPLACES.as_bytes())));
                 }
@@ -115,12 +122,15 @@ impl Watcher {
                 self.track(name, kinds, &mut changes)?;
             }
         }
+        if !swaps.is_empty() {
+            changes.dedup();
+        }
         let names = self.options.with_entries.then(Names::read);
         let describe = |name: &Path| entries::describe(&self.root.join(name), names.as_ref()?).ok();
         let change = |(name, kind): (PathBuf, _)| {
             let is_gone = matches!(kind, ChangeKind::Remove | ChangeKind::Rename);
             let entry = if is_gone { None } else { describe(&name) };
-            Change { name: name.to_string_lossy().into(), kind, entry }
+            Change { name: simmer_protocol::names::to_text(&name), kind, entry }
         };
         Ok(changes.into_iter().map(change).collect())
     }

@@ -39,7 +39,6 @@ pub async fn run(Args { sdk, client }: Args) -> Result<()> {
             ("E2B_API_URL", format!("{url}/e2b")),
             ("E2B_SANDBOX_URL", url),
             ("E2B_DOMAIN", domain),
-            ("E2B_DEBUG", "false".into()),
         ],
         Sdk::Superserve => {
             let folder = write_preloads()?;
@@ -55,6 +54,10 @@ pub async fn run(Args { sdk, client }: Args) -> Result<()> {
             ]
         }
     };
+    if matches!(sdk, Sdk::E2b) {
+        // Some programs take any value of it as on.
+        println!("unset E2B_DEBUG");
+    }
     for (name, value) in variables {
         println!("export {name}='{}'", value.replace('\'', r"'\''"));
     }

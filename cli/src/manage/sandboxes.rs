@@ -7,7 +7,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::Call;
-use crate::client::escaped;
+use crate::client::{self, escaped};
 use crate::variables::{Variables, parse_pair};
 
 const SANDBOX: &str = "id name status template tenant created_at";
@@ -124,6 +124,8 @@ pub enum Sandbox {
     Pause { id: String },
     /// Wake one
     Resume { id: String },
+    /// End its processes, and start it from its files
+    Restart { id: String },
     /// Start copies of one
     Fork {
         id: String,
@@ -145,6 +147,29 @@ pub enum Sandbox {
 }
 
 impl Sandbox {
+    /// Puts its sandbox's id in place of a tenant's key.
+    pub async fn with_id(mut self, gateway: &client::Args) -> Result<Self> {
+        use Common::*;
+        let name = match &mut self {
+            Self::Create { .. } | Self::List { .. } => return Ok(self),
+            Self::Pause { id }
+            | Self::Resume { id }
+            | Self::Restart { id }
+            | Self::Snapshots { id } => id,
+            Self::Fork { id, .. } | Self::Snapshot { id, .. } | Self::Rollback { id, .. } => id,
+            Self::Common(Get { name } | Delete { name } | Network { name }) => name,
+            Self::Common(Publish { name, .. } | Unpublish { name, .. } | Token { name, .. }) => {
+                name
+            }
+        };
+        if uuid::Uuid::try_parse(name).is_err() {
+            let tenant: Value =
+                gateway.call(Method::GET, &crate::remote::route(name), None).await?.json().await?;
+            *name = tenant["sandbox_id"].as_str().unwrap_or_default().into();
+        }
+        Ok(self)
+    }
+
     pub fn call(self) -> Result<Call> {
         let at = |id: String, action: &str| format!("/sandboxes/{}/{action}", escaped(&id));
         let post = |id, action, columns| Call::new(Method::POST, at(id, action), columns);
@@ -164,6 +189,7 @@ impl Sandbox {
             }
             Self::Pause { id } => post(id, "pause", ""),
             Self::Resume { id } => post(id, "activate", SANDBOX),
+            Self::Restart { id } => post(id, "restart", SANDBOX),
             Self::Fork { id, count } => post(id, "fork", SANDBOX).with(json!({"count": count})),
             Self::Snapshot { id, name } => {
                 post(id, "snapshot", SNAPSHOT).with(json!({"name": name}))

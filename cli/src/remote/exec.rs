@@ -34,9 +34,11 @@ pub struct Options {
 
 #[derive(clap::Args)]
 pub struct Run {
-    /// A .py, .js or .sh file
+    /// A .py, .js, .mjs or .sh file
     #[arg(required_unless_present = "command")]
     script: Option<PathBuf>,
+    /// For the script. Put -- before any that starts with a dash
+    arguments: Vec<String>,
     /// A shell command, or with --language, code
     #[arg(short, long, conflicts_with = "script", allow_hyphen_values = true)]
     command: Option<String>,
@@ -97,16 +99,17 @@ pub async fn run(args: Run) -> Result<u8> {
         (None, None) => json!({"command": args.command}),
         (None, Some(language)) => json!({"language": language, "code": args.command}),
         (Some(script), language) => {
-            let language = match (language, script.extension().and_then(|e| e.to_str())) {
+            let extension = script.extension().and_then(|it| it.to_str()).map(str::to_lowercase);
+            let language = match (language, extension.as_deref()) {
                 (Some(language), _) => language,
                 (None, Some("py")) => "python",
-                (None, Some("js" | "cjs")) => "javascript",
+                (None, Some("js" | "cjs" | "mjs")) => "javascript",
                 (None, Some("sh" | "bash")) => "bash",
                 _ => bail!("cannot tell the language of {script:?}: give --language"),
             };
             let code =
                 config::read_text(script).with_context(|| format!("cannot read {script:?}"))?;
-            json!({"language": language, "code": code.replace("\r\n", "\n")})
+            json!({"language": language, "code": code.replace("\r\n", "\n"), "args": args.arguments})
         }
     };
     request["network"] = json!({"allow_out": args.allow});

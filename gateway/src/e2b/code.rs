@@ -1,15 +1,13 @@
 //! E2B's code interpreter, whose answers are lines of JSON.
 
-use std::collections::BTreeMap;
-
 use axum::Json;
 use axum::body::Body;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use futures_util::StreamExt;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use simmer_protocol::services::CellEvent;
+use simmer_protocol::services::{CellEvent, Formats};
 use simmer_protocol::unix_ms;
 use simmer_protocol::{Env, Language};
 
@@ -21,8 +19,7 @@ use crate::interpreter::{self, Code, ContextReply, Output, TABLE};
 use crate::table::Table;
 
 /// The field of a result that each media type goes to.
-const FIELDS: [(&str, &str); 11] = [
-    ("text/plain", "text"),
+const FIELDS: [(&str, &str); 10] = [
     ("text/html", "html"),
     ("text/markdown", "markdown"),
     ("text/latex", "latex"),
@@ -72,32 +69,51 @@ async fn execute(mut call: Call) -> Result<impl IntoResponse> {
     Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)))
 }
 
-fn line(output: Output) -> Option<Value> {
+fn line(output: Output) -> Option<String> {
     let printed =
         |kind, text| json!({"type": kind, "text": text, "timestamp": unix_ms() * 1_000_000});
-    Some(match output {
+    let line = match output {
         Output::Stdout(text) => printed("stdout", text),
         Output::Stderr(text) => printed("stderr", text),
         Output::Event(CellEvent::Began { count }) => {
             json!({"type": "number_of_executions", "execution_count": count})
         }
-        Output::Event(CellEvent::Shown { main, formats }) => result(main, formats),
+        Output::Event(CellEvent::Shown { main, formats }) => return Some(result(main, formats)),
         Output::Event(CellEvent::Raised { name, value, traceback }) => {
             json!({"type": "error", "name": name, "value": value, "traceback": traceback})
         }
         Output::Event(CellEvent::Finished { .. }) => return None,
-    })
+    };
+    Some(line.to_string())
 }
 
-fn result(main: bool, formats: BTreeMap<String, Value>) -> Value {
-    let mut result = json!({"type": "result", "is_main_result": main});
-    for (media_type, value) in formats {
-        match FIELDS.iter().find(|(known, _)| *known == media_type) {
-            Some((_, field)) => result[field] = value,
-            None => result["extra"][media_type] = value,
-        }
+fn result(is_main_result: bool, mut extra: Formats) -> String {
+    #[derive(Serialize)]
+    #[serde(tag = "type", rename = "result")]
+    struct Shown {
+        is_main_result: bool,
+        text: Option<String>,
+        #[serde(flatten)]
+        known: Formats,
+        #[serde(skip_serializing_if = "Formats::is_empty")]
+        extra: Formats,
     }
-    result
+
+    // E2B shows a string without its quotes.
+    let unquoted = |text: String| {
+        let inside =
+            ["'", "\""].iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote));
+        inside.unwrap_or(&text).to_owned()
+    };
+    let text = extra
+        .remove("text/plain")
+        .and_then(|json| serde_json::from_str(json.get()).ok())
+        .map(unquoted);
+    let known = FIELDS
+        .iter()
+        .filter_map(|(media_type, field)| Some((field.to_string(), extra.remove(*media_type)?)))
+        .collect();
+    serde_json::to_string(&Shown { is_main_result, text, known, extra }).unwrap_or_default()
 }
 
 fn describe(context: ContextReply) -> Value {

@@ -36,7 +36,7 @@ impl Signed {
             ["path", "username", "signature"].map(|n| get(n).unwrap_or(""));
         let expiry = get("signature_expiration");
         if expiry.is_some_and(|at| !at.parse().is_ok_and(|at: u64| at >= unix_ms() / 1000)) {
-            return Err(ApiError::auth_failed("the signature has expired"));
+            return Err(ApiError::auth_failed("signature is already expired"));
         }
         // A colon would let a signature for one path and user be read as that of another.
         if user.contains(':') {

@@ -28,6 +28,8 @@ pub struct ExecRequest {
     /// With `code`, in place of `command`.
     language: Option<LanguageName>,
     code: Option<String>,
+    /// For `code`.
+    args: Option<Vec<String>>,
     stdin: Option<String>,
     env: Option<BTreeMap<String, String>>,
     working_dir: Option<String>,
@@ -110,6 +112,9 @@ impl ExecRequest {
             (None, Some(_), Some(code)) => check_source("code", code, 1 << 20, "1 MiB")?,
             _ => return Err(ApiError::bad_request("give either command, or language with code")),
         }
+        let args = self.args.as_deref().unwrap_or_default();
+        require(args.is_empty() || self.code.is_some(), "args are only for code")?;
+        check_source("args", &args.join(" "), 127 << 10, "127 KiB")?;
         check_timeout(self.timeout_s)?;
         self.user.iter().try_for_each(|user| check_source("user", user, 256, "256 bytes"))?;
         self.env.iter().try_for_each(|env| check_env("env", env))?;
@@ -145,7 +150,7 @@ impl ExecRequest {
         let program = match (self.language(), self.code.take()) {
             (Some(language), Some(code)) => {
                 let code = code.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(code);
-                Program::Code { language, code }
+                Program::Code { language, code, args: self.args.unwrap_or_default() }
             }
             _ => Program::Shell(self.command.unwrap_or_default()),
         };

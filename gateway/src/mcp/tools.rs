@@ -183,7 +183,9 @@ async fn run_code(
     let cell = code.run_buffered(open(call).await?, timeout).await?;
     let (mut values, mut images) = (Vec::new(), Vec::new());
     for shown in &cell.results {
-        let text = |media_type: &str| shown.formats.get(media_type)?.as_str();
+        let text = |media_type: &str| {
+            serde_json::from_str::<String>(shown.formats.get(media_type)?.get()).ok()
+        };
         let image = |media_type| Some(ContentBlock::image(text(media_type)?.trim(), media_type));
         match image("image/png").or_else(|| image("image/jpeg")) {
             Some(image) => images.push(image),

@@ -41,7 +41,6 @@ pub async fn pass_on(
     session: Session,
     port: u16,
     mut request: Request,
-    is_secure: bool,
     revoked: impl Future<Output = ()> + Send + 'static,
 ) -> Result<Response> {
     let stream = session.dial(port).await.map_err(|error| match error {
@@ -67,14 +66,6 @@ pub async fn pass_on(
         }
     });
 
-    let headers = request.headers_mut();
-    headers.insert(
-        "x-forwarded-proto",
-        HeaderValue::from_static(if is_secure { "https" } else { "http" }),
-    );
-    if let Some(host) = headers.get(header::HOST).cloned() {
-        headers.insert("x-forwarded-host", host);
-    }
     let mut response = sender.send_request(request).await.map_err(unreachable)?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let _ = upgraded.send(upgrade::on(&mut response));

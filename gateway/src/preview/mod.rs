@@ -2,18 +2,22 @@
 
 mod credentials;
 mod forward;
+mod local;
 
 use std::sync::Arc;
 use std::time::Instant;
 
+use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use simmer_pool::{Record, Sandbox};
 
 use self::credentials::Admission;
 pub use self::credentials::{TOKEN_HEADER, TOKEN_PARAMETER};
+use self::local::Disguise;
+pub use self::local::LocalServers;
 use crate::App;
 use crate::access::DEFAULT_TEAM;
 use crate::error::{ApiError, Result};
@@ -115,8 +119,30 @@ async fn serve(app: &App, number: u16, label: &str, mut request: Request) -> Res
     if here.is_private {
         request.extensions().get().inspect(|standing: &&Standing| standing.vouch());
     }
-    let session = app.engine.enter_leased(&sandbox, arrived).await?;
-    let revoked = async move { sandbox.port_changed(number, port).await };
-    let is_secure = is_secure(app, request.headers());
-    forward::pass_on(session, number, request, is_secure, revoked).await
+    let (name, disguise) =
+        (host(request.headers()).to_owned(), Disguise::new(origin(app, request.headers()), number));
+    let (scheme, headers) = (scheme(app, request.headers()), request.headers_mut());
+    headers.insert("x-forwarded-proto", HeaderValue::from_static(scheme));
+    headers.get(header::HOST).cloned().map(|host| headers.insert("x-forwarded-host", host));
+    let pass_on = |request| {
+        let sandbox = sandbox.clone();
+        async move {
+            let session = app.engine.enter_leased(&sandbox, arrived).await?;
+            let revoked = async move { sandbox.port_changed(number, port).await };
+            forward::pass_on(session, number, request, revoked).await
+        }
+    };
+    if !app.local_servers.has(&name) {
+        let (head, body) = request.into_parts();
+        let again = (head.method == Method::GET && body.is_end_stream()).then(|| head.clone());
+        let (response, is_refusal) =
+            local::is_refusal(pass_on(Request::from_parts(head, body)).await?).await;
+        is_refusal.then(|| app.local_servers.add(&name));
+        let Some(head) = again.filter(|_| is_refusal) else { return Ok(response) };
+        request = Request::from_parts(head, Body::empty());
+    }
+    disguise.put_on(&mut request);
+    let mut response = pass_on(request).await?;
+    disguise.take_off(&mut response);
+    Ok(response)
 }

@@ -74,8 +74,9 @@ async fn write(
     let mut zip = ZipWriter::new_stream(written.clone());
     for entry in entries.into_iter().filter(|entry| entry.link.is_none()) {
         // The names come from the sandbox, and must not lead whoever unpacks them elsewhere.
-        let is_inside =
-            |name: &&str| name.split(['/', '\\']).all(|part| !["", ".."].contains(&part));
+        let is_inside = |name: &&str| {
+            !name.starts_with(['/', '\\']) && name.split(['/', '\\']).all(|part| part != "..")
+        };
         let Some(name) = entry.path.get(parent..).filter(is_inside) else { continue };
         let options = SimpleFileOptions::default()
             .unix_permissions(entry.mode)

@@ -88,22 +88,29 @@ async fn buffered(call: Call) -> Result<Json<CellReply>> {
 
 async fn streamed(call: Call) -> Result<impl IntoResponse> {
     let (code, session, timeout) = read(call).await?;
-    let events = code.run(session, Some(timeout)).await?.map(|output| match output {
-        Ok(Output::Stdout(text)) => json!({"stdout": text}),
-        Ok(Output::Stderr(text)) => json!({"stderr": text}),
-        Ok(Output::Event(CellEvent::Began { count })) => json!({"execution_count": count}),
-        Ok(Output::Event(CellEvent::Shown { main, formats })) => {
-            json!({"result": {"main": main, "formats": formats}})
-        }
-        Ok(Output::Event(CellEvent::Raised { name, value, traceback })) => {
-            json!({"error": {"name": name, "value": value, "traceback": traceback}})
-        }
-        Ok(Output::Event(CellEvent::Finished { timed_out })) => {
-            json!({"finished": true, "timed_out": timed_out})
-        }
-        Err(error) => json!({"finished": true, "code": error.code, "message": error.message}),
+    let events = code.run(session, Some(timeout)).await?.map(|output| {
+        let event = match output {
+            Ok(Output::Stdout(text)) => json!({"stdout": text}),
+            Ok(Output::Stderr(text)) => json!({"stderr": text}),
+            Ok(Output::Event(CellEvent::Began { count })) => json!({"execution_count": count}),
+            Ok(Output::Event(CellEvent::Shown { main, formats })) => {
+                let event = std::collections::BTreeMap::from([(
+                    "result",
+                    interpreter::Shown { main, formats },
+                )]);
+                return serde_json::to_string(&event).unwrap_or_default();
+            }
+            Ok(Output::Event(CellEvent::Raised { name, value, traceback })) => {
+                json!({"error": {"name": name, "value": value, "traceback": traceback}})
+            }
+            Ok(Output::Event(CellEvent::Finished { timed_out })) => {
+                json!({"finished": true, "timed_out": timed_out})
+            }
+            Err(error) => json!({"finished": true, "code": error.code, "message": error.message}),
+        };
+        event.to_string()
     });
-    let frames = events.map(|event| Ok::<_, Infallible>(Event::default().data(event.to_string())));
+    let frames = events.map(|event| Ok::<_, Infallible>(Event::default().data(event)));
     Ok(Sse::new(frames).keep_alive(KeepAlive::new()))
 }
 

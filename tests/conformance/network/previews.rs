@@ -257,3 +257,22 @@ async fn a_private_port_takes_tokens_that_expire_and_can_be_revoked() {
     publish(&sandbox, json!({"port": 3001, "access": "private"})).await;
     assert!(!echoes(&mut stranger).await, "a stranger stayed on a port that became private");
 }
+
+#[tokio::test]
+async fn only_a_server_that_refuses_the_name_is_asked_as_localhost() {
+    let (gateway, sandbox) = Gateway::with_sandbox().await;
+    start_app(&sandbox).await;
+    let url = text(&publish(&sandbox, json!({"port": 3000})).await, "url");
+    let visitor = Visitor::new(&gateway, &url);
+    assert_eq!(visitor.get("/dev", &[]).await.text(), "Admins only.");
+    assert!(visitor.get("/", &[]).await.text().contains(&format!("\nhost: {}", visitor.host)));
+
+    visitor.get("/dev/page", &[]).await.expect(200);
+    for (origin, seen) in
+        [(&*url, "http://localhost:3000"), ("http://other.test", "http://other.test")]
+    {
+        let post = visitor.request(Method::POST, "/dev/form").header("origin", origin).body("sent");
+        let page = Reply::of(post).await.text();
+        assert!(page.contains(&format!("origin: {seen}\r")) && page.ends_with("sent"), "{page}");
+    }
+}
