@@ -21,7 +21,8 @@ pub fn files() -> BTreeMap<PathBuf, Vec<u8>> {
         let is_wanted = path.is_file() && !LEFT_OUT.iter().any(|folder| path.starts_with(folder));
         let contents = is_wanted.then(|| fs::read(path))?.ok()?;
         // Java does not start without its list of algorithms, which hosts often tighten.
-        let is_policy = path.ends_with("security/java.security") && path.metadata().ok()?.mode() & 4 != 0;
+        let is_policy =
+            path.ends_with("security/java.security") && path.metadata().ok()?.mode() & 4 != 0;
         (is_policy || hex::encode(Md5::digest(&contents)) == sum).then(|| (path.into(), contents))
     };
     String::from_utf8_lossy(&status).lines().filter_map(unchanged).collect()

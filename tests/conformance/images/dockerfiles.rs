@@ -92,11 +92,7 @@ async fn copy_and_add_take_every_kind_of_source() {
     let gateway = world.gateway().start().await;
     std::fs::write(world.files.join("tool"), "fetched").unwrap();
     let mut packed = flate2::write::GzEncoder::new(Vec::new(), Default::default());
-    packed
-        .write_all(
-            &Tar::new().file("deep/inner", "unpacked").bytes(),
-        )
-        .unwrap();
+    packed.write_all(&Tar::new().file("deep/inner", "unpacked").bytes()).unwrap();
     let files = Tar::new()
         .file("package.json", "{}")
         .file("x.tgz", packed.finish().unwrap())
