@@ -67,6 +67,12 @@ pub async fn run(location: &Location, entered: Result<()>) -> Result<ExitCode> {
              Run `sysctl kernel.pty.max=1048576`."
         );
     }
+    if namespace && !rootless::is_wanted() && fs::File::open("/dev/fuse").is_err() {
+        println!(
+            "This host has no FUSE, so `free` and `top` in a namespace sandbox show its size but not its use.\n\
+             Run `modprobe fuse`."
+        );
+    }
     if namespace {
         println!(
             "The `host` template is for getting started: it changes when this host is upgraded, and its\n\

@@ -88,6 +88,7 @@ pub struct Sandbox {
     pub hostname: String,
     /// The host id of the sandbox's root user.
     pub id_base: u32,
+    pub vcpu: u32,
     pub memory_mib: u32,
     pub cgroup: Placement,
 }
@@ -132,6 +133,8 @@ pub struct Placement {
 pub enum Report {
     /// A process that is now the gateway's child.
     Pid(i32),
+    /// Another child, which serves that one's view of `/proc` and `/sys`.
+    ViewPid(i32),
     /// A loop device that the job attached.
     Device(PathBuf),
     /// Comes with a descriptor for the agent's process.

@@ -2,13 +2,14 @@
 //!
 //! ```text
 //! simmer-<inode>/          one per data folder
-//!   <sandbox id>/         limits (on a hybrid host, a folder in each v1 controller instead)
+//!   <sandbox id>/         limits (on a hybrid host, a folder in each v1 controller instead), and helpers
 //!     run/                the processes; frozen and killed as one
 //! ```
 
 use std::collections::HashSet;
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -107,6 +108,10 @@ impl Cgroup {
         }
         root.delegate()?;
         root.leave_the_host_processes()?;
+        // Every address is local in a sandbox's namespace, so the kernel would answer a ping to any.
+        if let Err(error) = simmer_sys::bpf::confine_ping(fs::File::open(&root.unified)?.as_fd()) {
+            tracing::warn!(%error, "a sandbox's ping to any address will seem to be answered");
+        }
         Ok(root)
     }
 
@@ -261,6 +266,11 @@ impl Cgroup {
 
     pub fn holds(&self, pid: i32) -> bool {
         self.has_line("cgroup.procs", &pid.to_string())
+    }
+
+    /// Whether `pid` is within the sandbox's limits, outside the part that freezes.
+    pub fn has_beside(&self, pid: i32) -> bool {
+        self.has_line("../cgroup.procs", &pid.to_string())
     }
 
     /// Charges a kernel thread to the sandbox, outside the part that freezes.

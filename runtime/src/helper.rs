@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow};
+use rustix::process::{Pid, WaitOptions, waitpid};
 use simmer_protocol::launch::{Job, Report};
 use simmer_sys::passing;
 
@@ -15,6 +16,7 @@ use crate::disk;
 pub struct Outcome {
     /// Set even after a failure, since the child must still be reaped.
     pub pid: Option<i32>,
+    pub view_pid: Option<i32>,
     pub device: Option<PathBuf>,
     /// What the job gave back.
     pub descriptor: Option<OwnedFd>,
@@ -45,6 +47,7 @@ pub fn run(agent: &Path, job: &Job, given: &[OwnedFd]) -> Result<Outcome> {
     for report in reports.lines().filter_map(|line| serde_json::from_str(line).ok()) {
         match report {
             Report::Pid(pid) => outcome.pid = Some(pid),
+            Report::ViewPid(pid) => outcome.view_pid = Some(pid),
             Report::Device(device) => outcome.device = Some(device),
             Report::Ready => {}
             Report::Failed(message) => drop(outcome.failure.get_or_insert(anyhow!(message))),
@@ -52,6 +55,10 @@ pub fn run(agent: &Path, job: &Job, given: &[OwnedFd]) -> Result<Outcome> {
     }
     if !status.success() {
         outcome.failure.get_or_insert(anyhow!("the helper ended with {status}"));
+    }
+    if let (None, Some(view)) = (outcome.pid, outcome.view_pid.and_then(Pid::from_raw)) {
+        // It ends by itself, since it has nobody to serve.
+        let _ = waitpid(Some(view), WaitOptions::empty());
     }
     // The agent is installed in the data folder.
     outcome.failure = outcome.failure.map(|error| disk::blame_if_full(error, agent));

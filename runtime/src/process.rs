@@ -33,6 +33,8 @@ pub const NOTE: &str = "machine.json";
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Note {
     pub pid: i32,
+    /// The server of a namespace sandbox's view of `/proc` and `/sys`. Neither outlives the other.
+    pub view_pid: Option<i32>,
     pub id_base: u32,
     /// The loop device under each of its mounted images.
     pub disk: Option<PathBuf>,
@@ -70,12 +72,22 @@ pub struct Process {
     was_network_entered: AtomicBool,
     writer: parking_lot::Mutex<Option<Arc<Writer>>>,
     pidfd: AsyncFd<File>,
+    view: Option<AsyncFd<File>>,
+}
+
+fn open_pidfd(pid: i32) -> Result<OwnedFd> {
+    Ok(pidfd_open(Pid::from_raw(pid).context("not a process id")?, PidfdFlags::empty())?)
 }
 
 impl Process {
     fn open(host: &Arc<Host>, id: &str, note: Note) -> Result<Self> {
-        let pid = Pid::from_raw(note.pid).context("not a process id")?;
-        Self::new(host, id, note, pidfd_open(pid, PidfdFlags::empty())?)
+        let view = note.view_pid.map(open_pidfd).transpose()?.map(simmer_sys::watch).transpose()?;
+        let pidfd = open_pidfd(note.pid)?;
+        Ok(Self { view, ..Self::new(host, id, note, pidfd)? })
+    }
+
+    fn pidfds(&self) -> impl Iterator<Item = &AsyncFd<File>> {
+        [&self.pidfd].into_iter().chain(&self.view)
     }
 
     fn new(host: &Arc<Host>, id: &str, note: Note, pidfd: OwnedFd) -> Result<Self> {
@@ -91,6 +103,7 @@ impl Process {
             was_network_entered: false.into(),
             writer: None.into(),
             pidfd,
+            view: None,
         })
     }
 
@@ -109,7 +122,8 @@ impl Process {
     ) -> Result<Self> {
         let agent = host.agent.clone();
         let outcome = blocking(move || helper::run(&agent, &job, &given)).await?;
-        let note = |pid| Note { pid, id_base, disk: outcome.device, ..Note::default() };
+        let (view_pid, disk) = (outcome.view_pid, outcome.device);
+        let note = |pid| Note { pid, view_pid, id_base, disk, ..Note::default() };
         let process = outcome.pid.map(|pid| Self::open(host, id, note(pid))).transpose()?;
         match (process, outcome.failure) {
             (Some(process), None) => Ok(process),
@@ -120,9 +134,11 @@ impl Process {
 
     pub(crate) fn adopt(host: &Arc<Host>, id: &str) -> Option<Self> {
         let note = Note::read(&host.dir(id))?;
-        let pid = note.pid;
+        let (pid, view_pid) = (note.pid, note.view_pid);
         // Checked after opening, so that a recycled process id cannot slip in between.
-        Self::open(host, id, note).ok().filter(|process| process.group.holds(pid))
+        let process = Self::open(host, id, note).ok().filter(|it| it.group.holds(pid))?;
+        let has_view = |pid| process.group.cgroup().is_some_and(|cgroup| cgroup.has_beside(pid));
+        view_pid.is_none_or(has_view).then_some(process)
     }
 
     /// From here on the next gateway adopts this sandbox, if it has a record, and does not kill it.
@@ -226,15 +242,28 @@ impl<T: InProcess> Control for T {
     }
 
     fn has_ended(&self) -> bool {
-        let mut poll = [PollFd::new(&self.process().pidfd, PollFlags::IN)];
+        let mut poll: Vec<_> =
+            self.process().pidfds().map(|it| PollFd::new(it, PollFlags::IN)).collect();
         rustix::event::poll(&mut poll, Some(&Default::default())).is_ok_and(|ready| ready > 0)
     }
 
     async fn ended(&self) {
-        let pidfd = &self.process().pidfd;
-        let _ = pidfd.readable().await;
-        // A process that was adopted, or that a launcher started, is not ours to reap.
-        let _ = waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
+        let process = self.process();
+        if let Some(view) = &process.view {
+            tokio::select! {
+                _ = process.pidfd.readable() => {}
+                _ = view.readable() => {}
+            }
+            for pidfd in process.pidfds() {
+                let _ = pidfd_send_signal(pidfd, Signal::KILL);
+            }
+        }
+        for pidfd in process.pidfds() {
+            let _ = pidfd.readable().await;
+            // A process that was adopted, or that a launcher started, is not ours to reap.
+            let _ =
+                waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
+        }
     }
 
     fn set_frozen(&self, frozen: bool) -> Result<()> {

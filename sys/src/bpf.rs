@@ -1,4 +1,4 @@
-//! Steering a network namespace's TCP connections, whatever their port, to one listener.
+//! Steering a network namespace's TCP connections to one listener, and dropping its pings.
 //!
 //! Netfilter can do the same, but its tables and connection tracking take milliseconds to set up
 //! and to tear down for each namespace.
@@ -12,10 +12,13 @@ use crate::check;
 const MAP_CREATE: i32 = 0;
 const MAP_UPDATE: i32 = 2;
 const PROGRAM_LOAD: i32 = 5;
+const PROGRAM_ATTACH: i32 = 8;
 const LINK_CREATE: i32 = 28;
 const SOCKET_MAP: u64 = 15;
 const LOOKUP_PROGRAM: u64 = 30;
 const LOOKUP_HOOK: u64 = 36;
+const PACKET_PROGRAM: u64 = 8;
+const EGRESS_HOOK: u64 = 1;
 
 /// Two adjacent 32-bit fields.
 fn pair(first: u64, second: u64) -> u64 {
@@ -39,6 +42,47 @@ unsafe fn create(command: i32, fields: &[u64]) -> io::Result<OwnedFd> {
 fn instruction(code: u8, target: u8, source: u8, offset: i16, value: i32) -> u64 {
     let head = u64::from(code) | u64::from(target | source << 4) << 8;
     pair(head | u64::from(offset as u16) << 16, u64::from(value as u32))
+}
+
+fn load(kind: u64, hook: u64, code: &[u64]) -> io::Result<OwnedFd> {
+    let mut fields = [0; 9];
+    fields[0] = pair(kind, code.len() as u64);
+    fields[1] = code.as_ptr() as u64;
+    fields[2] = c"Apache-2.0".as_ptr() as u64;
+    fields[8] = pair(0, hook);
+    // SAFETY: the code has the stated length, the licence is terminated, and there is no log.
+    unsafe { create(PROGRAM_LOAD, &fields) }
+}
+
+/// Keeps the processes below `cgroup` from sending ICMP to any IPv4 address but loopback's.
+///
+/// The program lasts as long as the cgroup, and replaces one that an earlier call attached.
+pub fn confine_ping(cgroup: BorrowedFd) -> io::Result<()> {
+    // Offsets into `struct __sk_buff`, and into an IPv4 header.
+    let (ethertype, start, end) = (16, 76, 80);
+    let (protocol, destination) = (9, 16);
+    let read_byte = |field| instruction(0x71, 4, 2, field, 0);
+    // Each jump skips to the last instruction.
+    let code = [
+        instruction(0xb7, 0, 0, 0, 1),
+        instruction(0x61, 2, 1, ethertype, 0),
+        instruction(0x55, 2, 0, 10, (libc::ETH_P_IP as u16).to_be().into()),
+        instruction(0x61, 2, 1, start, 0),
+        instruction(0x61, 3, 1, end, 0),
+        instruction(0xbf, 4, 2, 0, 0),
+        instruction(0x07, 4, 0, 0, 20),
+        instruction(0x2d, 4, 3, 5, 0), // The header is cut short.
+        read_byte(protocol),
+        instruction(0x55, 4, 0, 3, libc::IPPROTO_ICMP),
+        read_byte(destination),
+        instruction(0x15, 4, 0, 1, 127),
+        instruction(0xb7, 0, 0, 0, 0),
+        instruction(0x95, 0, 0, 0, 0),
+    ];
+    let loaded = load(PACKET_PROGRAM, EGRESS_HOOK, &code)?;
+    let fields = [pair(cgroup.as_raw_fd() as u64, loaded.as_raw_fd() as u64), EGRESS_HOOK];
+    // SAFETY: no pointers.
+    unsafe { bpf(PROGRAM_ATTACH, &fields) }.map(drop)
 }
 
 fn program(map: i32, spared: Ipv4Addr) -> Vec<u64> {
@@ -92,14 +136,7 @@ impl Steering {
     pub fn attach(namespace: BorrowedFd, spared: Ipv4Addr) -> io::Result<Self> {
         // SAFETY: no pointers: four-byte keys, eight-byte values, one entry.
         let map = unsafe { create(MAP_CREATE, &[pair(SOCKET_MAP, 4), pair(8, 1)]) }?;
-        let code = program(map.as_raw_fd(), spared);
-        let mut fields = [0; 9];
-        fields[0] = pair(LOOKUP_PROGRAM, code.len() as u64);
-        fields[1] = code.as_ptr() as u64;
-        fields[2] = c"Apache-2.0".as_ptr() as u64;
-        fields[8] = pair(0, LOOKUP_HOOK);
-        // SAFETY: the code has the stated length, the licence is terminated, and there is no log.
-        let loaded = unsafe { create(PROGRAM_LOAD, &fields) }?;
+        let loaded = load(LOOKUP_PROGRAM, LOOKUP_HOOK, &program(map.as_raw_fd(), spared))?;
         let link = [pair(loaded.as_raw_fd() as u64, namespace.as_raw_fd() as u64), LOOKUP_HOOK];
         // SAFETY: no pointers.
         Ok(Self { map, _link: unsafe { create(LINK_CREATE, &link) }? })

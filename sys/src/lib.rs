@@ -12,6 +12,7 @@ pub mod netlink;
 pub mod passing;
 pub mod process;
 pub mod procfs;
+pub mod seccomp;
 pub mod tproxy;
 
 use std::fs::File;

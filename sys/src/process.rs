@@ -197,15 +197,6 @@ pub fn parent_namespace(namespace: BorrowedFd) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(parent) })
 }
 
-/// Installs a seccomp filter. Needs `CAP_SYS_ADMIN`, because `no_new_privs` would break `sudo`.
-pub fn install_filter(filter: &[libc::sock_filter]) -> io::Result<()> {
-    let len = u16::try_from(filter.len()).map_err(io::Error::other)?;
-    let program = libc::sock_fprog { len, filter: filter.as_ptr().cast_mut() };
-    // SAFETY: the kernel only reads `len` instructions, and copies them.
-    check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &program) })
-        .map(drop)
-}
-
 /// Returns freed heap memory to the kernel.
 pub fn trim_heap() {
     // SAFETY: takes no pointer, and touches only memory that the allocator holds as free.

@@ -53,3 +53,28 @@ for name in '/proc/sys/kernel/hostname', '/etc/machine-id', '/proc/sys/kernel/ra
     assert_eq!(pairs.len(), 5, "{first}");
     assert!(pairs.iter().all(|(one, other)| one != other), "{pairs:#?}");
 }
+
+#[tokio::test]
+async fn ping_reaches_loopback_and_nothing_else() {
+    let (gateway, sandbox) = Gateway::with_sandbox().await;
+    let code = r"
+import socket
+for address in '127.0.0.1', '198.51.100.7':
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM, socket.IPPROTO_ICMP) as echo:
+        echo.settimeout(2)
+        try:
+            echo.sendto(b'\x08\0\0\0\0\0\0\1hello', (address, 0))
+            print(echo.recv(99)[8:].decode())
+        except OSError:
+            print('no answer')";
+    let ping = json!({"language": "python", "code": code, "user": "user"});
+    assert_eq!(sandbox.exec(ping.clone()).await.success(), "hello\nno answer");
+    assert_eq!(gateway.run(ping).await.success(), "hello\nno answer");
+
+    // Debian 12 marks its `ping` in this way, and the kernel refuses to start it without that right.
+    let mark = r"import os, struct
+os.setxattr('/tmp/true', 'security.capability', struct.pack('5I', 0x2000001, 1 << 13, 0, 0, 0))";
+    sandbox.sh("cp /bin/true /tmp").await;
+    sandbox.exec(json!({"language": "python", "code": mark})).await.success();
+    sandbox.exec(json!({"command": "/tmp/true", "user": "user"})).await.success();
+}

@@ -21,9 +21,7 @@ async fn one_vcpu_is_at_most_one_core() {
     assert!(user + system > 0.0 && user + system < wall * 1.2, "{result}");
 
     // A busy host would pass that with no limit at all.
-    if backend() == Backend::Firecracker {
-        assert_eq!(sandbox.sh("nproc").await, "1");
-    } else {
+    if backend() == Backend::Namespace {
         let cgroups = Census::of(&gateway).cgroups;
         let files = cgroups.iter().flat_map(|c| [c.join("cpu.max"), c.join("cpu.cfs_quota_us")]);
         let quotas: Vec<_> = files.flat_map(fs::read_to_string).collect();
@@ -53,11 +51,13 @@ async fn a_busy_sandbox_leaves_a_core_to_others_until_it_rests_or_forks() {
     let spin = "for n in 1 2 3; do
                     timeout 120 sh -c 'until [ -e /tmp/rest ]; do :; done' >/dev/null 2>&1 &
                 done";
-    let has_cores = async |count: u32| busy.until(&format!("[ $(nproc) = {count} ]")).await;
+    // Only this file shows the host's cores.
+    let cores = r#"$(perl -ne 'print unpack "%32b*", pack "H*", $1 if /^Cpus_allowed:\s(.*)/ && (s/,//g, /\t(.*)/)' /proc/self/status)"#;
+    let has_cores = async |count: u32| busy.until(&format!("[ {cores} = {count} ]")).await;
     for is_restarted in [false, true] {
         busy.sh(&format!("rm -f /tmp/rest; {spin}")).await;
         has_cores(every_core - 1).await;
-        assert_eq!(quiet.sh("nproc").await, every_core.to_string());
+        assert_eq!(quiet.sh(&format!("echo {cores}")).await, every_core.to_string());
         if is_restarted {
             gateway.kill();
             gateway.restart().await;
@@ -68,7 +68,7 @@ async fn a_busy_sandbox_leaves_a_core_to_others_until_it_rests_or_forks() {
     busy.sh(&format!("rm /tmp/rest; {spin}")).await;
     has_cores(every_core - 1).await;
     let fork = r#"for n in $(seq 40); do sleep 60 & all="$all $!"; done; sleep 0.2; kill $all"#;
-    busy.until(&format!("{fork}; wait; [ $(nproc) = {every_core} ]")).await;
+    busy.until(&format!("{fork}; wait; [ {cores} = {every_core} ]")).await;
 }
 
 #[tokio::test]

@@ -34,6 +34,7 @@ mod network;
 mod pool;
 mod reuse;
 mod rootless;
+mod size;
 mod soak;
 mod streams;
 mod templates;

@@ -22,6 +22,8 @@ pub const KEPT: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::SETPCAP)
     .union(CapabilitySet::SETFCAP)
     .union(CapabilitySet::NET_BIND_SERVICE)
+    // Debian's `ping` cannot be started without it. The seccomp filter denies raw sockets.
+    .union(CapabilitySet::NET_RAW)
     .union(CapabilitySet::SYS_CHROOT)
     .union(CapabilitySet::AUDIT_WRITE);
 
@@ -67,6 +69,11 @@ pub fn limit_ipc(memory_mib: u32) -> Result<()> {
     Ok(())
 }
 
+/// Lets every user of this process's network namespace open an ICMP echo socket.
+pub fn allow_ping() -> Result<()> {
+    fs::write("/proc/sys/net/ipv4/ping_group_range", "0 65535").context("cannot allow ping")
+}
+
 pub fn forbid_nested_users() -> Result<()> {
     // A filter cannot read the flags of `clone3`, so this is what denies them.
     fs::write("root/proc/sys/user/max_user_namespaces", "0")
@@ -97,7 +104,7 @@ pub fn drop_privileges(kept: CapabilitySet, setns: Setns) -> Result<()> {
     setrlimit(Resource::Core, Rlimit { current: core, maximum: core })?;
     let files = getrlimit(Resource::Nofile).maximum.map_or(65536, |most| most.min(65536));
     setrlimit(Resource::Nofile, Rlimit { current: Some(files), maximum: Some(files) })?;
-    simmer_sys::process::install_filter(&seccomp::filter(setns))
+    simmer_sys::seccomp::install(&seccomp::filter(setns))
         .context("cannot install the seccomp filter")?;
     for bit in 0..64 {
         let capability = CapabilitySet::from_bits_retain(1 << bit);

@@ -4,13 +4,14 @@
 //! `vdc`, a placeholder until the host swaps a workspace in.
 
 use std::fs::{self, File};
-use std::io::{Seek, SeekFrom};
+use std::io::{Seek, SeekFrom, Write};
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use rustix::mount::MountFlags;
+use rustix::mount::{MountFlags, UnmountFlags};
 use rustix::process::{Resource, Rlimit};
+use rustix::thread::UnshareFlags;
 use simmer_protocol::{OWN_ADDRESS, RESOLVER, VSOCK_PORT};
 use simmer_sys::netlink::{LOOPBACK, Netlink};
 
@@ -21,8 +22,8 @@ use crate::exec::Groups;
 
 /// Guest memory that programs cannot take from the kernel and the agent.
 const RESERVE_KIB: u64 = 12 * 1024;
-/// The cgroup of every process but the agent.
-const WORK: &str = "/sys/fs/cgroup/work";
+/// Once the agent has booted, this shows the cgroup of every process but itself.
+const CGROUPS: &str = "/sys/fs/cgroup";
 
 pub fn boot() -> Result<World> {
     load_modules()?;
@@ -46,22 +47,35 @@ pub fn boot() -> Result<World> {
     std::env::set_current_dir("/")?;
 
     configure_network().context("cannot configure the network")?;
+    super::confine::allow_ping()?;
     let files = Some(65536);
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files })?;
-    let work = Path::new(WORK);
+    let work = &Path::new(CGROUPS).join("work");
     fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory +pids")
         .context("the guest kernel lacks the memory or pids cgroup controller")?;
     fs::create_dir(work)?;
     fs::write(work.join("memory.max"), format!("{}K", available_kib.saturating_sub(RESERVE_KIB)))?;
     // The kernel hands the `name=value` words of its command line to init as variables.
     fs::write(work.join("pids.max"), std::env::var("SIMMER_PIDS")?)?;
+    let (folder, events) = (File::open(work)?, File::open(work.join("memory.events"))?);
+    show_as_root_cgroup(work).context("cannot show programs their cgroup")?;
     let listener = simmer_sys::net::vsock_listen(VSOCK_PORT).context("cannot listen on vsock")?;
     Ok(World {
         listener: Listener::Accepting(listener),
-        groups: Groups::cgroups(File::open(work)?.into(), File::open(work.join("memory.events"))?),
+        groups: Groups::cgroups(folder.into(), events),
         shortcuts: None,
         own_kernel: true,
     })
+}
+
+/// Programs look for their limits in `/sys/fs/cgroup`, and the true root has none.
+fn show_as_root_cgroup(work: &Path) -> Result<()> {
+    let mut outside = File::options().write(true).open(format!("{CGROUPS}/cgroup.procs"))?;
+    fs::write(work.join("cgroup.procs"), "0")?;
+    simmer_sys::process::unshare(UnshareFlags::NEWCGROUP)?;
+    outside.write_all(b"0")?;
+    rustix::mount::unmount(CGROUPS, UnmountFlags::DETACH)?;
+    mount("cgroup2", CGROUPS, PLAIN, "")
 }
 
 fn configure_network() -> std::io::Result<()> {
@@ -94,7 +108,7 @@ fn available_kib() -> Result<u64> {
 }
 
 pub fn hold_programs(held: bool) -> std::io::Result<()> {
-    fs::write(format!("{WORK}/cgroup.freeze"), if held { "1" } else { "0" })
+    fs::write(format!("{CGROUPS}/cgroup.freeze"), if held { "1" } else { "0" })
 }
 
 pub async fn mount_workspace() -> Result<()> {

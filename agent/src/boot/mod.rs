@@ -9,6 +9,7 @@ mod rootless;
 mod seccomp;
 mod slot;
 mod users;
+mod view;
 mod zygote;
 
 use std::os::fd::OwnedFd;

@@ -24,7 +24,7 @@ use simmer_sys::process::{Fork, fork, unshare};
 use super::helper::{enter, exactly, report, report_failure};
 use super::mounts::{self, Kind, PLAIN, TTY_GROUP, mount};
 use super::seccomp::Setns;
-use super::{Listener, World, confine};
+use super::{Listener, World, confine, view};
 use crate::exec::Groups;
 
 /// The sandbox's first process makes its other namespaces itself.
@@ -39,6 +39,7 @@ pub fn launch(sandbox: &Sandbox) -> Result<()> {
     for delegated in [&sandbox.cgroup.unified, &sandbox.cgroup.unified.join("cgroup.procs")] {
         chown(delegated, Some(sandbox.id_base), None).context("cannot delegate the cgroup")?;
     }
+    let view = view::Server::spawn(sandbox)?;
     let oom_counter = File::open(&sandbox.cgroup.oom_counter)?;
     std::env::set_current_dir(&sandbox.dir)?;
     let listener = UnixListener::bind(&sandbox.socket).context("cannot bind the agent's socket")?;
@@ -46,6 +47,7 @@ pub fn launch(sandbox: &Sandbox) -> Result<()> {
 
     own_mounts()?;
     enter_stage(&sandbox.dir)?;
+    view.attach(sandbox)?;
 
     let (mut go, wait) = UnixStream::pair()?;
     let (null, stdout) = (File::open("/dev/null")?, std::io::stdout());
@@ -120,6 +122,7 @@ pub fn place_disk(disk: &LoopDevice, users: BorrowedFd, kind: Kind) -> Result<()
 fn build_root(sandbox: &Sandbox, disk: &LoopDevice, users: &File) -> Result<()> {
     place_disk(disk, users.as_fd(), Kind::Lasting)?;
     mounts::stack(&mounts::attach_mapped_lowers(&sandbox.layers, users.as_fd())?, Kind::Lasting)?;
+    view::mount_sys()?;
     mounts::place_dev(mounts::dev_with_nodes()?)?;
     mounts::finish_dev(sandbox.id_base + TTY_GROUP, sandbox.memory_mib.into())
 }
@@ -141,8 +144,10 @@ fn enter_root(descriptors: Vec<OwnedFd>, sandbox: &Sandbox) -> Result<Option<Wor
         return Ok(None);
     }
     confine::become_user(0)?;
+    confine::allow_ping()?;
     rebind_root()?;
     set_up_proc()?;
+    view::cover_proc()?;
     // A fresh mount has no ".." that leads to the host.
     let folder = mounts::detached("cgroup2", Path::new("cgroup2"), &[])?;
     shut_in(Setns::Denied)?;

@@ -116,7 +116,7 @@ fn sockets() -> Vec<sock_filter> {
         values.iter().flat_map(|value| [jump(BPF_JEQ, *value, 0, 1), ALLOW]).collect()
     };
     let netlink = [vec![load(PROTOCOL)], allow_if(&[NETLINK_ROUTE, NETLINK_SOCK_DIAG])].concat();
-    let protocols = allow_if(&[0, IPPROTO_TCP, IPPROTO_UDP]);
+    let protocols = allow_if(&[0, IPPROTO_TCP, IPPROTO_UDP, IPPROTO_ICMP, IPPROTO_ICMPV6]);
     [
         vec![load(FAMILY)],
         allow_if(&[AF_UNIX]),
@@ -175,6 +175,13 @@ pub fn filter(setns: Setns) -> Vec<sock_filter> {
     filter.extend(search(&ranges(setns), 0));
     filter.extend([refuse(EPERM), ALLOW]);
     filter
+}
+
+/// A second filter, which hands `calls` to a listener. What the first refuses stays refused.
+pub fn intercepting(calls: &[c_long]) -> Vec<sock_filter> {
+    let notify = statement(BPF_RET, SECCOMP_RET_USER_NOTIF);
+    let tests = calls.iter().flat_map(|call| [jump(BPF_JEQ, *call, 0, 1), notify]);
+    [load(NUMBER)].into_iter().chain(tests).chain([ALLOW]).collect()
 }
 
 /// A binary search that leaves by the refusal, which is `after` instructions past its end, or by
@@ -248,6 +255,8 @@ mod tests {
             ([AF_NETLINK, SOCK_RAW, NETLINK_NETFILTER], false),
             ([AF_INET, SOCK_STREAM, IPPROTO_SCTP], false),
             ([AF_INET, SOCK_SEQPACKET, 0], false),
+            ([AF_INET, SOCK_DGRAM, IPPROTO_ICMP], true),
+            ([AF_INET, SOCK_RAW, IPPROTO_ICMP], false),
             ([AF_PACKET, SOCK_DGRAM, 0], false),
             ([AF_ALG, SOCK_SEQPACKET, 0], false),
         ] {

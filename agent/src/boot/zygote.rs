@@ -20,15 +20,17 @@ use simmer_sys::process::{Fork, fork, reset_signals};
 use super::helper::{enter, exactly, report};
 use super::mounts::{self, Kind, PLAIN};
 use super::seccomp::Setns;
-use super::{confine, namespace};
+use super::{confine, namespace, view};
 use crate::exec::Launch;
 
 pub fn launch(zygote: &Resident, [users, orders, output]: [OwnedFd; 3]) -> Result<()> {
     let sandbox = &zygote.sandbox;
     rustix::process::umask(Mode::from(0o022));
     let cgroup = enter(&sandbox.cgroup)?;
+    let view = view::Server::spawn(sandbox)?;
     namespace::own_mounts()?;
     namespace::enter_stage(&sandbox.dir)?;
+    view.attach(sandbox)?;
     confine::become_user(sandbox.id_base)?;
     DISK_FOLDERS.iter().try_for_each(|name| fs::create_dir_all(format!("disk/{name}")))?;
     let overlays = mounts::attach_mapped_lowers(&sandbox.layers, users.as_fd())?;
@@ -44,6 +46,8 @@ pub fn launch(zygote: &Resident, [users, orders, output]: [OwnedFd; 3]) -> Resul
     // It must share the host's PID namespace, since it can join only those below its own.
     mounts::mount("proc", "root/proc", PLAIN | MountFlags::RDONLY, "hidepid=ptraceable")?;
     confine::cover_host_facts()?;
+    view::cover_proc()?;
+    view::mount_sys()?;
     namespace::pivot("root")?;
 
     // Python sets its streams up for the kind of file that they are, and a child's are pipes.

@@ -19,7 +19,9 @@ use crate::host::SOCKET;
 use crate::loop_disk::open_mounted;
 use crate::process::{InProcess, Note};
 use crate::saved::{self, DISK, Manifest, NamedFile, WORKSPACE};
-use crate::{Control, Host, Image, Machine, Phases, Process, Sandboxes, blocking, helper};
+use crate::{
+    Control, Host, Image, Machine, Phases, Process, Resources, Sandboxes, blocking, helper,
+};
 
 /// What the helper needs to know of the sandbox `id`.
 pub fn describe(
@@ -36,6 +38,7 @@ pub fn describe(
         layers: image.layers.clone(),
         hostname: hostname(id),
         id_base,
+        vcpu: image.resources.vcpu,
         memory_mib: image.resources.memory_mib,
         cgroup,
     }
@@ -63,6 +66,8 @@ impl Container {
     pub async fn start(host: &Arc<Host>, id: &str, image: &Image, how: Start) -> Result<Arc<Self>> {
         let mut phases = Phases::new(&image.name);
         let (own_host, name, limits) = (host.clone(), id.to_owned(), image.resources);
+        // The view's server is one more process, and is not the sandbox's to pay for.
+        let limits = Resources { pids: limits.pids + 1, ..limits };
         let (id_base, cgroup) = blocking(move || {
             if how != Start::Again {
                 own_host.create(&name, limits.disk_mib)?;

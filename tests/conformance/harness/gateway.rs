@@ -294,6 +294,7 @@ impl Gateway {
             host::status(*pid, "PPid") == Some(self.pid().to_string())
                 && host::proc_file(*pid, "cgroup").contains("/resident-")
                 && host::proc_file(*pid, "cmdline").starts_with(program)
+                && host::proc_file(*pid, "comm") != "simmer-view\n"
         };
         all.filter(is_one).collect()
     }

@@ -27,13 +27,14 @@ use self::root::Root;
 use self::sandbox::Start;
 use super::helper::{enter, report};
 use super::mounts::{self, Kind, PLAIN};
-use super::{confine, namespace};
+use super::{confine, namespace, view};
 
 /// Sets the slot up, and leaves its launcher running.
 pub fn launch(slot: &Resident, [users, orders]: [OwnedFd; 2]) -> Result<()> {
     let sandbox = &slot.sandbox;
     rustix::process::umask(Mode::from(0o022));
     enter(&sandbox.cgroup)?;
+    let view = view::Server::spawn(sandbox)?;
     let run = &sandbox.cgroup.unified;
     let own_cgroup = File::open(run.parent().context("the cgroup has no parent")?)?;
     // A zygote gets this too, and a mount of its own has no ".." that leads to other cgroups.
@@ -47,6 +48,7 @@ pub fn launch(slot: &Resident, [users, orders]: [OwnedFd; 2]) -> Result<()> {
 
     namespace::own_mounts()?;
     namespace::enter_stage(&sandbox.dir)?;
+    let restarts = view.attach(sandbox)?;
     // An overlay writes as whoever mounted it, who needs an id on the mounts beneath.
     confine::become_user(sandbox.id_base)?;
     namespace::place_disk(&disk, users.as_fd(), Kind::Volatile)?;
@@ -58,7 +60,7 @@ pub fn launch(slot: &Resident, [users, orders]: [OwnedFd; 2]) -> Result<()> {
     namespace::pivot(".")?;
 
     let mut descriptors = vec![null.as_fd(); 3];
-    descriptors.extend([orders.as_fd(), cgroup.as_fd(), users.as_fd()]);
+    descriptors.extend([orders.as_fd(), restarts.as_fd(), cgroup.as_fd(), users.as_fd()]);
     descriptors.extend([&oom_counter, &cpu_counter].into_iter().chain(&tasks).map(AsFd::as_fd));
     let options = Fork {
         namespaces: UnshareFlags::empty(),
@@ -76,7 +78,9 @@ pub fn launch(slot: &Resident, [users, orders]: [OwnedFd; 2]) -> Result<()> {
 
 /// Returns when the gateway has gone, or fails if the slot cannot be used again.
 fn serve(descriptors: Vec<OwnedFd>, slot: &Resident, mut root: Root) -> Result<()> {
-    let [orders, plumbing @ ..] = &descriptors[..] else { bail!("descriptors are missing") };
+    let [orders, restarts, plumbing @ ..] = &descriptors[..] else {
+        bail!("descriptors are missing")
+    };
     let mut network = None;
     // Once for all its agents. Their programs each get a session of their own.
     rustix::process::setsid()?;
@@ -86,6 +90,7 @@ fn serve(descriptors: Vec<OwnedFd>, slot: &Resident, mut root: Root) -> Result<(
             return Ok(());
         }
         let order: Order = serde_json::from_slice(&bytes)?;
+        rustix::io::write(restarts, &1u64.to_ne_bytes())?;
         let is_named = root.name(&order.renewal)?;
         network = network.filter(|network: &Network| !order.was_wired && network.is_unused());
         let order = Start { slot, order: &order, is_named };

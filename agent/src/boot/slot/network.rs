@@ -34,6 +34,7 @@ impl Network {
     pub fn create() -> Result<Self> {
         unshare(UnshareFlags::NEWNET).context("cannot create a network namespace")?;
         simmer_sys::net::loopback_up()?;
+        crate::boot::confine::allow_ping()?;
         let open = |name: &str| File::open(format!("/proc/self/net/{name}"));
         let mut counters = Vec::new();
         for name in COUNTERS {

@@ -19,6 +19,7 @@ use simmer_sys::mount::probe_journal;
 
 use super::workdir::Workdir;
 use crate::boot::mounts::{self, Kind, Overlay};
+use crate::boot::view;
 use crate::files::read_config;
 use crate::identity;
 
@@ -153,6 +154,7 @@ impl Root {
             self.workdir_path.clear();
             return self.remount();
         }
+        view::mount_sys()?;
         mounts::place_dev(mounts::dev_with_nodes()?)?;
         mounts::finish_dev(self.tty_group, self.memory_mib.into())?;
         self.mounted = self.state()?;

@@ -18,7 +18,7 @@ use super::root::BOOT_ID;
 use crate::boot::helper::exactly;
 use crate::boot::mounts;
 use crate::boot::seccomp::Setns;
-use crate::boot::{Listener, World, confine, namespace};
+use crate::boot::{Listener, World, confine, namespace, view};
 use crate::exec::{Groups, Shortcuts, Zygote};
 use crate::identity;
 
@@ -89,6 +89,7 @@ fn boot(mut descriptors: Vec<OwnedFd>, order: &Start) -> Result<World> {
     namespace::rebind_root()?;
     namespace::mount_proc()?;
     confine::restrict_proc()?;
+    view::cover_proc()?;
     mounts::show_as_boot_id(BOOT_ID)?;
     namespace::shut_in(Setns::LeftToKernel)?;
     if !is_named {

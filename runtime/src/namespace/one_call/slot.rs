@@ -48,8 +48,8 @@ impl Slot {
         let seat = Arc::new(seat);
         let image = &seat.group.image;
         let launcher = Resident::new(&seat.group.resident.residents, Some(seat.clone()));
-        // The launcher is one more process, and is not the sandbox's to pay for.
-        let limits = Resources { pids: image.resources.pids + 1, ..image.resources };
+        // The launcher and the view's server are not the sandbox's to pay for.
+        let limits = Resources { pids: image.resources.pids + 2, ..image.resources };
         let (host, id) = (launcher.host().clone(), launcher.id.clone());
         let cgroup = blocking(move || {
             host.create(&id, limits.disk_mib)?;
