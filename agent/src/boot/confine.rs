@@ -4,11 +4,10 @@ use std::fs;
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
-use rustix::mount::{self, MountFlags};
+use rustix::mount;
 use rustix::process::{DumpableBehavior, Gid, Resource, Rlimit, Uid, getrlimit, setrlimit};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType};
 
-use super::mounts::PLAIN;
 use super::seccomp::{self, Setns};
 
 /// Enough to manage the sandbox's own files, users and processes, and no more.
@@ -76,21 +75,15 @@ pub fn allow_ping() -> Result<()> {
 
 pub fn forbid_nested_users() -> Result<()> {
     // A filter cannot read the flags of `clone3`, so this is what denies them.
-    fs::write("root/proc/sys/user/max_user_namespaces", "0")
+    fs::write("/proc/sys/user/max_user_namespaces", "0")
         .context("cannot forbid nested user namespaces")
 }
 
-/// Closes the way to the namespaces' own limits.
-pub fn restrict_proc() -> Result<()> {
-    mount::mount_bind("root/proc/sys", "root/proc/sys")?;
-    let read_only = MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOEXEC | PLAIN;
-    mount::mount_remount("root/proc/sys", read_only, "")?;
-    cover_host_facts()
-}
+pub const HOST_FACTS: [&str; 2] = ["cmdline", "keys"];
 
 pub fn cover_host_facts() -> Result<()> {
-    for about_the_host in ["root/proc/cmdline", "root/proc/keys"] {
-        match mount::mount_bind("root/dev/null", about_the_host) {
+    for about_the_host in HOST_FACTS.map(|name| format!("root/proc/{name}")) {
+        match mount::mount_bind("root/dev/null", &about_the_host) {
             Ok(()) | Err(rustix::io::Errno::NOENT) => {}
             Err(error) => return Err(error).context(format!("cannot cover {about_the_host}")),
         }

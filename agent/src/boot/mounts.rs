@@ -18,6 +18,7 @@ use simmer_sys::mount::map_ids;
 
 use crate::identity::BOOT_ID;
 
+pub const BOOT_ID_IN_PROC: &str = "sys/kernel/random/boot_id";
 pub const TTY_GROUP: u32 = 5;
 pub const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
@@ -205,7 +206,7 @@ pub fn cover_boot_id() -> Result<()> {
 }
 
 pub fn show_as_boot_id(file: &str) -> Result<()> {
-    mount::mount_bind(file, "root/proc/sys/kernel/random/boot_id").context("cannot cover boot_id")
+    mount::mount_bind(file, format!("root/proc/{BOOT_ID_IN_PROC}")).context("cannot cover boot_id")
 }
 
 /// Mounts an ext4 workspace, detached, and readies it if it is new.

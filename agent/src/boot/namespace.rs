@@ -150,6 +150,7 @@ fn enter_root(descriptors: Vec<OwnedFd>, sandbox: &Sandbox) -> Result<Option<Wor
     view::cover_proc()?;
     // A fresh mount has no ".." that leads to the host.
     let folder = mounts::detached("cgroup2", Path::new("cgroup2"), &[])?;
+    pivot("root")?;
     shut_in(Setns::Denied)?;
     let groups = Groups::cgroups(folder, oom_counter.into());
     let listener = Listener::Accepting(listener);
@@ -175,15 +176,19 @@ pub fn rebind_root() -> Result<()> {
     Ok(mount::mount_bind_recursive("root", "root")?)
 }
 
-pub fn mount_proc() -> Result<()> {
-    mount("proc", "root/proc", PLAIN | MountFlags::NOEXEC, "")
+/// Its `sys` is read-only, which closes the way to the namespaces' own limits.
+pub fn mount_proc(target: &str) -> Result<()> {
+    let (flags, settings) = (PLAIN | MountFlags::NOEXEC, format!("{target}/sys"));
+    mount("proc", target, flags, "")?;
+    mount::mount_bind(&settings, &settings)?;
+    Ok(mount::mount_remount(&settings, flags | MountFlags::BIND | MountFlags::RDONLY, "")?)
 }
 
 /// For a sandbox whose user namespace is new.
 pub fn set_up_proc() -> Result<()> {
-    mount_proc()?;
     confine::forbid_nested_users()?;
-    confine::restrict_proc()?;
+    mount_proc("root/proc")?;
+    confine::cover_host_facts()?;
     mounts::cover_boot_id()
 }
 
@@ -195,9 +200,8 @@ pub fn pivot(folder: &str) -> Result<()> {
     Ok(std::env::set_current_dir("/")?)
 }
 
-/// Leaves the host's files and all privileges behind.
+/// Leaves all privileges behind, once the root is the sandbox's.
 pub fn shut_in(setns: Setns) -> Result<()> {
-    pivot("root")?;
     confine::drop_privileges(confine::KEPT, setns)?;
 
     // Closing the report pipe tells the gateway that the sandbox is up.

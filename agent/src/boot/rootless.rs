@@ -84,6 +84,7 @@ fn enter_root(descriptors: Vec<OwnedFd>, sandbox: &Rootless) -> Result<Option<Wo
         Some(getrlimit(Resource::Nproc).maximum.unwrap_or(u64::MAX).min(sandbox.pids.into()));
     setrlimit(Resource::Nproc, Rlimit { current: most, maximum: most })?;
     crate::account::allow_only_root();
+    namespace::pivot("root")?;
     namespace::shut_in(Setns::Denied)?;
     let (listener, groups) = (Listener::Accepting(listener), Groups::marks());
     Ok(Some(World { listener, groups, shortcuts: None, own_kernel: false }))

@@ -4,11 +4,11 @@
 //! gives up what every other process lacks, becomes the agent's child, and only then says that it is
 //! ready for code. `sys/zygote` is the other end.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, test_kill_process};
 use rustix::thread::CapabilitySet;
 use simmer_sys::passing;
@@ -55,8 +55,10 @@ impl Zygote {
     }
 
     fn order(self, streams: [OwnedFd; 5], account: &Account, rehearse: bool) -> io::Result<()> {
-        let open = |name| File::open(format!("/proc/self/ns/{name}")).map(OwnedFd::from);
-        let namespaces = NAMESPACES.into_iter().map(open).collect::<io::Result<Vec<_>>>()?;
+        let folder =
+            rustix::fs::open("/proc/self/ns", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        let open = |name| rustix::fs::openat(&folder, name, OFlags::CLOEXEC, Mode::empty());
+        let namespaces = NAMESPACES.into_iter().map(open).collect::<Result<Vec<_>, _>>()?;
         let descriptors =
             streams.iter().chain([&self.cgroup]).chain(&namespaces).chain(&self.tasks);
         let Account { uid, gid, groups, .. } = account;

@@ -22,9 +22,8 @@ use simmer_protocol::launch::{Order, Report, Resident};
 use simmer_sys::passing::{self, Message};
 use simmer_sys::process::{Fork, fork};
 
-use self::network::Network;
 use self::root::Root;
-use self::sandbox::Start;
+use self::sandbox::{Kept, Start};
 use super::helper::{enter, report};
 use super::mounts::{self, Kind, PLAIN};
 use super::{confine, namespace, view};
@@ -81,7 +80,7 @@ fn serve(descriptors: Vec<OwnedFd>, slot: &Resident, mut root: Root) -> Result<(
     let [orders, restarts, plumbing @ ..] = &descriptors[..] else {
         bail!("descriptors are missing")
     };
-    let mut network = None;
+    let mut kept = Kept::default();
     // Once for all its agents. Their programs each get a session of their own.
     rustix::process::setsid()?;
     loop {
@@ -92,12 +91,15 @@ fn serve(descriptors: Vec<OwnedFd>, slot: &Resident, mut root: Root) -> Result<(
         let order: Order = serde_json::from_slice(&bytes)?;
         rustix::io::write(restarts, &1u64.to_ne_bytes())?;
         let is_named = root.name(&order.renewal)?;
-        network = network.filter(|network: &Network| !order.was_wired && network.is_unused());
-        let order = Start { slot, order: &order, is_named };
-        sandbox::start(&order, sockets, plumbing, &mut network)?;
+        kept.network.take_if(|network| order.was_wired || !network.is_unused());
+        let order = Start { slot, order: &order, is_named, has_mounts: kept.mounts.is_some() };
+        sandbox::start(&order, sockets, plumbing, &mut kept)?;
         // The agent is PID 1, so it can be reaped only once every other process of its sandbox is gone.
         while !matches!(wait(WaitOptions::empty()), Err(Errno::CHILD)) {}
-        root.empty()?;
+        if !root.reset()? {
+            kept.mounts = None;
+            root.remount()?;
+        }
         passing::send(orders, b"!", &[])?;
     }
 }

@@ -104,14 +104,14 @@ impl Root {
         Ok(true)
     }
 
-    /// Fails unless nothing is left of the sandbox that has just ended.
-    pub fn empty(&mut self) -> Result<()> {
+    /// Returns whether it is as new again. If not, it must be mounted anew.
+    pub fn reset(&self) -> Result<bool> {
         probe_journal(File::open("disk")?.as_fd())?;
         let is_reset = |workdir: &Workdir| workdir.reset().is_ok_and(|is_reset| is_reset);
         let is_same = self.state().is_ok_and(|state| state == self.mounted);
         // A terminal that is in flight between two sockets can outlast its sandbox.
         let is_same = is_same && fs::read_dir("root/dev/pts")?.count() == 1;
-        if is_same && self.workdir.iter().all(is_reset) { Ok(()) } else { self.remount() }
+        Ok(is_same && self.workdir.iter().all(is_reset))
     }
 
     fn state(&self) -> Result<State> {
@@ -137,7 +137,8 @@ impl Root {
         Ok(state)
     }
 
-    fn remount(&mut self) -> Result<()> {
+    /// Fails unless nothing is left of the sandbox that has just ended.
+    pub fn remount(&mut self) -> Result<()> {
         ensure!(self.free_inodes <= free_inodes()? + MAX_LEFTOVERS, "too many files are left");
         unmount("root", UnmountFlags::DETACH)?;
         for Overlay { name, .. } in &self.overlays {

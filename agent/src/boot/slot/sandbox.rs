@@ -7,8 +7,10 @@ use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, anyhow, bail};
+use rustix::io::Errno;
+use rustix::mount::{UnmountFlags, mount_move, unmount};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
-use rustix::thread::UnshareFlags;
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 use simmer_protocol::launch::{Order, Report, Resident};
 use simmer_sys::passing;
 use simmer_sys::process::{Fork, fork, run_apart, unshare};
@@ -22,16 +24,24 @@ use crate::boot::{Listener, World, confine, namespace, view};
 use crate::exec::{Groups, Shortcuts, Zygote};
 use crate::identity;
 
-const AT_BIRTH: UnshareFlags = UnshareFlags::NEWPID
-    .union(UnshareFlags::NEWNS)
-    .union(UnshareFlags::NEWUTS)
-    .union(UnshareFlags::NEWCGROUP);
+const AT_BIRTH: UnshareFlags =
+    UnshareFlags::NEWPID.union(UnshareFlags::NEWUTS).union(UnshareFlags::NEWCGROUP);
+
+/// The namespaces of the slot's last sandbox that are fit for the next.
+#[derive(Default)]
+pub struct Kept {
+    pub network: Option<Network>,
+    /// No sandbox can mount or unmount, so it stays as it was made for as long as the root does.
+    pub mounts: Option<File>,
+}
 
 pub struct Start<'a> {
     pub slot: &'a Resident,
     pub order: &'a Order,
     /// Whether the root has the sandbox's names already.
     pub is_named: bool,
+    /// Whether the mount namespace is the last sandbox's, and so needs only a new `/proc`.
+    pub has_mounts: bool,
 }
 
 /// `sockets` are the gateway's and those that the order names. `plumbing` is the slot's cgroup, its user
@@ -40,7 +50,7 @@ pub fn start(
     order: &Start,
     sockets: Vec<OwnedFd>,
     plumbing: &[OwnedFd],
-    network: &mut Option<Network>,
+    kept: &mut Kept,
 ) -> Result<()> {
     let ([gateway, named @ ..], [cgroup, users, rest @ ..]) = (&sockets[..], plumbing) else {
         bail!("descriptors are missing")
@@ -48,7 +58,7 @@ pub fn start(
     // Failures are reported on standard output.
     let mut descriptors = vec![gateway.as_fd(); 4];
     descriptors.extend([cgroup].into_iter().chain(rest).chain(named).map(AsFd::as_fd));
-    let started = run_apart(cgroup.as_fd(), || start_agent(order, users, &descriptors, network))?;
+    let started = run_apart(cgroup.as_fd(), || start_agent(order, users, &descriptors, kept))?;
     started.inspect_err(|error| {
         let report = serde_json::to_vec(&Report::Failed(format!("{error:#}")));
         let _ = passing::send(gateway, &report.unwrap_or_default(), &[]);
@@ -59,17 +69,23 @@ fn start_agent(
     order: &Start,
     users: &OwnedFd,
     descriptors: &[BorrowedFd],
-    network: &mut Option<Network>,
+    kept: &mut Kept,
 ) -> Result<()> {
     confine::become_user(0)?;
     confine::join_users(users)?;
-    match network {
+    match &kept.network {
         Some(network) => network.enter()?,
-        None => *network = Some(Network::create()?),
+        None => kept.network = Some(Network::create()?),
     }
     unshare(UnshareFlags::NEWIPC).context("cannot create an IPC namespace")?;
     confine::limit_ipc(order.slot.sandbox.memory_mib)?;
     confine::become_user(0)?;
+    if let Some(mounts) = &kept.mounts {
+        move_into_link_name_space(mounts.as_fd(), Some(LinkNameSpaceType::Mount))?;
+    } else {
+        unshare(UnshareFlags::NEWNS).context("cannot create a mount namespace")?;
+        kept.mounts = Some(File::open("/proc/self/ns/mnt")?);
+    }
 
     let options = Fork { namespaces: AT_BIRTH, sibling: true, cgroup: None, descriptors };
     let agent = |descriptors, order: &Start| namespace::serve(boot(descriptors, order).map(Some));
@@ -78,19 +94,19 @@ fn start_agent(
 }
 
 fn boot(mut descriptors: Vec<OwnedFd>, order: &Start) -> Result<World> {
-    let Start { slot, order: Order { renewal, has_zygote, has_node_snapshot, .. }, is_named } =
-        order;
+    let Start { slot, order, is_named, has_mounts } = order;
+    let Order { renewal, has_zygote, has_node_snapshot, .. } = order;
     let node_snapshot = if *has_node_snapshot { descriptors.pop() } else { None };
     let zygote = if *has_zygote { descriptors.pop() } else { None };
     let tasks = descriptors.split_off(descriptors.len().min(4));
     let [gateway, cgroup, oom_counter, cpu_counter] = exactly(descriptors)?;
 
     rustix::system::sethostname(renewal.hostname.as_bytes())?;
-    namespace::rebind_root()?;
-    namespace::mount_proc()?;
-    confine::restrict_proc()?;
-    view::cover_proc()?;
-    mounts::show_as_boot_id(BOOT_ID)?;
+    if *has_mounts {
+        replace_proc()?
+    } else {
+        enter_root()?
+    }
     namespace::shut_in(Setns::LeftToKernel)?;
     if !is_named {
         identity::renew(renewal, false).map_err(|failure| anyhow!(failure.message))?;
@@ -106,4 +122,29 @@ fn boot(mut descriptors: Vec<OwnedFd>, order: &Start) -> Result<World> {
         shortcuts: Some(Shortcuts { prestart: slot.prestart.clone(), zygote, node_snapshot }),
         own_kernel: false,
     })
+}
+
+fn enter_root() -> Result<()> {
+    namespace::rebind_root()?;
+    namespace::mount_proc("root/proc")?;
+    confine::cover_host_facts()?;
+    view::cover_proc()?;
+    mounts::show_as_boot_id(BOOT_ID)?;
+    namespace::pivot("root")
+}
+
+/// A `/proc` shows one PID namespace. The new one is put together on `/sys`, and gets the old one's
+/// covers, since what they were made from is out of reach.
+fn replace_proc() -> Result<()> {
+    namespace::mount_proc("/sys")?;
+    let covered =
+        view::covered_in_proc().chain(confine::HOST_FACTS).chain([mounts::BOOT_ID_IN_PROC]);
+    for name in covered {
+        match mount_move(format!("/proc/{name}"), format!("/sys/{name}")) {
+            Ok(()) | Err(Errno::NOENT) => {}
+            Err(error) => return Err(error).context(format!("cannot cover /proc/{name}")),
+        }
+    }
+    unmount("/proc", UnmountFlags::DETACH)?;
+    Ok(mount_move("/sys", "/proc")?)
 }

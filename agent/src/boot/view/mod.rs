@@ -24,6 +24,7 @@ use simmer_sys::process::{Fork, fork};
 use simmer_sys::seccomp::Listener;
 
 use self::files::Tree;
+pub use self::files::covered_in_proc;
 use self::fuse::Session;
 use self::usage::Usage;
 use super::helper::{exactly, report};
@@ -97,7 +98,7 @@ pub fn mount_sys() -> Result<()> {
 
 /// Covers the files of `root/proc` that would show the host's size or load.
 pub fn cover_proc() -> Result<()> {
-    for name in files::covered_in_proc() {
+    for name in covered_in_proc() {
         match mount_bind(format!("{FOLDER}/proc/{name}"), format!("root/proc/{name}")) {
             Ok(()) | Err(rustix::io::Errno::NOENT) => {}
             Err(error) => return Err(error).context(format!("cannot cover /proc/{name}")),
