@@ -254,7 +254,8 @@ impl<T: InProcess> Control for T {
                 _ = process.pidfd.readable() => {}
                 _ = view.readable() => {}
             }
-            for pidfd in process.pidfds() {
+            // A wait also ends when the runtime does, and sandboxes must outlive that.
+            for pidfd in process.pidfds().filter(|_| self.has_ended()) {
                 let _ = pidfd_send_signal(pidfd, Signal::KILL);
             }
         }

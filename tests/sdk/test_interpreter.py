@@ -74,7 +74,7 @@ def test_ipython_shows_rich_results(interpreter_template):
     assert "1 / 0" in errors[0].traceback and "\x1b" not in errors[0].traceback
     with pytest.raises(TimeoutException):
         box.run_code("while True: pass", timeout=0.5)
-    assert box.run_code("f.__name__").text == "'f'"
+    assert box.run_code("f.__name__").text == "f"
 
 
 @pytest.mark.parametrize("language", CELLS)
@@ -111,7 +111,7 @@ def test_javascript_awaits_and_reports_errors(plain):
         == "{ a: 2 }"
     )
     assert run("const a = 3n; a").text == "3n"
-    assert run("require('path').basename('/a/b')").text == "'b'"
+    assert run("require('path').basename('/a/b')").text == "b"
     assert run("Promise.resolve(4)").results and not run("undefined").results
     assert len(printed(run("console.log('x'.repeat(1e6))"))) == 1_000_000
     error = run("null.x").error
@@ -128,7 +128,7 @@ def test_contexts_are_separate_and_can_be_restarted_and_removed(plain):
     context = plain.create_code_context(cwd="/tmp")
     plain.run_code("import os; n = 1", context=context)
     assert plain.run_code("n").error.name == "NameError"
-    assert plain.run_code("os.getcwd()", context=context).text == "'/tmp'"
+    assert plain.run_code("os.getcwd()", context=context).text == "/tmp"
     listed = [(each.id, each.language, each.cwd) for each in plain.list_code_contexts()]
     assert listed == [(context.id, "python", "/tmp"), ("python", "python", "/home/user")]
     plain.restart_code_context(context)
