@@ -139,9 +139,9 @@ def main() -> None:
     stdout.buffer.flush = count_line  # type: ignore[method-assign]
     if mode == "zygote" and globals()["fork_into_sandboxes"]():
         rehearse()
-    name, flags = [expected, given[1].encode()] if mode == "run" else await_request()
-    if name != expected:
-        path = os.fsdecode(name)
+    file, flags = [expected, given[1].encode()] if mode == "run" else await_request()
+    if file != expected:
+        path = os.fsdecode(file)
         variables = name_program(path)
     if arguments:
         sys.argv += arguments
@@ -151,7 +151,7 @@ def main() -> None:
     if flags[-1:] == b"w":
         del stdout.buffer.flush
     known, pid, threads = len(modules), os.getpid(), _thread._count()
-    source = os.open(name, 0)
+    source = os.open(file, 0)
     code = os.pread(source, os.lseek(source, 0, 2), 0).decode()
     os.close(source)
 

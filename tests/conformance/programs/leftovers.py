@@ -38,7 +38,7 @@ def traces():
         # A zygote's program is outside its children's range of ids, so they see it as nobody's.
         if found.st_mtime == THEN or found.st_uid not in (0, 65534) or found.st_mode & stat.S_ISVTX:
             yield f"the attributes of {path}"
-        if not is_refused(lambda: os.getxattr(path, f"user.{MARK}")):
+        if not is_refused(lambda path=path: os.getxattr(path, f"user.{MARK}")):
             yield f"an extended attribute of {path}"
     here = os.stat(".")
     if here.st_mode & stat.S_ISVTX or here.st_gid == 7:
@@ -134,7 +134,7 @@ def leave_on_the_interpreter():
 def fill_the_disk():
     with open(f"/{MARK}", "wb", buffering=0) as file:
         for size in [1 << 24, 1 << 20, 1 << 12]:
-            while not is_refused(lambda: os.posix_fallocate(file.fileno(), file.tell(), size)):
+            while not is_refused(lambda n=size: os.posix_fallocate(file.fileno(), file.tell(), n)):
                 file.seek(size, os.SEEK_CUR)
         assert file.tell() > 0.9 * os.statvfs("/").f_blocks * 4096, "it had less than its disk"
 
