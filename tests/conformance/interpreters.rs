@@ -66,8 +66,10 @@ async fn compare_programs(language: &str, kinds: &[&str]) {
         lasting.upload(&format!("/home/user/{path}"), text).await.expect(200);
     }
     let programs = include_str!("programs/ordinary.txt").split("\n=== ").skip(1);
-    let programs = programs.filter(|text| kinds.iter().any(|kind| text.starts_with(kind)));
-    for text in programs.step_by(rounds(1, 7) as usize) {
+    let is_wanted = |text: &&str| kinds.iter().any(|kind| text.starts_with(kind));
+    let programs: Vec<_> = programs.filter(is_wanted).collect();
+    let count = rounds(programs.len() as u64, 3) as usize;
+    for text in programs.iter().step_by(programs.len() / count) {
         let (title, code) = text.split_once('\n').unwrap();
         let [kind, exit_code, word] = title.split(' ').collect::<Vec<_>>()[..] else {
             panic!("{title}")

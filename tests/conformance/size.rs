@@ -6,7 +6,7 @@ use std::path::Path;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Backend, Exec, Gateway, backend, eventually, host, only_on, skip};
+use crate::harness::{Backend, Exec, Gateway, backend, emulated, eventually, host, only_on, skip};
 
 const MIB: u64 = 1 << 20;
 
@@ -77,7 +77,8 @@ print(rested - start, busy() - rested)";
         let [available, taken, unfreed, resting, spinning] = found[..] else { panic!("{result}") };
         assert!(available > 130, "{result}");
         assert!((45..80).contains(&taken) && (45..80).contains(&unfreed), "{result}");
-        assert!(resting < 30 && spinning >= 40, "{result}");
+        // An emulated guest misses most of its clock ticks.
+        assert!(resting < 30 && (spinning >= 40 || emulated()), "{result}");
     }
 }
 

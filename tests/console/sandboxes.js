@@ -66,8 +66,9 @@ inBrowser(
     // The listing does not show this one.
     await sh(sandbox, "echo old >'a b&c#d/unseen'");
     await page.locator("input[type=file]").setInputFiles({ ...file, name: "unseen" });
-    await see("Replace unseen?");
+    await see("Replace unseen?", page.getByRole("dialog"));
     assert.equal(await sh(sandbox, "cat 'a b&c#d/unseen'"), "old\n");
+    await submit("Cancel");
   },
   { refusals: [412] },
 );
@@ -188,7 +189,8 @@ inBrowser(
     await page.getByLabel("Key").fill("taken");
     await page.getByLabel("Metadata").fill("plan=free");
     await click("Create");
-    await see('The tenant "taken" exists');
+    await see('The tenant "taken" exists', page.getByRole("dialog"));
+    await click("Cancel");
     assert.deepEqual((await api("GET /tenants/taken")).metadata, { plan: "gold" });
     await api("DELETE /tenants/taken");
   },

@@ -48,6 +48,8 @@ pub fn boot() -> Result<World> {
 
     configure_network().context("cannot configure the network")?;
     super::confine::allow_ping()?;
+    // A program that asks for too much then meets the limit, as in a cgroup of a large host.
+    fs::write("/proc/sys/vm/overcommit_memory", "1")?;
     let files = Some(65536);
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files })?;
     let work = &Path::new(CGROUPS).join("work");

@@ -65,7 +65,7 @@ fn the_largest_writer_is_stopped_first_and_short_of_filling_the_host() {
         small.act("restart").await.expect(200);
         assert_eq!(small.sh("md5sum /new").await, sum);
         hog.sh("rm /large").await;
-        small.until("yes | head -c 30000000 >/more && sync").await;
+        small.until("dd if=/dev/zero of=/more bs=1M count=30 && sync").await;
     });
 }
 
