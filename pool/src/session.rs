@@ -112,6 +112,10 @@ impl Session {
         Context { user, working_dir: overrides.working_dir.unwrap_or(working_dir), env, trust }
     }
 
+    pub fn sandbox_id(&self) -> &str {
+        self.machine.id()
+    }
+
     fn is_lasting(&self) -> bool {
         matches!(self.hold, Hold::Lasting(_))
     }

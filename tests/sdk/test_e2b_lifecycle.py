@@ -40,7 +40,10 @@ def test_a_sandbox_is_described_until_it_is_killed():
     assert info.lifecycle == {"on_timeout": "kill", "auto_resume": False, "paused_retention": None}
     assert Sandbox.connect(box.sandbox_id).commands.run("echo $A").stdout == "it's\n"
     assert box.is_running()
+    sleeper = box.commands.run("sleep 999", background=True)
     assert box.kill()
+    with pytest.raises(TimeoutException, match=f"{box.sandbox_id} ended before the stream"):
+        sleeper.wait()
     assert not box.is_running() and not box.kill()
     for call in (box.get_info, box.connect, box.pause, box.get_metrics):
         with pytest.raises(SandboxNotFoundException):

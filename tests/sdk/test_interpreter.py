@@ -58,6 +58,8 @@ def test_ipython_shows_rich_results(interpreter_template):
     assert result.data == {"a": [1, None], "2": ["x", "y"]} and "<table" in result.html
     [plot] = box.run_code("import matplotlib.pyplot as plt; plt.plot([1, 3]); plt.show()").results
     assert base64.b64decode(plot.png).startswith(b"\x89PNG") and not plot.is_main_result
+    [saved] = box.run_code("from PIL import Image; Image.new('RGB', (2, 2)).save('a.png')").results
+    assert base64.b64decode(saved.png).startswith(b"\x89PNG")
     assert box.run_code("{'a': [1]}").results[0].json == {"a": [1]}
     assert box.run_code("[float('nan'), object]").text == "[nan, object]"
     assert printed(box.run_code("!echo shell\nimport os; os.system('echo child');")).split() in (
@@ -125,12 +127,16 @@ def test_bash_reports_its_status(plain):
 
 
 def test_contexts_are_separate_and_can_be_restarted_and_removed(plain):
+    python, javascript = plain.list_code_contexts()
+    plain.restart_code_context(python)
+    assert (python.language, plain.run_code("6 * 7", context=javascript).text) == ("python", "42")
+    plain.remove_code_context(javascript)
     context = plain.create_code_context(cwd="/tmp")
     plain.run_code("import os; n = 1", context=context)
     assert plain.run_code("n").error.name == "NameError"
     assert plain.run_code("os.getcwd()", context=context).text == "/tmp"
     listed = [(each.id, each.language, each.cwd) for each in plain.list_code_contexts()]
-    assert listed == [(context.id, "python", "/tmp"), ("python", "python", "/home/user")]
+    assert listed[:2] == [(context.id, "python", "/tmp"), ("python", "python", "/home/user")]
     plain.restart_code_context(context)
     assert plain.run_code("n", context=context).error.name == "NameError"
     plain.remove_code_context(context)
@@ -140,7 +146,7 @@ def test_contexts_are_separate_and_can_be_restarted_and_removed(plain):
         plain.run_code("1", "java")
     with pytest.raises(SandboxException, match="nowhere"):
         plain.create_code_context(cwd="/nowhere")
-    assert len(plain.list_code_contexts()) == 1
+    assert len(plain.list_code_contexts()) == 2
 
 
 def test_a_kernel_that_dies_says_why_and_comes_back(plain):

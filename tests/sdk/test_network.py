@@ -63,7 +63,7 @@ def test_an_e2b_sandbox_has_every_port_open(public):
     token = {} if public else {"e2b-traffic-access-token": box.traffic_access_token}
     assert until(lambda: "root:" in fetch(url, **token).text)
     assert fetch(url, **{"e2b-traffic-access-token": "wrong"}).status_code == (
-        200 if public else 401
+        200 if public else 403
     )
     box.pause()
     assert fetch(url, **token).status_code == (200 if public else 409)
@@ -90,7 +90,7 @@ def test_e2b_works_by_host_names_over_tls():
         output = run(python("current"), HERE / "by_host_name.py", made, env=environment).stdout
     finally:
         gateway.destroy()
-    assert json.loads(output) == ["user\n", "42", "kept", 1]
+    assert json.loads(output) == ["user\n", "42", "kept", 2]
 
 
 def test_superserve_rules_are_logged(internet):

@@ -13,6 +13,7 @@ sys.path[:] = filter(None, sys.path)
 # ruff: noqa: E402
 
 import ast
+import functools
 import importlib
 import importlib.util
 import json
@@ -147,6 +148,20 @@ def be_client(connection_file: str) -> None:
         client.execute_interactive(code, output_hook=relay, allow_stdin=False, stop_on_error=False)
 
 
+def show_saved_images() -> None:
+    """Has PIL show what it saves to a named file, in the cells that ask for that."""
+    kind = importlib.import_module("PIL.Image").Image
+    display, save = importlib.import_module("IPython.display").display, kind.save
+
+    @functools.wraps(save)
+    def save_and_show(image: object, fp: object, *rest: object, **options: object) -> None:
+        save(image, fp, *rest, **options)
+        if isinstance(fp, (str, os.PathLike)) and os.environ.get("SIMMER_SHOW_SAVED_IMAGES") == "1":
+            display(image)
+
+    kind.save = save_and_show
+
+
 def serve_ipython(preload: list[str]) -> None:
     folder = tempfile.mkdtemp(prefix=".kernel-")
     app = importlib.import_module("ipykernel.kernelapp").IPKernelApp.instance(
@@ -167,6 +182,8 @@ def serve_ipython(preload: list[str]) -> None:
     formats.formatters[TABLE] = table
     for kind in (dict, list):
         formats.formatters["application/json"].for_type(kind, as_json)
+    if importlib.util.find_spec("PIL"):
+        show_saved_images()
     for module in preload:
         importlib.import_module(module)
 

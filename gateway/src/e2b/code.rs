@@ -32,6 +32,15 @@ const FIELDS: [(&str, &str); 10] = [
     (TABLE, "data"),
 ];
 
+/// The contexts that a new sandbox has. Each starts on first use, and its id is its language's name.
+const DEFAULTS: [Language; 2] = [Language::Python, Language::Javascript];
+/// Has the kernel show each picture that a cell saves with PIL, as E2B's does.
+const SHOW_SAVED: &str = "SIMMER_SHOW_SAVED_IMAGES";
+
+fn default_context(id: &str) -> Option<Language> {
+    DEFAULTS.into_iter().find(|language| language.name() == id)
+}
+
 pub fn routes(table: &mut Table) {
     add_data_route(table, "POST /execute", execute);
     add_data_route(table, "POST /contexts", create);
@@ -60,8 +69,14 @@ struct Execute {
 
 async fn execute(mut call: Call) -> Result<impl IntoResponse> {
     let request: Execute = call.json().await?;
-    let language = request.language.map(language).transpose()?;
-    let code = Code::new(request.code, language, request.context_id, request.env_vars)?;
+    let (mut language, mut context) =
+        (request.language.map(language).transpose()?, request.context_id);
+    if let (None, Some(default)) = (language, context.as_deref().and_then(default_context)) {
+        (language, context) = (Some(default), None);
+    }
+    let mut env = request.env_vars.unwrap_or_default();
+    env.entry(SHOW_SAVED.into()).or_insert_with(|| "1".into());
+    let code = Code::new(request.code, language, context, Some(env))?;
     let lines = code.run(enter(&call).await?, None).await?.filter_map(async |output| {
         // Cutting the connection is how the SDKs learn that the sandbox has gone.
         output.map(line).transpose().map(|line| line.map(|line| format!("{line}\n")))
@@ -136,14 +151,32 @@ async fn create(mut call: Call) -> Result<Json<Value>> {
 }
 
 async fn list(call: Call) -> Result<Json<Vec<Value>>> {
-    let contexts = interpreter::list_contexts(&enter(&call).await?).await?;
+    let session = enter(&call).await?;
+    let mut contexts = interpreter::list_contexts(&session).await?;
+    for name in DEFAULTS.map(Language::name) {
+        if contexts.iter().all(|context| context.id != name) {
+            let working_dir = session.context(Default::default()).working_dir;
+            contexts.push(ContextReply { id: name.into(), language: name, working_dir });
+        }
+    }
     Ok(Json(contexts.into_iter().map(describe).collect()))
 }
 
+/// A default context that has not started is as it would be after either change.
+fn unless_unused(call: &Call, changed: Result<StatusCode>) -> Result<StatusCode> {
+    let is_default = call.params.last().and_then(|id| default_context(id)).is_some();
+    match changed {
+        Err(error) if is_default && error.status == StatusCode::NOT_FOUND => {
+            Ok(StatusCode::NO_CONTENT)
+        }
+        changed => changed,
+    }
+}
+
 async fn remove(call: Call) -> Result<StatusCode> {
-    interpreter::remove_context(&call, &enter(&call).await?).await
+    unless_unused(&call, interpreter::remove_context(&call, &enter(&call).await?).await)
 }
 
 async fn restart(call: Call) -> Result<StatusCode> {
-    interpreter::restart_context(&call, &enter(&call).await?).await
+    unless_unused(&call, interpreter::restart_context(&call, &enter(&call).await?).await)
 }

@@ -126,6 +126,11 @@ pub fn admit(
     if is_own_page && in_cookies.iter().any(|token| opens(&token)) {
         return Ok(Admission::Pass);
     }
+    // Such a port is open only because the sandbox was made through E2B's API.
+    if port.token_version == 0 {
+        let message = "this port is private: send a valid token in E2B-Traffic-Access-Token";
+        return Err(ApiError::new(StatusCode::FORBIDDEN, "forbidden", message));
+    }
     let message = format!("this port is private: send a valid token in {TOKEN_HEADER}");
     Err(ApiError::auth_failed(message))
 }

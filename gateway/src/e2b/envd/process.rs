@@ -101,7 +101,15 @@ async fn follow(session: Session, job: JobCall) -> Result<Response> {
     };
     let rest = stream::try_unfold(Some(feed), move |feed| async move {
         let Some(mut feed) = feed else { return Ok(None) };
-        let (name, data) = match feed.next().await? {
+        let next = feed.next().await.map_err(|error| match error {
+            // Programs match on these words.
+            Error::Interrupted => Error::SandboxFailed(format!(
+                "the connection to sandbox {} ended before the stream completed",
+                feed.session.sandbox_id()
+            )),
+            other => other,
+        });
+        let (name, data) = match next? {
             Some(Piece::Stdout(data)) => (if terminal { "pty" } else { "stdout" }, data),
             Some(Piece::Stderr(data)) => ("stderr", data),
             Some(Piece::Item(JobEvent::Ended { exit, signal })) => {
