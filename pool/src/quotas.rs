@@ -1,4 +1,4 @@
-//! Teams' quotas of memory and disk.
+//! Teams' quotas of sandboxes, memory and disk.
 //!
 //! They count what a team has been promised, not what it uses, so that nothing which was let in
 //! later fails for the team's sake.
@@ -7,11 +7,17 @@ use std::iter::Sum;
 use std::ops::Add;
 use std::sync::Arc;
 
+use dashmap::DashMap;
 use parking_lot::Mutex;
+use simmer_common::{Error, Result};
 use simmer_runtime::Resources;
-use simmer_store::{Order, Search};
 
-use crate::{Engine, Error, Owner, Record, Result, workspaces};
+/// The team that a call is made for.
+#[derive(Debug, Clone)]
+pub struct Owner {
+    pub team_id: String,
+    pub quotas: Quotas,
+}
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Quotas {
@@ -31,18 +37,13 @@ impl Amount {
         Self { memory_mib: resources.memory_mib.into(), disk_mib: resources.disk_mib.into() }
     }
 
-    /// Its disk is gone with its reply.
+    /// A call's disk does not count, since it is gone with the reply.
     pub fn of_call(resources: &Resources) -> Self {
         Self { disk_mib: 0, ..Self::of_sandbox(resources) }
     }
 
     pub fn of_file(bytes: u64) -> Self {
         Self { memory_mib: 0, disk_mib: bytes.div_ceil(1 << 20) }
-    }
-
-    fn of_workspace(record: &workspaces::Record) -> Self {
-        let versions = record.versions.iter().map(|version| Self::of_file(version.size_bytes));
-        Self::of_file(u64::from(record.size_mib) << 20) + versions.sum()
     }
 }
 
@@ -63,51 +64,108 @@ impl Sum for Amount {
     }
 }
 
-/// What a team is about to have, which no record shows yet.
+/// Counts what each team has on this host, and what it is about to have.
 #[derive(Default)]
-pub struct Pending {
-    amount: Arc<Mutex<Amount>>,
-    /// Held from counting to reserving.
+pub struct Ledger(DashMap<String, Arc<Account>>);
+
+#[derive(Default)]
+struct Account {
+    counts: Mutex<Counts>,
+    /// This is held from counting to reserving.
     deciding: tokio::sync::Mutex<()>,
 }
 
-/// Keep it until the thing has a record, or is gone.
-pub struct Reservation(Arc<Mutex<Amount>>, Amount);
+#[derive(Default)]
+struct Counts {
+    sandboxes: u32,
+    lasting_memory_mib: u64,
+    /// No record shows this yet.
+    reserved: Amount,
+}
 
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        let mut pending = self.0.lock();
-        pending.memory_mib -= self.1.memory_mib;
-        pending.disk_mib -= self.1.disk_mib;
+/// One sandbox's place in its team's quota.
+pub struct Slot {
+    account: Arc<Account>,
+    memory_mib: u64,
+}
+
+impl Slot {
+    /// Counts the memory of a sandbox that now has a record.
+    pub fn for_lasting(mut self, resources: &Resources) -> Self {
+        self.memory_mib = resources.memory_mib.into();
+        self.account.counts.lock().lasting_memory_mib += self.memory_mib;
+        self
     }
 }
 
-impl Engine {
-    /// `None` if the team has no such quota.
-    pub(crate) async fn reserve(
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let mut counts = self.account.counts.lock();
+        counts.sandboxes -= 1;
+        counts.lasting_memory_mib -= self.memory_mib;
+    }
+}
+
+/// Keep this until what it is for has a record, or is gone.
+pub struct Reservation(Arc<Account>, Amount);
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let reserved = &mut self.0.counts.lock().reserved;
+        reserved.memory_mib -= self.1.memory_mib;
+        reserved.disk_mib -= self.1.disk_mib;
+    }
+}
+
+impl Ledger {
+    fn account(&self, team_id: &str) -> Arc<Account> {
+        match self.0.get(team_id) {
+            Some(account) => account.clone(),
+            None => self.0.entry(team_id.into()).or_default().clone(),
+        }
+    }
+
+    pub fn take_slot(&self, team_id: &str, quota: Option<u32>) -> Result<Slot> {
+        let account = self.account(team_id);
+        match (&mut account.counts.lock().sandboxes, quota) {
+            (count, Some(quota)) if *count >= quota => {
+                return Err(Error::Quota(quota).refused("quota"));
+            }
+            (count, _) => *count += 1,
+        }
+        Ok(Slot { account, memory_mib: 0 })
+    }
+
+    /// Only this host's sandboxes count here, so that a call never waits for the database.
+    pub async fn reserve_for_call(
+        &self,
+        owner: &Owner,
+        resources: &Resources,
+    ) -> Result<Option<Reservation>> {
+        let held = async {
+            let memory_mib = self.account(&owner.team_id).counts.lock().lasting_memory_mib;
+            Ok(Amount { memory_mib, disk_mib: 0 })
+        };
+        self.reserve(owner, Amount::of_call(resources), held).await
+    }
+
+    /// `held` adds up the team's records. It is not polled if the team has no such quota.
+    pub async fn reserve(
         &self,
         owner: &Owner,
         wanted: Amount,
+        held: impl Future<Output = Result<Amount>>,
     ) -> Result<Option<Reservation>> {
         let memory = owner.quotas.memory_mib.filter(|_| wanted.memory_mib > 0);
         let disk = owner.quotas.disk_mib.filter(|_| wanted.disk_mib > 0);
         if memory.is_none() && disk.is_none() {
             return Ok(None);
         }
-        let team = self.team(&owner.team_id);
-        let _deciding = team.pending.deciding.lock().await;
-        // Read first, since what leaves it has a record by then.
-        let pending = *team.pending.amount.lock();
-        let held = match self.cluster {
-            // `/run` never waits for the database.
-            Some(_) if wanted.disk_mib > 0 => self.held_on_all_hosts(&owner.team_id).await?,
-            _ => self.held_here(&owner.team_id),
-        };
-        let snapshots = self.snapshots(&owner.team_id, None);
-        let all = pending
-            + held
-            + wanted
-            + snapshots.iter().map(|it| Amount::of_file(it.size_bytes)).sum();
+        let account = self.account(&owner.team_id);
+        let _deciding = account.deciding.lock().await;
+        // This is read first, since what leaves it has a record by then.
+        let reserved = account.counts.lock().reserved;
+        let all = reserved + held.await? + wanted;
         for (what, quota, needed) in
             [("memory", memory, all.memory_mib), ("disk", disk, all.disk_mib)]
         {
@@ -115,28 +173,8 @@ impl Engine {
                 return Err(Error::OverQuota { what, needed, quota }.refused("quota"));
             }
         }
-        let mut pending = team.pending.amount.lock();
-        *pending = *pending + wanted;
-        Ok(Some(Reservation(team.pending.amount.clone(), wanted)))
-    }
-
-    fn held_here(&self, team_id: &str) -> Amount {
-        let team = self.team(team_id);
-        let index = team.index.lock();
-        let sandboxes = index.sandboxes.values();
-        let sandboxes =
-            sandboxes.map(|it| Amount::of_sandbox(&it.state.lock().record.pin.resources));
-        sandboxes
-            .chain(index.workspaces.values().map(|it| Amount::of_workspace(&it.record())))
-            .sum()
-    }
-
-    async fn held_on_all_hosts(&self, team_id: &str) -> Result<Amount> {
-        let all = || Search { team_id: Some(team_id), order: Order::Any, ..Search::default() };
-        let sandboxes = self.store.search::<Record>(all()).await?;
-        let sandboxes = sandboxes.iter().map(|it| Amount::of_sandbox(&it.document.pin.resources));
-        let sandboxes: Amount = sandboxes.sum();
-        let workspaces = self.store.search(all()).await?;
-        Ok(sandboxes + workspaces.iter().map(|it| Amount::of_workspace(&it.document)).sum())
+        let reserved = &mut account.counts.lock().reserved;
+        *reserved = *reserved + wanted;
+        Ok(Some(Reservation(account.clone(), wanted)))
     }
 }

@@ -1,10 +1,12 @@
 //! One call's use of an awake sandbox.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
+use serde::de::DeserializeOwned;
+use simmer_common::{Error, Result};
 use simmer_protocol::services::{Entry, FileCall, Service};
 use simmer_protocol::{Context, Env, Exit, WRITEBACK_STEP, WriteFile};
 use simmer_runtime::agent::{self, AgentError, Command, Event, Input, Running, Signaller};
@@ -13,69 +15,10 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use crate::lasting::{Call, Place};
-use crate::quotas::Reservation;
-use crate::team::Slot;
-use crate::warm::Member;
-use crate::{Error, Result};
+use crate::activation::{Activation, record};
 
 /// Output past what a buffered reply can hold.
 const BULK: usize = 8 << 20;
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Source {
-    Warm,
-    Cold,
-    Resume,
-    Active,
-}
-
-impl Source {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Warm => "warm",
-            Self::Cold => "cold",
-            Self::Resume => "resume",
-            Self::Active => "active",
-        }
-    }
-}
-
-/// How a sandbox came to be ready for a call.
-#[derive(Debug, Clone, Copy)]
-pub struct Activation {
-    pub source: Source,
-    pub took: Duration,
-    pub woken_from: Option<Place>,
-    pub memory_preserved: Option<bool>,
-    /// The time of the upload that it started from, if its host was lost.
-    pub recovered_from_ms: Option<u64>,
-}
-
-impl Activation {
-    pub(crate) fn new(source: Source) -> Self {
-        Self {
-            source,
-            took: Duration::ZERO,
-            woken_from: None,
-            memory_preserved: None,
-            recovered_from_ms: None,
-        }
-    }
-
-    /// Stops the clock that started when the request `arrived`.
-    pub(crate) fn finish(self, template: &str, arrived: Instant) -> Self {
-        let took = arrived.elapsed();
-        record("simmer_activation_seconds", template, self.source, took);
-        spans::activation(template, self.source.name(), took, self.woken_from.map(Place::name));
-        Self { took, ..self }
-    }
-}
-
-fn record(histogram: &'static str, template: &str, source: Source, took: Duration) {
-    metrics::histogram!(histogram, "template" => template.to_owned(), "source" => source.name())
-        .record(took);
-}
 
 /// What an exec sets for itself.
 #[derive(Debug, Clone, Default)]
@@ -85,23 +28,26 @@ pub struct Overrides {
     pub env: Env,
 }
 
-/// What ends with a session.
-pub(crate) enum Hold {
-    /// The sandbox itself.
-    Ephemeral { _member: Member, _slot: Slot, _reserved: Option<Reservation> },
-    /// A lasting sandbox's reason to stay awake.
-    Lasting(Call),
+/// A session's hold on its sandbox, which ends when the session does.
+pub trait Tenure: Send + Sync {
+    /// Whether the sandbox outlives the session.
+    fn is_lasting(&self) -> bool;
+
+    /// Takes the number of the sandbox's processes that have been killed for memory so far.
+    fn note_oom_kills(&self, _count: u64) {}
 }
 
 pub struct Session {
     pub activation: Activation,
     pub resources: Resources,
-    pub(crate) template: String,
-    pub(crate) defaults: Context,
-    pub(crate) machine: Arc<dyn Machine>,
-    pub(crate) interrupt: CancellationToken,
-    pub(crate) arrived: Instant,
-    pub(crate) hold: Hold,
+    /// The key of the sandbox's template.
+    pub template: String,
+    pub defaults: Context,
+    pub machine: Arc<dyn Machine>,
+    /// A pause, a snapshot or a delete cancels this.
+    pub interrupt: CancellationToken,
+    pub arrived: Instant,
+    pub tenure: Box<dyn Tenure>,
 }
 
 impl Session {
@@ -112,16 +58,8 @@ impl Session {
         Context { user, working_dir: overrides.working_dir.unwrap_or(working_dir), env, trust }
     }
 
-    pub fn sandbox_id(&self) -> &str {
-        self.machine.id()
-    }
-
-    fn is_lasting(&self) -> bool {
-        matches!(self.hold, Hold::Lasting(_))
-    }
-
     /// A pause cuts calls off, because a frozen sandbox would leave them hanging.
-    pub(crate) async fn guard<T, E: From<Error>>(
+    pub(crate) async fn interruptible<T, E: From<Error>>(
         &self,
         work: impl Future<Output = std::result::Result<T, E>>,
     ) -> std::result::Result<T, E> {
@@ -132,6 +70,16 @@ impl Session {
         }
     }
 
+    /// Calls a service of the agent that answers with one item or none.
+    pub async fn ask<T: DeserializeOwned>(&self, service: Service) -> Result<T> {
+        self.interruptible(async { Ok(self.machine.agent().ask(service, None).await?) }).await
+    }
+
+    /// Calls a service of the agent that takes data.
+    pub async fn send(&self, service: Service, data: &[u8]) -> Result<()> {
+        self.interruptible(async { Ok(self.machine.agent().ask(service, Some(data)).await?) }).await
+    }
+
     pub async fn exec(
         self,
         mut command: Command,
@@ -140,8 +88,8 @@ impl Session {
         command.manner.has_default_dir = command.context.working_dir == self.defaults.working_dir;
         let span = spans::Execution::begin(self.machine.id());
         let start = async { Ok::<_, Error>(self.machine.agent().exec(command, input).await?) };
-        let mut running = self.guard(start).await?;
-        if !self.is_lasting() {
+        let mut running = self.interruptible(start).await?;
+        if !self.tenure.is_lasting() {
             running.detach(); // Destroying the sandbox ends it.
         }
         Ok(Execution { running, session: self, printed: 0, exit: None, span })
@@ -155,8 +103,11 @@ impl Session {
         content: impl Stream<Item = std::result::Result<Bytes, E>>,
     ) -> std::result::Result<u64, E> {
         let user = user.unwrap_or_else(|| self.defaults.user.clone());
-        self.upload(WriteFile { path, user, durable: self.is_lasting(), only_new: false }, content)
-            .await
+        self.upload(
+            WriteFile { path, user, durable: self.tenure.is_lasting(), only_new: false },
+            content,
+        )
+        .await
     }
 
     /// Like `write_file`, but fails with [`Error::Exists`] and replaces nothing.
@@ -171,8 +122,11 @@ impl Session {
             return Err(Error::Exists(format!("{path:?} exists")).into());
         }
         let user = self.defaults.user.clone();
-        self.upload(WriteFile { path, user, durable: self.is_lasting(), only_new: true }, content)
-            .await
+        self.upload(
+            WriteFile { path, user, durable: self.tenure.is_lasting(), only_new: true },
+            content,
+        )
+        .await
     }
 
     async fn upload<E: From<Error> + From<AgentError>>(
@@ -183,18 +137,18 @@ impl Session {
         let mut unflushed = 0;
         let content = content.inspect_ok(|chunk| {
             unflushed += chunk.len() as u64;
-            if self.is_lasting() && unflushed >= WRITEBACK_STEP {
+            if self.tenure.is_lasting() && unflushed >= WRITEBACK_STEP {
                 unflushed = 0;
                 let machine = self.machine.clone();
                 tokio::spawn(async move { machine.release_disk_cache().await });
             }
         });
-        self.guard(self.machine.agent().write_file(request, content)).await
+        self.interruptible(self.machine.agent().write_file(request, content)).await
     }
 
     /// A connection to a port on the sandbox's loopback. Keep the session while it is in use.
     pub async fn dial(&self, port: u16) -> Result<UnixStream> {
-        self.guard(async { Ok(self.machine.agent().dial(port).await?) }).await
+        self.interruptible(async { Ok(self.machine.agent().dial(port).await?) }).await
     }
 
     /// Resolves when the sandbox is paused or deleted.
@@ -204,7 +158,7 @@ impl Session {
 
     pub async fn read_file(self, path: String) -> Result<Download> {
         let open = async { Ok::<_, Error>(self.machine.agent().read_file(path).await?) };
-        Ok(Download { file: self.guard(open).await?, session: self })
+        Ok(Download { file: self.interruptible(open).await?, session: self })
     }
 }
 
@@ -239,12 +193,10 @@ impl Execution {
             }
             Ok::<_, Error>(Event::Exit(ended))
         };
-        let event = session.guard(next).await;
+        let event = session.interruptible(next).await;
         if let Ok(Event::Exit(exit)) = &event {
             span.exited(exit, running.prestarted);
-            if let Hold::Lasting(call) = &session.hold {
-                call.note_oom_kills(exit.oom_kills.1);
-            }
+            session.tenure.note_oom_kills(exit.oom_kills.1);
         }
         if let Ok(Event::Stdout(data) | Event::Stderr(data)) = &event
             && std::mem::replace(printed, printed.saturating_add(data.len())) == 0
@@ -282,7 +234,8 @@ impl Download {
     pub fn into_session(self) -> Session {
         self.session
     }
+
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        self.session.guard(async { Ok(self.file.next().await?) }).await
+        self.session.interruptible(async { Ok(self.file.next().await?) }).await
     }
 }

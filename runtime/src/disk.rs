@@ -256,6 +256,15 @@ impl Room {
     }
 }
 
+/// Removes what a crash left in `folder` between writing files and writing their record.
+pub fn sweep(folder: &Path, listed: std::collections::HashSet<&str>) -> Result<()> {
+    fs::create_dir_all(folder).with_context(|| format!("cannot create {folder:?}"))?;
+    let entries = folder.read_dir()?.flatten();
+    let mut strays =
+        entries.filter(|entry| !listed.contains(&*entry.file_name().to_string_lossy()));
+    strays.try_for_each(|entry| remove(&entry.path()))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

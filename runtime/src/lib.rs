@@ -48,6 +48,7 @@ use crate::host::Host;
 pub use crate::machine::{Control, Machine};
 pub use crate::network::Landing;
 use crate::process::Process;
+pub use crate::right_of_way::cores;
 pub use crate::scratch::Scratch;
 pub use crate::spans::Phases;
 

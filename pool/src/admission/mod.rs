@@ -7,20 +7,21 @@
 mod queue;
 mod shares;
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use async_trait::async_trait;
 use parking_lot::Mutex;
 use serde::Deserialize;
-pub use simmer_runtime::right_of_way::cores;
-use simmer_runtime::{Machine, Resources, Sandboxes, blocking};
+use simmer_common::{Error, Result};
+use simmer_runtime::{Backend, Machine, Resources, blocking, cores};
+use simmer_snapshotter::MemoryBudget;
 
-use self::queue::{StartQueue, Turn};
+use self::queue::{StartPermit, StartQueue};
 pub use self::shares::Claimant;
 use self::shares::Holdings;
-use crate::{Engine, Error, Result, Sandbox};
 
 /// With less than this to spare, a sample that is a second old will not do.
 const TIGHT: u64 = 4 << 30;
@@ -43,7 +44,22 @@ impl Default for MemorySettings {
     }
 }
 
+/// Something that holds memory which nobody is using.
+#[async_trait]
+pub trait Reclaim: Send + Sync {
+    /// Gives some of it back, and returns whether it did.
+    async fn free_some(&self) -> bool;
+
+    /// Gives the machines that it keeps for teams, each with its team's id.
+    fn kept_for_teams(&self) -> Vec<(String, Arc<dyn Machine>)> {
+        Vec::new()
+    }
+}
+
 pub struct Admission {
+    backend: Arc<dyn Backend>,
+    /// They are asked in this order.
+    reclaimers: Mutex<Vec<Weak<dyn Reclaim>>>,
     budget: u64,
     overcommit: f64,
     promised: Arc<AtomicU64>,
@@ -85,10 +101,12 @@ pub fn hard_limit() -> Option<u64> {
 }
 
 impl Admission {
-    pub fn new(settings: &MemorySettings) -> Self {
+    pub fn new(settings: &MemorySettings, backend: Arc<dyn Backend>) -> Self {
         let of_host = || host_memory().0 / 10 * 9;
         Self {
             budget: settings.budget_mib.map_or_else(of_host, |mib| mib.saturating_mul(1 << 20)),
+            backend,
+            reclaimers: Mutex::default(),
             overcommit: settings.overcommit,
             promised: Arc::default(),
             used: AtomicU64::new(0),
@@ -99,17 +117,25 @@ impl Admission {
         }
     }
 
-    pub fn sample(&self, sandboxes: &dyn Sandboxes) {
-        let (used, (total, available)) = (sandboxes.memory_used(), host_memory());
+    pub fn reclaim_from(&self, holder: Weak<dyn Reclaim>) {
+        self.reclaimers.lock().push(holder);
+    }
+
+    fn reclaimers(&self) -> Vec<Arc<dyn Reclaim>> {
+        self.reclaimers.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub fn sample(&self) {
+        let (used, (total, available)) = (self.backend.memory_used(), host_memory());
         self.used.store(used, Relaxed);
         self.host_is_short.store(available < total / 25, Relaxed);
         *self.sampled_at.lock() = Instant::now();
     }
 
-    fn sample_if_tight(&self, sandboxes: &dyn Sandboxes) {
+    fn sample_if_tight(&self) {
         let is_tight = self.used.load(Relaxed) + TIGHT > self.budget;
         if is_tight && self.sampled_at.lock().elapsed() > FRESH {
-            self.sample(sandboxes);
+            self.sample();
         }
     }
 
@@ -120,7 +146,7 @@ impl Admission {
         }
     }
 
-    /// The bytes in use, and the budget.
+    /// Gives the bytes in use, and the budget.
     pub fn memory(&self) -> (u64, u64) {
         (self.used.load(Relaxed), self.budget)
     }
@@ -142,7 +168,7 @@ impl Admission {
         (self.used.load(Relaxed) < self.budget).then(|| self.try_promise(resources))?
     }
 
-    /// Whatever is in use.
+    /// Promises the share, whatever is in use.
     fn try_promise(&self, resources: &Resources) -> Option<Ticket> {
         if self.host_is_short.load(Relaxed) {
             return None;
@@ -153,41 +179,35 @@ impl Admission {
         Some(Ticket { share, promised: self.promised.clone() })
     }
 
-    /// For a sandbox that is running already.
+    /// Admits a sandbox that is running already.
     pub fn admit_anyway(&self, resources: &Resources) -> Ticket {
         let share = self.share(resources);
         self.promised.fetch_add(share, Relaxed);
         Ticket { share, promised: self.promised.clone() }
     }
 
-    /// A turn to start a sandbox that a request waits for. More at once would only be slower.
-    pub async fn turn_to_start(&self, team_id: &str) -> Result<Turn> {
+    /// Waits for leave to start a sandbox that a request needs. More at once would only be slower.
+    pub async fn permit_to_start(&self, team_id: &str) -> Result<StartPermit> {
         self.starts.turn(team_id).await.ok_or_else(|| {
             Error::Overloaded("too many requests are waiting for a sandbox to start")
                 .refused("queue")
         })
     }
-}
 
-impl Engine {
     /// Admits a sandbox that a request needs, at the expense of those that nobody is using.
-    pub(crate) async fn admit(
-        self: &Arc<Self>,
-        resources: &Resources,
-        claimant: Claimant<'_>,
-    ) -> Result<Ticket> {
-        self.admission.sample_if_tight(&*self.backend);
+    pub async fn admit(&self, resources: &Resources, claimant: Claimant<'_>) -> Result<Ticket> {
+        self.sample_if_tight();
         for _ in 0..8 {
-            if let Some(ticket) = self.admission.try_admit(resources) {
+            if let Some(ticket) = self.try_admit(resources) {
                 return Ok(ticket);
             }
-            let can_ever_fit = self.admission.share(resources) <= self.admission.budget;
+            let can_ever_fit = self.share(resources) <= self.budget;
             if !(can_ever_fit && self.make_room().await) {
                 break;
             }
-            self.admission.sample(&*self.backend);
+            self.sample();
         }
-        if let Some(ticket) = self.admission.try_promise(resources)
+        if let Some(ticket) = self.try_promise(resources)
             && self.is_under_share(claimant).await?
         {
             return Ok(ticket);
@@ -196,27 +216,27 @@ impl Engine {
     }
 
     /// Like `admit`, for a frozen sandbox. What it holds already does not count against it.
-    pub(crate) async fn admit_frozen(
-        self: &Arc<Self>,
+    pub async fn admit_frozen(
+        &self,
         machine: &dyn Machine,
         resources: &Resources,
         team_id: &str,
     ) -> Result<Ticket> {
-        self.admission.sample_if_tight(&*self.backend);
-        let (used, budget) = self.admission.memory();
+        self.sample_if_tight();
+        let (used, budget) = self.memory();
         let fits = used < budget || machine.memory().is_some_and(|(own, _)| used < budget + own);
-        match fits.then(|| self.admission.try_promise(resources)).flatten() {
+        match fits.then(|| self.try_promise(resources)).flatten() {
             Some(ticket) => Ok(ticket),
             None => self.admit(resources, Claimant::Team(team_id)).await,
         }
     }
 
     async fn is_under_share(&self, claimant: Claimant<'_>) -> Result<bool> {
-        let mut known = self.admission.holdings.lock().await;
+        let mut known = self.holdings.lock().await;
         known.take_if(|(_, at)| at.elapsed() > HOLDINGS_FRESH);
         if known.is_none() {
-            let of = |it: &Sandbox| Some((it.team_id.clone(), it.state.lock().phase.machine()?));
-            let machines: Vec<_> = self.sandboxes.iter().filter_map(|it| of(&it)).collect();
+            let machines: Vec<_> =
+                self.reclaimers().iter().flat_map(|it| it.kept_for_teams()).collect();
             let add_up = move || {
                 let mut holdings = Holdings::default();
                 for (team_id, machine) in machines {
@@ -227,13 +247,23 @@ impl Engine {
             };
             *known = Some((blocking(add_up).await?, Instant::now()));
         }
-        let (used, budget) = self.admission.memory();
+        let (used, budget) = self.memory();
         Ok(known.as_ref().is_some_and(|(all, _)| all.is_under_share(claimant, used, budget)))
     }
 
-    async fn make_room(self: &Arc<Self>) -> bool {
-        self.reaper.wait_for_one().await
-            || self.retire_a_warm_member().await
-            || self.step_down_least_recent().await
+    async fn make_room(&self) -> bool {
+        for holder in self.reclaimers() {
+            if holder.free_some().await {
+                return true;
+            }
+        }
+        false
+    }
+}
+
+#[async_trait]
+impl MemoryBudget for Admission {
+    async fn admit(&self, resources: &Resources) -> Result<simmer_snapshotter::Ticket> {
+        Ok(Box::new(Self::admit(self, resources, Claimant::Call).await?))
     }
 }

@@ -19,13 +19,13 @@ pub struct StartQueue(Arc<Mutex<State>>);
 struct State {
     free_turns: usize,
     /// The team that is served next comes first. None has an empty line.
-    teams: VecDeque<(String, VecDeque<oneshot::Sender<Turn>>)>,
+    teams: VecDeque<(String, VecDeque<oneshot::Sender<StartPermit>>)>,
 }
 
 /// Passed to the next in line when dropped.
-pub struct Turn(Option<Arc<Mutex<State>>>);
+pub struct StartPermit(Option<Arc<Mutex<State>>>);
 
-impl Drop for Turn {
+impl Drop for StartPermit {
     fn drop(&mut self) {
         let Some(queue) = self.0.take() else { return };
         let mut state = queue.lock();
@@ -40,7 +40,7 @@ impl Drop for Turn {
 }
 
 impl State {
-    fn next(&mut self) -> Option<oneshot::Sender<Turn>> {
+    fn next(&mut self) -> Option<oneshot::Sender<StartPermit>> {
         let (team, mut line) = self.teams.pop_front()?;
         let next = line.pop_front();
         if !line.is_empty() {
@@ -54,7 +54,7 @@ impl State {
     }
 
     /// Whoever is left out of the queue sees their sender dropped.
-    fn join(&mut self, team_id: &str, place: oneshot::Sender<Turn>) {
+    fn join(&mut self, team_id: &str, place: oneshot::Sender<StartPermit>) {
         match self.teams.iter_mut().find(|(team, _)| team == team_id) {
             Some((_, line)) => line.push_back(place),
             None => self.teams.push_back((team_id.into(), [place].into())),
@@ -78,13 +78,13 @@ impl StartQueue {
     }
 
     /// `None` if the queue has no room for this team, or moves too slowly.
-    pub async fn turn(&self, team_id: &str) -> Option<Turn> {
+    pub async fn turn(&self, team_id: &str) -> Option<StartPermit> {
         let (place, turn) = oneshot::channel();
         {
             let mut state = self.0.lock();
             if state.free_turns > 0 {
                 state.free_turns -= 1;
-                return Some(Turn(Some(self.0.clone())));
+                return Some(StartPermit(Some(self.0.clone())));
             }
             state.join(team_id, place);
         }

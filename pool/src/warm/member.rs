@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use simmer_common::Tasks;
 use simmer_protocol::Language;
-use simmer_runtime::{Lifetime, Machine};
+use simmer_runtime::{Lifetime, Machine, cores};
 use simmer_snapshotter::Template;
 use tokio::sync::Notify;
-use tokio_util::task::TaskTracker;
 
-use crate::admission::{Ticket, cores};
+use crate::admission::Ticket;
 
 /// What is made ready ahead of a claim, though a sandbox works without.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -27,7 +27,7 @@ pub struct Extras {
     pub durable: bool,
 }
 
-/// Destroyed when dropped, so that no path through a request can leak one or use it twice.
+/// Dropping a member destroys it, so that no path through a request can leak one or use it twice.
 pub struct Member {
     pub machine: Arc<dyn Machine>,
     pub lifetime: Lifetime,
@@ -71,16 +71,16 @@ impl Drop for Member {
     }
 }
 
-/// Destroys members, behind requests.
+/// Destroys members after their requests have been answered.
 pub struct Reaper {
-    tasks: TaskTracker,
+    tasks: Tasks,
     members: AtomicUsize,
     backlog: AtomicUsize,
     progress: Notify,
 }
 
 impl Reaper {
-    pub fn new(tasks: TaskTracker) -> Arc<Self> {
+    pub fn new(tasks: Tasks) -> Arc<Self> {
         let (members, backlog) = Default::default();
         Arc::new(Self { tasks, members, backlog, progress: Notify::new() })
     }

@@ -3,80 +3,76 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use simmer_common::{DEFAULT_TEAM, Result, Tasks};
 use simmer_egress::Egress;
 use simmer_runtime::fake::Fake;
 use simmer_runtime::{Control, Lifetime};
-use simmer_snapshotter::Catalog;
-use simmer_store::{AuditLog, Store};
+use simmer_snapshotter::{Catalog, Settings, TemplateIndex};
+use simmer_store::Store;
 use tempfile::TempDir;
 
-use crate::{
-    DEFAULT_TEAM, Engine, NewSandbox, Origin, Owner, Parts, Session, Settings, Source, Spill,
-    UploadSettings,
-};
+use crate::{Admission, Owner, Pool, Pools, Run, Session, Source, Starter, Wants};
 
 struct Rig {
-    engine: Arc<Engine>,
+    pools: Arc<Pools>,
+    pool: Arc<Pool>,
+    tasks: Tasks,
     fake: Arc<Fake>,
     _folder: TempDir,
 }
 
-fn owner() -> Owner {
-    Owner { team_id: DEFAULT_TEAM.into(), quotas: Default::default(), spill: Spill::Never }
-}
-
 impl Rig {
-    /// With one template, and a full pool of `size`.
+    /// Starts with one template, and a full pool of `size`.
     async fn start(size: u32) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let (dir, version) = (folder.path(), folder.path().join("templates/test/1"));
         std::fs::create_dir_all(&version).unwrap();
         std::fs::write(version.join("template.json"), "{}").unwrap();
         let (fake, store) = (Fake::new(dir).unwrap(), Store::open(dir).await.unwrap());
-        let bounds =
-            simmer_snapshotter::Settings { min: Some(size), max: Some(size), ..Default::default() };
-        let catalog = Catalog::open(dir, fake.clone(), [("test".into(), bounds)].into()).unwrap();
+        let bounds = Settings { min: Some(size), max: Some(size), ..Default::default() };
+        let catalog =
+            Arc::new(Catalog::open(dir, fake.clone(), [("test".into(), bounds)].into()).unwrap());
         catalog.make_current("test", "1").unwrap();
-        let settings = Settings {
-            data_dir: dir.into(),
-            default_template: Some("test".into()),
-            template_aliases: Default::default(),
-            images: Default::default(),
-            idle_pause: None,
-            idle_to_disk: None,
-            memory: Default::default(),
-            uploads: UploadSettings { every: Duration::MAX, max_loss: None, evict_after: None },
-            shares_key_file: false,
-        };
-        let parts = Parts {
-            backend: fake.clone(),
-            catalog: catalog.into(),
-            egress: Egress::open(&Default::default(), dir, &store, 0).await.unwrap(),
-            audit: AuditLog::start(store.clone(), Duration::MAX),
-            store,
-            storage: None,
-            cluster: None,
-        };
-        let rig =
-            Self { engine: Engine::start(settings, parts).await.unwrap(), fake, _folder: folder };
+        let egress = Egress::open(&Default::default(), dir, &store, 0).await.unwrap();
+        let templates =
+            TemplateIndex::open(dir, Default::default(), catalog.clone(), store).await.unwrap();
+        let tasks = Tasks::new(catalog.closing.clone());
+        let admission = Admission::new(&Default::default(), fake.clone()).into();
+        let starter = Starter::new(fake.clone(), admission, egress, tasks.clone());
+        let pools = Pools::new(dir, starter, Arc::default(), catalog).unwrap();
+        pools.start(&templates);
+        let pool = pools.of(&templates.current("test").unwrap()).unwrap();
+        let rig = Self { pools, pool, tasks, fake, _folder: folder };
         rig.until_ready(size as usize, 0).await;
         rig
     }
 
     async fn run(&self) -> Session {
-        self.engine.run(&owner(), None, None, Default::default(), Instant::now()).await.unwrap()
+        let owner = Owner { team_id: DEFAULT_TEAM.into(), quotas: Default::default() };
+        let run = Run {
+            language: None,
+            network: Default::default(),
+            needs_lasting: false,
+            arrived: Instant::now(),
+        };
+        self.pools.run(&owner, &self.pool.template(), run).await.unwrap()
     }
 
-    async fn create(&self) -> crate::Result<Source> {
-        let new = NewSandbox::new(Origin::Template(None));
-        let created = self.engine.create(&owner(), new, Instant::now()).await?;
-        Ok(created.activation.unwrap().source)
+    async fn create(&self) -> Result<Source> {
+        let wants = Wants {
+            language: None,
+            network: true,
+            secrets: false,
+            lifetime: Lifetime::Lasting,
+            durable: true,
+        };
+        Ok(self.pool.claim(DEFAULT_TEAM, wants).await?.1)
     }
 
     async fn until_ready(&self, lasting: usize, one_call: usize) {
-        let pool = self.engine.pool(DEFAULT_TEAM, None).await.unwrap();
-        let counts =
-            || [Lifetime::Lasting, Lifetime::OneCall].map(|it| pool.state.lock().count_ready(it));
+        let counts = || {
+            [Lifetime::Lasting, Lifetime::OneCall].map(|it| self.pool.stock.lock().count_ready(it))
+        };
         until(|| counts() == [lasting, one_call]).await;
     }
 
@@ -106,7 +102,8 @@ async fn runs_are_refilled_with_sandboxes_for_one_call_and_each_is_destroyed() {
     }
     assert_eq!(rig.made(Lifetime::Lasting), 2);
     until(|| used.iter().all(|machine| machine.has_ended())).await;
-    rig.engine.shut_down().await;
+    rig.tasks.closing().cancel();
+    rig.tasks.wait().await;
     assert!(rig.fake.machines().iter().all(|machine| machine.has_ended()));
 }
 
@@ -128,8 +125,8 @@ async fn a_failing_refill_shows_its_cause_until_one_succeeds() {
     let rig = Rig::start(1).await;
     *rig.fake.failure.lock() = Some("out of order");
     rig.run().await;
-    until(|| rig.engine.pools()[0].error.as_deref() == Some("out of order")).await;
+    until(|| rig.pool.status().error.as_deref() == Some("out of order")).await;
     *rig.fake.failure.lock() = None;
-    until(|| rig.engine.pools()[0].ready == 1).await;
-    assert_eq!(rig.engine.pools()[0].error, None);
+    until(|| rig.pool.status().ready == 1).await;
+    assert_eq!(rig.pool.status().error, None);
 }

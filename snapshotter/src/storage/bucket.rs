@@ -10,15 +10,10 @@ use object_store::path::Path;
 use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
 use simmer_runtime::saved::Damaged;
 
-/// Found with `error.is::<Unreachable>()`.
-#[derive(Debug, thiserror::Error)]
-#[error("the object storage failed: {0}")]
-pub struct Unreachable(String);
+pub use simmer_common::Unreachable;
 
-impl From<object_store::Error> for Unreachable {
-    fn from(error: object_store::Error) -> Self {
-        Self(error.to_string())
-    }
+fn unreachable(error: object_store::Error) -> Unreachable {
+    Unreachable(error.to_string())
 }
 
 pub struct Bucket {
@@ -73,7 +68,7 @@ impl Bucket {
 
     pub async fn put(&self, name: &str, bytes: Vec<u8>) -> Result<()> {
         let length = bytes.len() as u64;
-        self.objects.put(&self.path(name), bytes.into()).await.map_err(Unreachable::from)?;
+        self.objects.put(&self.path(name), bytes.into()).await.map_err(unreachable)?;
         metrics::counter!("simmer_storage_bytes_total", "direction" => "up").increment(length);
         Ok(())
     }
@@ -85,7 +80,7 @@ impl Bucket {
                 self.list(name).await?;
                 bail!(Damaged(name.into()))
             }
-            bytes => bytes.map_err(Unreachable::from)?,
+            bytes => bytes.map_err(unreachable)?,
         };
         metrics::counter!("simmer_storage_bytes_total", "direction" => "down")
             .increment(bytes.len() as u64);
@@ -99,12 +94,12 @@ impl Bucket {
             let parts: Vec<_> = parts.map(|part| part.as_ref().to_owned()).collect();
             (parts.join("/"), object.last_modified.timestamp_millis() as u64)
         });
-        Ok(found.try_collect().await.map_err(Unreachable::from)?)
+        Ok(found.try_collect().await.map_err(unreachable)?)
     }
 
     pub async fn folders(&self, scope: &str) -> Result<Vec<String>> {
         let found = self.objects.list_with_delimiter(Some(&self.path(scope))).await;
-        let folders = found.map_err(Unreachable::from)?.common_prefixes;
+        let folders = found.map_err(unreachable)?.common_prefixes;
         Ok(folders.iter().filter_map(Path::filename).map(Into::into).collect())
     }
 
@@ -113,7 +108,7 @@ impl Bucket {
         let mut outcomes = self.objects.delete_stream(stream::iter(paths).boxed());
         while let Some(outcome) = outcomes.next().await {
             if !matches!(outcome, Err(object_store::Error::NotFound { .. })) {
-                outcome.map_err(Unreachable::from)?;
+                outcome.map_err(unreachable)?;
             }
         }
         Ok(())

@@ -154,7 +154,10 @@ impl Engine {
         let stored: Vec<TemplateRecord> = self.store.all().await?;
         let mut builds: Vec<BuildRecord> = self.store.all().await?;
         builds.sort_by_key(|build| build.created_us);
-        crate::startup::sweep(&self.logs_dir(), builds.iter().map(|build| &*build.id).collect())?;
+        simmer_runtime::disk::sweep(
+            &self.logs_dir(),
+            builds.iter().map(|build| &*build.id).collect(),
+        )?;
         let mut by_template = HashMap::<_, Vec<_>>::new();
         for mut record in builds {
             if !record.status.is_final() && self.is_own(&record) {

@@ -127,10 +127,13 @@ impl Engine {
             cluster.answer(alarm);
             cluster.regains_lease().await;
         }
-        sweep(&self.snapshots_dir(), snapshots.iter().map(|snapshot| &*snapshot.id).collect())?;
-        sweep(&self.workspaces_dir(), workspaces.iter().map(|record| &*record.id).collect())?;
+        disk::sweep(
+            &self.snapshots_dir(),
+            snapshots.iter().map(|snapshot| &*snapshot.id).collect(),
+        )?;
+        disk::sweep(&self.workspaces_dir(), workspaces.iter().map(|record| &*record.id).collect())?;
         for record in workspaces.iter().filter(|it| self.workspaces_dir().join(&it.id).exists()) {
-            sweep(
+            disk::sweep(
                 &self.workspaces_dir().join(&record.id),
                 record.files().iter().map(String::as_str).collect(),
             )?;
@@ -263,15 +266,6 @@ impl Engine {
         let _ = self.egress.log.flush().await;
         self.backend.close();
     }
-}
-
-/// Removes what a crash left in `folder` between writing files and writing their record.
-pub(crate) fn sweep(folder: &Path, listed: HashSet<&str>) -> Result<()> {
-    std::fs::create_dir_all(folder).with_context(|| format!("cannot create {folder:?}"))?;
-    let entries = folder.read_dir()?.flatten();
-    let mut strays =
-        entries.filter(|entry| !listed.contains(&*entry.file_name().to_string_lossy()));
-    strays.try_for_each(|entry| disk::remove(&entry.path()))
 }
 
 /// Moves the records of a data folder that no gateway has open to PostgreSQL. Returns how many.

@@ -1,0 +1,239 @@
+//! Deciding whether the host has room for one more sandbox.
+//!
+//! Two sums must stay within the budget. One is what sandboxes use, which is sampled and so
+//! lags a burst. The other is what the awake ones were promised: each one's limit, divided by
+//! the overcommit.
+
+mod queue;
+mod shares;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde::Deserialize;
+pub use simmer_runtime::right_of_way::cores;
+use simmer_runtime::{Machine, Resources, Sandboxes, blocking};
+
+use self::queue::{StartQueue, Turn};
+pub use self::shares::Claimant;
+use self::shares::Holdings;
+use crate::{Engine, Error, Result, Sandbox};
+
+/// With less than this to spare, a sample that is a second old will not do.
+const TIGHT: u64 = 4 << 30;
+const FRESH: Duration = Duration::from_millis(20);
+/// Adding up each team's memory reads every sandbox's cgroup.
+const HOLDINGS_FRESH: Duration = Duration::from_millis(250);
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct MemorySettings {
+    pub budget_mib: Option<u64>,
+    pub overcommit: f64,
+    /// Whether a paused sandbox whose memory cannot go to disk may lose its processes instead.
+    pub end_paused: bool,
+}
+
+impl Default for MemorySettings {
+    fn default() -> Self {
+        Self { budget_mib: None, overcommit: 16.0, end_paused: false }
+    }
+}
+
+pub struct Admission {
+    budget: u64,
+    overcommit: f64,
+    promised: Arc<AtomicU64>,
+    used: AtomicU64,
+    /// Whether the host as a whole is short of memory, whoever uses it.
+    host_is_short: AtomicBool,
+    sampled_at: Mutex<Instant>,
+    holdings: tokio::sync::Mutex<Option<(Holdings, Instant)>>,
+    starts: StartQueue,
+}
+
+/// An awake sandbox's share of the budget.
+pub struct Ticket {
+    share: u64,
+    promised: Arc<AtomicU64>,
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.promised.fetch_sub(self.share, Relaxed);
+    }
+}
+
+/// The host's total and available bytes.
+pub fn host_memory() -> (u64, u64) {
+    let info = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let field = |name: &str| -> Option<u64> {
+        let line = info.lines().find_map(|line| line.strip_prefix(name))?;
+        Some(line.trim_end_matches("kB").trim().parse::<u64>().ok()? << 10)
+    };
+    (field("MemTotal:").unwrap_or(0), field("MemAvailable:").unwrap_or(0))
+}
+
+/// The most that all sandboxes together may hold, whatever the budget. Past it the kernel ends
+/// one of their programs, and none of the host's.
+pub fn hard_limit() -> Option<u64> {
+    let (total, _) = host_memory();
+    total.checked_sub((total / 20).max(256 << 20))
+}
+
+impl Admission {
+    pub fn new(settings: &MemorySettings) -> Self {
+        let of_host = || host_memory().0 / 10 * 9;
+        Self {
+            budget: settings.budget_mib.map_or_else(of_host, |mib| mib.saturating_mul(1 << 20)),
+            overcommit: settings.overcommit,
+            promised: Arc::default(),
+            used: AtomicU64::new(0),
+            host_is_short: AtomicBool::new(false),
+            sampled_at: Instant::now().into(),
+            holdings: None.into(),
+            starts: StartQueue::new(2 * cores()),
+        }
+    }
+
+    pub fn sample(&self, sandboxes: &dyn Sandboxes) {
+        let (used, (total, available)) = (sandboxes.memory_used(), host_memory());
+        self.used.store(used, Relaxed);
+        self.host_is_short.store(available < total / 25, Relaxed);
+        *self.sampled_at.lock() = Instant::now();
+    }
+
+    fn sample_if_tight(&self, sandboxes: &dyn Sandboxes) {
+        let is_tight = self.used.load(Relaxed) + TIGHT > self.budget;
+        if is_tight && self.sampled_at.lock().elapsed() > FRESH {
+            self.sample(sandboxes);
+        }
+    }
+
+    pub fn report(&self) {
+        let (used, promised) = (self.used.load(Relaxed), self.promised.load(Relaxed));
+        for (kind, bytes) in [("budget", self.budget), ("used", used), ("promised", promised)] {
+            metrics::gauge!("simmer_memory_bytes", "kind" => kind).set(bytes as f64);
+        }
+    }
+
+    /// The bytes in use, and the budget.
+    pub fn memory(&self) -> (u64, u64) {
+        (self.used.load(Relaxed), self.budget)
+    }
+
+    pub fn has_room(&self) -> bool {
+        !self.is_under_pressure() && self.promised.load(Relaxed) < self.budget / 10 * 9
+    }
+
+    /// Whether paused sandboxes should give their memory back early.
+    pub fn is_under_pressure(&self) -> bool {
+        self.host_is_short.load(Relaxed) || self.used.load(Relaxed) > self.budget / 10 * 9
+    }
+
+    fn share(&self, resources: &Resources) -> u64 {
+        (f64::from(resources.memory_mib) * f64::from(1 << 20) / self.overcommit) as u64
+    }
+
+    pub fn try_admit(&self, resources: &Resources) -> Option<Ticket> {
+        (self.used.load(Relaxed) < self.budget).then(|| self.try_promise(resources))?
+    }
+
+    /// Whatever is in use.
+    fn try_promise(&self, resources: &Resources) -> Option<Ticket> {
+        if self.host_is_short.load(Relaxed) {
+            return None;
+        }
+        let share = self.share(resources);
+        let add = |promised: u64| Some(promised + share).filter(|sum| *sum <= self.budget);
+        self.promised.fetch_update(Relaxed, Relaxed, add).ok()?;
+        Some(Ticket { share, promised: self.promised.clone() })
+    }
+
+    /// For a sandbox that is running already.
+    pub fn admit_anyway(&self, resources: &Resources) -> Ticket {
+        let share = self.share(resources);
+        self.promised.fetch_add(share, Relaxed);
+        Ticket { share, promised: self.promised.clone() }
+    }
+
+    /// A turn to start a sandbox that a request waits for. More at once would only be slower.
+    pub async fn turn_to_start(&self, team_id: &str) -> Result<Turn> {
+        self.starts.turn(team_id).await.ok_or_else(|| {
+            Error::Overloaded("too many requests are waiting for a sandbox to start")
+                .refused("queue")
+        })
+    }
+}
+
+impl Engine {
+    /// Admits a sandbox that a request needs, at the expense of those that nobody is using.
+    pub(crate) async fn admit(
+        self: &Arc<Self>,
+        resources: &Resources,
+        claimant: Claimant<'_>,
+    ) -> Result<Ticket> {
+        self.admission.sample_if_tight(&*self.backend);
+        for _ in 0..8 {
+            if let Some(ticket) = self.admission.try_admit(resources) {
+                return Ok(ticket);
+            }
+            let can_ever_fit = self.admission.share(resources) <= self.admission.budget;
+            if !(can_ever_fit && self.make_room().await) {
+                break;
+            }
+            self.admission.sample(&*self.backend);
+        }
+        if let Some(ticket) = self.admission.try_promise(resources)
+            && self.is_under_share(claimant).await?
+        {
+            return Ok(ticket);
+        }
+        Err(Error::Overloaded("the host has no memory for another sandbox").refused("memory"))
+    }
+
+    /// Like `admit`, for a frozen sandbox. What it holds already does not count against it.
+    pub(crate) async fn admit_frozen(
+        self: &Arc<Self>,
+        machine: &dyn Machine,
+        resources: &Resources,
+        team_id: &str,
+    ) -> Result<Ticket> {
+        self.admission.sample_if_tight(&*self.backend);
+        let (used, budget) = self.admission.memory();
+        let fits = used < budget || machine.memory().is_some_and(|(own, _)| used < budget + own);
+        match fits.then(|| self.admission.try_promise(resources)).flatten() {
+            Some(ticket) => Ok(ticket),
+            None => self.admit(resources, Claimant::Team(team_id)).await,
+        }
+    }
+
+    async fn is_under_share(&self, claimant: Claimant<'_>) -> Result<bool> {
+        let mut known = self.admission.holdings.lock().await;
+        known.take_if(|(_, at)| at.elapsed() > HOLDINGS_FRESH);
+        if known.is_none() {
+            let of = |it: &Sandbox| Some((it.team_id.clone(), it.state.lock().phase.machine()?));
+            let machines: Vec<_> = self.sandboxes.iter().filter_map(|it| of(&it)).collect();
+            let add_up = move || {
+                let mut holdings = Holdings::default();
+                for (team_id, machine) in machines {
+                    *holdings.0.entry(team_id).or_default() +=
+                        machine.memory().map_or(0, |it| it.0);
+                }
+                Ok(holdings)
+            };
+            *known = Some((blocking(add_up).await?, Instant::now()));
+        }
+        let (used, budget) = self.admission.memory();
+        Ok(known.as_ref().is_some_and(|(all, _)| all.is_under_share(claimant, used, budget)))
+    }
+
+    async fn make_room(self: &Arc<Self>) -> bool {
+        self.reaper.wait_for_one().await
+            || self.retire_a_warm_member().await
+            || self.step_down_least_recent().await
+    }
+}
