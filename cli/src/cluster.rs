@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
-use simmer_cluster::{Cluster, Report};
-use simmer_pool::UploadSettings;
+use simmer_cluster::{Membership, Report};
+use simmer_sandboxes::UploadSettings;
 use simmer_snapshotter::Storage;
 use simmer_store::{DataDir, Store};
 use tokio::net::TcpListener;
@@ -16,6 +16,8 @@ use tokio::net::TcpListener;
 use crate::config::{Config, DatabaseArg, Location, Period};
 
 pub const STORAGE_KEY: &str = "storage_key";
+/// A host gives up a sandbox that it took only to describe it after this long at most.
+const RELEASE_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -56,14 +58,20 @@ impl Default for Uploads {
     }
 }
 
-impl Uploads {
-    pub fn settings(&self) -> UploadSettings {
-        let every = self.every.0.unwrap_or_default();
-        UploadSettings { every, max_loss: self.max_loss.0, evict_after: self.evict_after.0 }
-    }
-}
-
 impl Config {
+    pub fn upload_settings(&self) -> UploadSettings {
+        let (Uploads { every, max_loss, evict_after, .. }, is_cluster) =
+            (&self.uploads, self.is_cluster());
+        UploadSettings {
+            every: every.0.unwrap_or_default(),
+            max_loss: max_loss.0.filter(|_| is_cluster),
+            evict_after: evict_after.0,
+            waits_for_upload: is_cluster,
+            release_after: is_cluster
+                .then(|| evict_after.0.unwrap_or(RELEASE_AFTER).min(RELEASE_AFTER)),
+        }
+    }
+
     pub fn is_cluster(&self) -> bool {
         self.database.is_some() && self.storage.is_some()
     }
@@ -73,7 +81,7 @@ impl Config {
     }
 
     pub fn check_cluster(&self) -> Result<()> {
-        let (name, uploads) = (&self.cluster.name, self.uploads.settings());
+        let (name, uploads) = (&self.cluster.name, self.upload_settings());
         let is_plain =
             name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
         ensure!(
@@ -83,7 +91,7 @@ impl Config {
         ensure!((2..=3600).contains(&self.lease().as_secs()), "cluster.lease must be 2s to 1h");
         ensure!(!uploads.every.is_zero(), "uploads.every must be a time, such as 60s");
         ensure!(
-            uploads.max_loss.is_none_or(|bound| bound > uploads.every),
+            self.uploads.max_loss.0.is_none_or(|bound| bound > uploads.every),
             "uploads.max_loss must be longer than uploads.every, or off"
         );
         Ok(())
@@ -122,7 +130,7 @@ pub async fn open_storage(
         )
     };
     if is_new {
-        // Before anything depends on it. Later, a single host starts whether or not it answers.
+        // It is probed before anything depends on it. Later, a single host starts whether or not it answers.
         open([0; 32])?.probe().await.with_context(|| format!("cannot use {url}"))?;
     }
     let key = store.setting_or(STORAGE_KEY, || Ok(hex::encode(rand::random::<[u8; 32]>()))).await?;
@@ -135,7 +143,7 @@ pub async fn join(
     config: &Config,
     store: &Store,
     public: SocketAddr,
-) -> Result<Option<(Arc<Cluster>, TcpListener)>> {
+) -> Result<Option<(Arc<Membership>, TcpListener)>> {
     let Settings { name, listen, advertise, drain_wait, .. } = &config.cluster;
     if !config.is_cluster() {
         if config.database.is_some() {
@@ -150,7 +158,7 @@ pub async fn join(
         lease: config.lease(),
         drain_wait: drain_wait.0.unwrap_or_default(),
     };
-    Cluster::join(settings, store.clone(), dir, public).await.map(Some)
+    Membership::join(settings, store.clone(), dir, public).await.map(Some)
 }
 
 #[derive(clap::Args)]
@@ -168,7 +176,7 @@ pub async fn migrate(Migrate { location, database }: Migrate) -> Result<()> {
     ensure!(config.data_dir.join("format").exists(), "{:?} is not a data folder", config.data_dir);
     let dir = DataDir::open(&config.data_dir)
         .context("stop the gateway first; its sandboxes will wait")?;
-    let count = simmer_pool::migrate(dir.path(), &url).await?;
+    let count = simmer_sandboxes::migrate(dir.path(), &url).await?;
     println!("Moved {count} rows. From now on, start this host with --database.");
     Ok(())
 }

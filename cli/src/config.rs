@@ -12,8 +12,9 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 use serde::Deserialize;
 use simmer_gateway::Tls;
-use simmer_pool::{ImageSettings, MemorySettings};
+use simmer_pool::MemorySettings;
 use simmer_runtime::firecracker;
+use simmer_snapshotter::ImageSettings;
 
 use crate::{cluster, rootless, traces};
 

@@ -18,6 +18,7 @@ mod serve;
 mod template;
 mod traces;
 mod variables;
+mod wiring;
 
 use std::path::PathBuf;
 use std::process::ExitCode;

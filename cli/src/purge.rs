@@ -27,11 +27,11 @@ pub async fn run(args: Args) -> Result<()> {
         // Either backend can destroy what the other has left.
         let host = crate::host::open_backend(&dir, &config, None)?;
         if Membership::read(dir.path())?.is_some() {
-            count = simmer_pool::purge(&*host, None).await?;
+            count = simmer_sandboxes::purge(&*host, None).await?;
             println!("The records stay in PostgreSQL, and what was uploaded stays in storage.");
         } else {
             let store = Store::open(dir.path()).await.inspect_err(|_| host.close())?;
-            count = simmer_pool::purge(&*host, Some(&store)).await?;
+            count = simmer_sandboxes::purge(&*host, Some(&store)).await?;
             store.close().await;
         }
     } else {

@@ -2,15 +2,13 @@
 
 use std::net::SocketAddr;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use simmer_egress::Egress;
-use simmer_gateway::{Access, App, Console, Telemetry, generate_key};
-use simmer_pool::{Engine, Parts, Settings, share_key_file, stands_for};
+use simmer_gateway::{Access, Console, Telemetry, generate_key};
 use simmer_runtime::disk;
-use simmer_store::{AuditLog, DataDir, Store};
+use simmer_snapshotter::stands_for;
+use simmer_store::{DataDir, Store};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -18,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use crate::client::{KEY_FILE, URL_FILE, stored};
 use crate::config::{BackendChoice, Config, DatabaseArg, Location, Period, variable};
 use crate::host::{self, Opened};
+use crate::wiring::{self, Edge};
 use crate::{cluster, rootless, traces};
 
 #[derive(clap::Args)]
@@ -95,7 +94,7 @@ pub async fn run(args: &Args, config: &Config, is_traced: bool) -> Result<()> {
     // Each sandbox and each connection holds descriptors.
     let most = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
-    // Before any sandbox starts, so that a signal from here on leaves nothing behind.
+    // These are set before any sandbox starts, so that a signal from here on leaves nothing behind.
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let stop = async move {
@@ -122,7 +121,7 @@ fn check_names(
     pools: &[(String, u32)],
     Opened { catalog, .. }: &Opened,
 ) -> Result<()> {
-    // Only names: a template that is held here would never be collected.
+    // Only names are kept, since a template that is held here would never be collected.
     let names: Vec<_> = catalog.list()?.into_iter().map(|template| template.image.name).collect();
     // A cluster's templates are fetched later.
     let exists =
@@ -145,7 +144,7 @@ async fn serve(
     dir: &Path,
     config: &Config,
     is_traced: bool,
-    Opened { backend, catalog }: &Opened,
+    opened: &Opened,
     store: &Store,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
@@ -155,63 +154,29 @@ async fn serve(
     let url = format!("http{}://{}", if tls.is_some() { "s" } else { "" }, listener.local_addr()?);
     let telemetry = Telemetry::install(is_traced.then_some(traces::join))?;
     let storage = cluster::open_storage(dir, config, store).await?;
-    // Before any shared record is read, so that no change to one can be missed.
-    let (cluster, link) = cluster::join(dir, config, store, listener.local_addr()?).await?.unzip();
-    let shares_key_file = cluster.is_some() && config.egress.key_file.is_none();
-    if let Some(storage) = storage.as_ref().filter(|_| shares_key_file) {
-        share_key_file(store, storage, &**backend, &config.egress.key_file(dir)).await?;
-    }
+    // This comes before any shared record is read, so that no change to one can be missed.
+    let (membership, link) =
+        cluster::join(dir, config, store, listener.local_addr()?).await?.unzip();
     let own_key_of =
-        Some(&*config.cluster.name).filter(|_| cluster.is_some() && given_key().is_none());
+        Some(&*config.cluster.name).filter(|_| membership.is_some() && given_key().is_none());
     let access = Access::open(store.clone(), &first_key(dir)?, own_key_of).await?;
     let console = Console::default();
-    if cluster.is_some() {
+    if membership.is_some() {
         console.load(store).await?;
     }
-    let audit = AuditLog::start(store.clone(), config.audit_retention.0.unwrap_or(Duration::MAX));
-    let settings = Settings {
-        data_dir: dir.into(),
-        default_template: config.default_template.clone(),
-        template_aliases: config.template_aliases.clone(),
-        images: config.images.clone(),
-        idle_pause: config.idle_pause.0,
-        idle_to_disk: config.idle_to_disk.0,
-        memory: config.memory.clone(),
-        uploads: config.uploads.settings(),
-        shares_key_file,
+    let edge = Edge {
+        access,
+        console,
+        telemetry,
+        has_tls: tls.is_some(),
+        port: listener.local_addr()?.port(),
     };
-    let egress = Egress::open(&config.egress, dir, store, listener.local_addr()?.port()).await?;
-    let parts = Parts {
-        backend: backend.clone(),
-        catalog: catalog.clone(),
-        store: store.clone(),
-        audit: audit.clone(),
-        egress,
-        storage,
-        cluster,
-    };
-    let engine = Engine::start(settings, parts).await?;
+    let (app, shutdown) =
+        wiring::start(dir, config, opened, store, storage, membership, edge).await?;
 
     let announced = disk::write_atomically(&dir.join(URL_FILE), url.as_bytes());
     if announced.is_ok() {
-        tracing::info!(url, backend = backend.name(), data_dir = %dir.display(), "listening");
-        let on_loopback = config.listen.ip().is_loopback();
-        let preview_domain = config.preview_domain.as_deref().unwrap_or("localhost");
-        let app = App {
-            engine: engine.clone(),
-            audit: audit.clone(),
-            host_name: config.cluster.name.clone(),
-            tickets: Default::default(),
-            local_servers: Default::default(),
-            routing: Default::default(),
-            console,
-            preview_domain: preview_domain.trim_end_matches('.').to_ascii_lowercase(),
-            has_tls: tls.is_some(),
-            max_connections: config.max_connections.get() as usize,
-            access,
-            telemetry,
-            on_loopback,
-        };
+        tracing::info!(url, backend = opened.backend.name(), data_dir = %dir.display(), "listening");
         // On a worker thread, a new connection's task starts without waking another.
         let stopping = CancellationToken::new();
         let server =
@@ -220,8 +185,7 @@ async fn serve(
         stopping.cancel();
         server.await?;
     }
-    engine.shut_down().await;
-    announced.and(audit.flush().await.context("audit entries are lost"))
+    announced.and(shutdown.run().await)
 }
 
 fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {

@@ -1,19 +1,10 @@
 //! What hosts say to each other, besides forwarding calls.
 
 use serde::{Deserialize, Serialize};
+use simmer_common::Subject;
 
 /// Counts the hosts that have passed a call on. A request on the link without it is an [`Ask`].
 pub const HOPS: &str = "x-simmer-hops";
-
-/// Something that one host at a time owns.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Subject {
-    Sandbox(String),
-    /// A team, and a name in it.
-    Tenant(String, String),
-    Workspace(String, String),
-}
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -22,9 +13,9 @@ pub enum Ask {
     CatchUp,
     /// Read the roster.
     Look,
-    /// Stands in for the database while that is away.
+    /// Say whether you own this. It stands in for the database while that is away.
     Owns(Subject),
-    /// For the lead: build this system template.
+    /// As the lead, build this system template.
     Build(String),
     Drain(bool),
 }

@@ -5,17 +5,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::body::Body;
+use axum::http::header;
 use axum::http::request::Parts;
-use axum::http::{StatusCode, header};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
-use simmer_pool::{Owner, Sandbox};
+use simmer_pool::Owner;
+use simmer_sandboxes::Sandbox;
 
 use crate::App;
-use crate::error::{ApiError, Result, require};
+use crate::error::{ApiError, Code, Result, require};
 
 pub const MAX_JSON: usize = 8 << 20;
 pub const MAX_UPLOAD: u64 = 4 << 30;
@@ -23,13 +24,37 @@ const MAX_PAGE: usize = 1000;
 /// How long a body may keep us waiting. Each byte earns a millisecond of that back.
 const ALLOWANCE: Duration = Duration::from_secs(30);
 
+/// What a route addresses.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum About {
+    /// Any host can serve it from what it has itself.
+    Host,
+    /// It runs code in a fresh sandbox.
+    Run,
+    /// A `POST` makes a lasting sandbox, and a `GET` lists them.
+    NewSandbox,
+    /// The first parameter is a sandbox's id.
+    Sandbox,
+    /// The first parameter is a tenant's key.
+    Tenant,
+    /// A `POST` makes a workspace, perhaps from another, and a `GET` lists them.
+    NewWorkspace,
+    /// The first parameter is a workspace's name.
+    Workspace,
+    /// The lead serves it, once it has every template.
+    Templates,
+    /// Every host has a copy of it, and the lead makes the changes.
+    Shared,
+}
+
 pub struct Call {
+    pub about: About,
     pub app: Arc<App>,
     pub owner: Owner,
     pub is_admin: bool,
     pub arrived: Instant,
     pub head: Parts,
-    /// Wrapped so that handlers can hold a reference to the call across an `await`.
+    /// This is wrapped so that handlers can hold a reference to the call across an `await`.
     pub body: Mutex<Body>,
     /// The values of the route's `{…}` parts, in order.
     pub params: Vec<String>,
@@ -47,10 +72,10 @@ impl Call {
     }
 
     pub fn sandbox(&self) -> Result<Arc<Sandbox>> {
-        let (engine, team_id) = (&self.app.engine, &self.owner.team_id);
-        Ok(match self.head.uri.path().starts_with("/tenants/") {
-            true => engine.tenant(team_id, self.subject())?,
-            false => engine.sandbox(team_id, self.subject())?,
+        let (registry, team_id) = (&self.app.registry, &self.owner.team_id);
+        Ok(match self.about {
+            About::Tenant => registry.tenant(team_id, self.subject())?,
+            _ => registry.sandbox(team_id, self.subject())?,
         })
     }
 
@@ -103,7 +128,7 @@ impl Call {
         Ok(stream::try_unfold((body, 0, ALLOWANCE), move |(mut body, size, left)| async move {
             let slow = |_| {
                 let message = "the body fell 30 s behind a pace of 1,000 bytes a second";
-                ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", message)
+                ApiError::new(Code::Timeout, message)
             };
             let asked = Instant::now();
             let Some(chunk) = tokio::time::timeout(left, body.next()).await.map_err(slow)? else {

@@ -39,7 +39,7 @@ impl From<Policy> for Network {
 pub fn bind(call: &Call, names: &BTreeMap<String, String>) -> Result<BTreeMap<String, Binding>> {
     check_env("secrets", names)?;
     let bind = |(variable, name): (&String, &String)| {
-        let binding = call.app.engine.egress().vault.bind(&call.owner.team_id, name);
+        let binding = call.app.egress.vault.bind(&call.owner.team_id, name);
         // A 404 would say that the sandbox is missing.
         Ok((variable.clone(), binding.map_err(|error| ApiError::bad_request(error.to_string()))?))
     };

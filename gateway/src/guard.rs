@@ -3,24 +3,26 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::extract::{FromRequestParts, RawPathParams, Request};
+use axum::body::Body;
+use axum::http::header;
 use axum::http::request::Parts;
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use simmer_pool::{Owner, Spill};
+use axum::response::Response;
+use simmer_pool::Owner;
+use simmer_sandboxes::Sandbox;
 use simmer_store::{AuditEntry, AuditLog};
 
 use crate::App;
 use crate::access::Key;
 use crate::call::{Call, MAX_UPLOAD, check_declared_length};
-use crate::error::{ApiError, Result};
-use crate::places::Standing;
-use crate::table::{Audit, Route, Who};
+use crate::connection_limit::mark_trusted;
+use crate::error::{ApiError, Result, require};
+use crate::router::Matched;
+use crate::table::{Audit, Who};
 
 /// What a request that the client abandoned is recorded as.
 const HUNG_UP: u16 = 499;
 
-/// Set on a response to name, for the audit log, the object that the call created.
+/// A response has this to name, for the audit log, the object that the call created.
 #[derive(Clone)]
 pub struct Made(pub String);
 
@@ -53,42 +55,49 @@ pub fn offered_protocol<'a>(head: &'a Parts, prefix: &str) -> Option<&'a str> {
     offers.find_map(|offer| offer.trim().strip_prefix(prefix))
 }
 
-pub async fn handle(app: Arc<App>, route: Arc<Route>, request: Request) -> Response {
-    let arrived = Instant::now();
+/// `proven` is a sandbox that the request has opened by a credential of its own dialect.
+pub async fn handle(
+    app: &Arc<App>,
+    matched: Matched,
+    proven: Option<Arc<Sandbox>>,
+    head: Parts,
+    body: Body,
+) -> Result<Response> {
+    let (arrived, route) = (Instant::now(), matched.route.clone());
     let is_probe = matches!(route.who, Who::Anyone | Who::Monitor);
     if !is_probe {
-        simmer_runtime::right_of_way::note_call();
+        simmer_runtime::bulk_throttle::note_call();
     }
-    let request_id = request.headers().get("x-request-id").and_then(|id| id.to_str().ok());
-    let request_id = request_id.map(|id| id[..id.len().min(128)].to_owned());
+    let request_id =
+        header_text(&head, "x-request-id").map(|id| id[..id.len().min(128)].to_owned());
     let mut pending = Pending(app.audit.clone(), None);
-    let answered = match admit(&app, &route, request, arrived, &mut pending).await {
+    let answered = match admit(app, matched, proven, (head, body), arrived, &mut pending) {
         Ok(call) => {
-            pending.1.iter_mut().for_each(|entry| entry.request_id.clone_from(&request_id));
+            if let Some(entry) = &mut pending.1 {
+                entry.request_id.clone_from(&request_id);
+            }
             (route.handler)(call).await
         }
         Err(refusal) => Err(refusal),
     };
-    let answered = match answered {
-        // The host that serves it keeps the books.
-        Err(error) if error.elsewhere.is_some() => {
+    let (status, made) = match &answered {
+        Ok(response) => {
+            (response.status(), response.extensions().get::<Made>().map(|made| made.0.clone()))
+        }
+        // The host that goes on to serve it keeps the books.
+        Err(error) if error.moved.is_some() => {
             pending.1 = None;
-            return error.into_response();
+            return answered;
         }
-        answered => answered,
+        Err(error) => {
+            if error.code.is_fault() {
+                let cause = error.cause.as_ref().unwrap_or(&error.message);
+                tracing::error!(request_id, route = route.path, cause, "a request failed");
+            }
+            (error.status, None)
+        }
     };
-    let response = answered.unwrap_or_else(|error| {
-        let is_fault =
-            !["not_ready", "unavailable", "not_implemented", "sandbox_gone"].contains(&error.code);
-        if error.status.is_server_error() && is_fault {
-            let cause = error.cause.as_ref().unwrap_or(&error.message);
-            tracing::error!(request_id, route = route.path, cause, "a request failed");
-        }
-        error.into_response()
-    });
-    let status = response.status();
     if let Some(entry) = pending.1.take() {
-        let made = response.extensions().get::<Made>().map(|made| made.0.clone());
         let (status, target) = (status.as_u16().into(), entry.target.clone().or(made));
         app.audit.append(AuditEntry { status, target, ..entry }).await;
         // The call has been done, and an error would say that it had not.
@@ -109,34 +118,28 @@ pub async fn handle(app: Arc<App>, route: Arc<Route>, request: Request) -> Respo
             "request"
         );
     }
-    response
+    answered
 }
 
-async fn admit(
+fn admit(
     app: &Arc<App>,
-    route: &Route,
-    request: Request,
+    Matched { route, params, is_malformed }: Matched,
+    proven: Option<Arc<Sandbox>>,
+    (head, body): (Parts, Body),
     arrived: Instant,
     pending: &mut Pending,
 ) -> Result<Call> {
-    let (mut head, body) = request.into_parts();
     check_declared_length(&head, MAX_UPLOAD, "4 GiB")?;
-    let decoded = RawPathParams::from_request_parts(&mut head, &()).await;
-    let mut params: Vec<_> = decoded.iter().flatten().map(|(_, value)| value.to_owned()).collect();
-    if route.who == Who::KeyOrToken && params.is_empty() {
-        params.extend(header_text(&head, "x-superserve-sandbox-id").map(str::to_owned));
-    }
     let is_open = route.who == Who::Anyone || (route.who == Who::Monitor && app.on_loopback);
     let (owner, is_admin) = if is_open {
-        (Owner { team_id: String::new(), quotas: Default::default(), spill: Spill::Never }, false)
+        (Owner { team_id: String::new(), quotas: Default::default() }, false)
     } else {
         let Caller { team_id, actor, is_admin } =
-            authenticate(app, route.who, &head, params.first())?;
-        head.extensions.get().inspect(|standing: &&Standing| standing.vouch());
-        // Before the audit log, so that a flood cannot fill that.
+            authenticate(app, route.who, &head, params.first(), proven)?;
+        mark_trusted(&head.extensions);
+        // This comes before the audit log, so that a flood cannot fill that.
         let quotas = app.access.count_request(&team_id)?;
-        let spill = head.extensions.get().copied().unwrap_or_default();
-        let owner = Owner { team_id: team_id.clone(), quotas, spill };
+        let owner = Owner { team_id: team_id.clone(), quotas };
         if route.audit != Audit::Never {
             let entry = AuditEntry::new(
                 &team_id,
@@ -153,7 +156,7 @@ async fn admit(
         }
         (owner, is_admin)
     };
-    decoded.map_err(|_| ApiError::bad_request("the path is not percent-encoded UTF-8"))?;
+    require(!is_malformed, "the path is not percent-encoded UTF-8")?;
     let query = pairs(head.uri.query().unwrap_or_default());
     let is_known = |name: &str| {
         route.query.iter().any(|k| *k == name || (k.ends_with('.') && name.starts_with(k)))
@@ -161,7 +164,17 @@ async fn admit(
     if let Some((name, _)) = query.iter().find(|(name, _)| !is_open && !is_known(name)) {
         return Err(ApiError::bad_request(format!("unknown query parameter {name:?}")));
     }
-    Ok(Call { app: app.clone(), owner, is_admin, arrived, head, body: body.into(), params, query })
+    Ok(Call {
+        about: route.about,
+        app: app.clone(),
+        owner,
+        is_admin,
+        arrived,
+        head,
+        body: body.into(),
+        params,
+        query,
+    })
 }
 
 /// The key that a call sends, or that its console session stands for.
@@ -174,25 +187,33 @@ pub fn key_of(app: &App, head: &Parts) -> Result<Option<Key>> {
     }
 }
 
-fn authenticate(app: &App, who: Who, head: &Parts, sandbox_id: Option<&String>) -> Result<Caller> {
+fn authenticate(
+    app: &App,
+    who: Who,
+    head: &Parts,
+    sandbox_id: Option<&String>,
+    proven: Option<Arc<Sandbox>>,
+) -> Result<Caller> {
     if let Some(key) = key_of(app, head)? {
         return Ok(Caller { team_id: key.team_id, actor: key.id, is_admin: key.admin });
+    }
+    let by_token = |sandbox: Arc<Sandbox>| Caller {
+        team_id: sandbox.team_id.clone(),
+        actor: "token".into(),
+        is_admin: false,
+    };
+    if let Some(sandbox) = proven {
+        return Ok(by_token(sandbox));
     }
     let as_protocol = || offered_protocol(head, "token.");
     let token =
         header_text(head, "x-access-token").or_else(as_protocol).filter(|_| who == Who::KeyOrToken);
     let token = token.ok_or_else(|| ApiError::auth_failed("send an API key as X-API-Key"))?;
-    let sandbox = sandbox_id.and_then(|id| app.engine.any_sandbox(id));
+    let sandbox = sandbox_id.and_then(|id| app.registry.any_sandbox(id));
     let sandbox = sandbox.filter(|sandbox| app.access.token_opens(token, sandbox));
-    let sandbox = sandbox
-        .ok_or_else(|| ApiError::auth_failed("the access token does not open this sandbox"))?;
-    Ok(Caller { team_id: sandbox.team_id.clone(), actor: "token".into(), is_admin: false })
-}
-
-impl ApiError {
-    pub fn forbidden() -> Self {
-        Self::new(StatusCode::FORBIDDEN, "forbidden", "this needs an admin key")
-    }
+    sandbox
+        .map(by_token)
+        .ok_or_else(|| ApiError::auth_failed("the access token does not open this sandbox"))
 }
 
 /// A path need not be UTF-8, and none of its bytes may be lost.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use serde::Serialize;
-use simmer_pool::{Overrides, Session};
+use simmer_pool::{CellRun, Overrides, Session};
 use simmer_protocol::services::{CellEvent, KernelCall, KernelChoice, KernelInfo, Service};
 use simmer_protocol::{Env, Language};
 use simmer_runtime::agent::Piece;
@@ -14,7 +14,8 @@ use utoipa::ToSchema;
 
 use crate::call::Call;
 use crate::error::{ApiError, Result, require};
-use crate::exec::{Capture, Encoding, Piecewise, check_source};
+use crate::exec::{Capture, Encoding, Piecewise};
+use crate::ops::check_source;
 
 /// The media type of a table's columns, by name.
 pub const TABLE: &str = "application/vnd.simmer.table+json";
@@ -56,7 +57,7 @@ impl Code {
         session: Session,
         timeout: Option<Duration>,
     ) -> Result<impl Stream<Item = Result<Output>> + use<>> {
-        let run = session.run_cell(self.kernel, self.code, self.env, timeout).await?;
+        let run = CellRun::start(session, self.kernel, self.code, self.env, timeout).await?;
         let start = Some((run, [(); 2].map(|()| Piecewise::new(Encoding::Utf8))));
         let batches = stream::try_unfold(start, |state| async move {
             let Some((mut run, [mut out, mut err])) = state else { return Ok::<_, ApiError>(None) };

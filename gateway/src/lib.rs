@@ -1,10 +1,12 @@
 //! The HTTP edge: authentication, routes and metrics. Handlers only translate; what they ask
-//! for happens in `simmer-pool`.
+//! for happens in the crates beneath.
 
 mod access;
 mod call;
 mod cluster;
+mod connection_limit;
 mod console;
+mod dispatch;
 mod e2b;
 mod egress;
 mod error;
@@ -12,8 +14,9 @@ mod exec;
 mod guard;
 mod interpreter;
 mod mcp;
-mod places;
+mod ops;
 mod preview;
+mod router;
 mod routes;
 mod server;
 mod table;
@@ -22,13 +25,17 @@ mod unread;
 
 use std::sync::Arc;
 
-use simmer_pool::Engine;
+use simmer_cluster::{Cluster, Reporter};
+use simmer_egress::Egress;
+use simmer_pool::{Admission, Pools};
+use simmer_runtime::Backend;
+use simmer_sandboxes::{Creator, Directory, DiskWatch, Registry, Sandboxes, Snapshots, Workspaces};
+use simmer_snapshotter::{Builder, TemplateIndex};
 use simmer_store::AuditLog;
 
 pub use crate::access::{Access, generate_key};
 pub use crate::cluster::Routing;
 pub use crate::console::Console;
-pub use crate::e2b::Tickets;
 pub use crate::mcp::serve_mcp_stdio;
 pub use crate::server::{Tls, serve};
 pub use crate::telemetry::Telemetry;
@@ -45,8 +52,23 @@ pub fn route_list() -> Vec<String> {
     routes::table().lines()
 }
 
+/// What handlers can reach. Nothing beneath the gateway sees this.
 pub struct App {
-    pub engine: Arc<Engine>,
+    pub backend: Arc<dyn Backend>,
+    pub egress: Arc<Egress>,
+    pub templates: Arc<TemplateIndex>,
+    pub builder: Arc<Builder>,
+    pub pools: Arc<Pools>,
+    pub admission: Arc<Admission>,
+    pub registry: Arc<Registry>,
+    pub directory: Arc<dyn Directory>,
+    pub sandboxes: Arc<Sandboxes>,
+    pub creator: Arc<Creator>,
+    pub snapshots: Arc<Snapshots>,
+    pub workspaces: Arc<Workspaces>,
+    pub disk: Arc<DiskWatch>,
+    pub reporter: Arc<Reporter>,
+    pub cluster: Option<Arc<Cluster>>,
     pub access: Access,
     pub audit: AuditLog,
     pub telemetry: Telemetry,
@@ -54,12 +76,24 @@ pub struct App {
     pub on_loopback: bool,
     pub has_tls: bool,
     pub max_connections: usize,
-    /// In lower case. `localhost` works besides.
+    /// This is in lower case. `localhost` works too.
     pub preview_domain: String,
-    /// A cluster may have had to change it.
     pub host_name: String,
-    pub tickets: Tickets,
     pub local_servers: preview::LocalServers,
     pub console: Console,
     pub routing: Routing,
+}
+
+impl App {
+    /// Brings every gauge up to date.
+    fn report_gauges(&self) {
+        self.registry.report_gauges();
+        self.pools.report_gauges();
+        self.admission.report();
+        self.disk.report_gauges();
+        metrics::gauge!("simmer_host_cores").set(simmer_runtime::cores() as f64);
+        if let Some(cluster) = &self.cluster {
+            cluster.membership.report_gauges();
+        }
+    }
 }

@@ -9,8 +9,9 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use axum::Router;
+use axum::extract::Request;
 use axum::middleware::from_fn_with_state;
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use futures_util::future::BoxFuture;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -28,9 +29,10 @@ use tower::ServiceBuilder;
 use tower_http::catch_panic::CatchPanicLayer;
 use tower_http::request_id::{MakeRequestUuid, PropagateRequestIdLayer, SetRequestIdLayer};
 
+use crate::connection_limit::{Client, ConnectionLimit, Slot};
+use crate::dispatch::Address;
 use crate::error::ApiError;
-use crate::places::{Place, Places, Standing};
-use crate::{App, cluster, preview, routes, unread};
+use crate::{App, cluster, router, routes, unread};
 
 const HEADERS_WITHIN: Duration = Duration::from_secs(10);
 const MAX_HEADERS: usize = 64 << 10;
@@ -87,31 +89,33 @@ async fn serve_until(
         .layer(SetRequestIdLayer::x_request_id(MakeRequestUuid))
         .layer(PropagateRequestIdLayer::x_request_id())
         .layer(CatchPanicLayer::custom(|_| ApiError::internal("a panic").into_response()));
-    let engine = app.engine.clone();
-    let app = Arc::new(app);
+    let (app, routes) = (Arc::new(app), Arc::new(router::Router::new(routes::table())));
     crate::console::start(&app);
-    let api = routes::table().into_router(&app);
-    // Around the routes, and not a layer on each, so that no path of ours is known to a preview.
-    let mut router = Router::new()
-        .fallback_service(app.telemetry.trace(api))
-        .layer(from_fn_with_state(app.clone(), preview::divert))
-        .layer(from_fn_with_state(app.clone(), crate::e2b::translate));
-    if engine.cluster().is_some() {
-        router = router.layer(from_fn_with_state(app.clone(), cluster::route));
-    }
+    let served = app.clone();
+    let router =
+        Router::new().fallback(move |request| answer(served.clone(), routes.clone(), request));
     let (router, open) = (router.layer(layers), Connections::new(app.max_connections));
     let from_peers = async {
-        let Some((listener, cluster)) = link.zip(engine.cluster()) else { return };
+        let Some((listener, cluster)) = link.zip(app.cluster.as_ref()) else { return };
         let router = router.clone().layer(from_fn_with_state(app.clone(), cluster::over_link));
-        let accepting =
-            open.accept(listener, Some(cluster.link.acceptor.clone()), router, Some(&cluster.link));
+        let accepting = open.accept(
+            listener,
+            Some(cluster.membership.link.acceptor.clone()),
+            router,
+            Some(&cluster.membership.link),
+        );
         tokio::join!(accepting, cluster::keep_following(app.clone(), cluster.clone()));
     };
+    let announce = async |is_serving| {
+        if let Some(cluster) = &app.cluster {
+            cluster.announce(is_serving).await;
+        }
+    };
     let life = async {
-        // First, or a client could miss here what it has just changed through another host.
-        engine.announce(true).await;
+        // This comes first, or a client could miss here what it has just changed through another host.
+        announce(true).await;
         tokio::select! {
-            () = async { stop.cancelled().await; engine.announce(false).await } => {}
+            () = async { stop.cancelled().await; announce(false).await } => {}
             () = open.accept(listener, tls, router.clone(), None) => {}
         }
     };
@@ -124,15 +128,27 @@ async fn serve_until(
     connections.close();
     if tokio::time::timeout(DRAIN, connections.wait()).await.is_err() {
         // Unlike a dropped connection, this tells the client, and spares its processes.
-        engine.interrupt_calls();
+        app.registry.interrupt_calls();
         let _ = tokio::time::timeout(Duration::from_secs(1), connections.wait()).await;
     }
     cut.cancel();
     connections.wait().await;
 }
 
+async fn answer(app: Arc<App>, routes: Arc<router::Router>, request: Request) -> Response {
+    let (mut head, body) = request.into_parts();
+    let address = Address::of(&app, &routes, &mut head);
+    match &app.cluster {
+        Some(cluster) => cluster::route(&app, cluster, &address, head, body).await,
+        None => {
+            let served = address.serve(&app, Request::from_parts(head, body)).await;
+            served.unwrap_or_else(|error| address.render(error))
+        }
+    }
+}
+
 struct Connections {
-    /// For each listener. Further clients wait in the kernel's backlog.
+    /// This is the limit for each listener. Further clients wait in the kernel's backlog.
     most: usize,
     tasks: TaskTracker,
     draining: CancellationToken,
@@ -154,7 +170,7 @@ impl Connections {
         link: Option<&Link>,
     ) {
         let idle = link.is_none().then_some(HEADERS_WITHIN);
-        let mut places = Places::new(self.most);
+        let mut limit = ConnectionLimit::new(self.most);
         loop {
             let stream = match listener.accept().await {
                 Ok((stream, _)) => stream,
@@ -166,31 +182,31 @@ impl Connections {
             };
             let _ = stream.set_nodelay(true);
             let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, READ_WITHIN_MS);
-            link.inspect(|link| link.keep_alive(&stream));
-            let place = places.take(self.cut.child_token()).await;
-            let (standing, lost) = (place.standing.clone(), place.lost.clone());
-            if link.is_some() {
-                standing.vouch();
+            let slot = limit.take(self.cut.child_token()).await;
+            let (client, evicted) = (slot.client.clone(), slot.evicted.clone());
+            if let Some(link) = link {
+                link.keep_alive(&stream);
+                client.trust();
             }
-            let (stream, tls) = (Lingering(Some((stream, place))), tls.clone());
+            let (stream, tls) = (Lingering(Some((stream, slot))), tls.clone());
             let (router, draining) = (router.clone(), self.draining.clone());
-            self.tasks.spawn(lost.run_until_cancelled_owned(async move {
+            self.tasks.spawn(evicted.run_until_cancelled_owned(async move {
                 let Some(tls) = tls else {
-                    return converse(stream, standing, router, idle, draining).await;
+                    return serve_connection(stream, client, router, idle, draining).await;
                 };
                 if let Ok(Ok(stream)) =
                     tokio::time::timeout(HEADERS_WITHIN, tls.accept(stream)).await
                 {
-                    converse(stream, standing, router, idle, draining).await;
+                    serve_connection(stream, client, router, idle, draining).await;
                 }
             }));
         }
     }
 }
 
-async fn converse(
+async fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    standing: Standing,
+    client: Client,
     router: Router,
     idle: Option<Duration>,
     draining: CancellationToken,
@@ -198,7 +214,7 @@ async fn converse(
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(idle).max_header_size(MAX_HEADERS);
     let service = service_fn(move |mut request: hyper::Request<_>| {
-        request.extensions_mut().insert(standing.clone());
+        request.extensions_mut().insert(client.clone());
         unread::answer(router.clone(), request)
     });
     let connection = builder.serve_connection(TokioIo::new(stream), service);
@@ -211,7 +227,7 @@ async fn converse(
 
 /// Reads on for a moment after the last reply. Closing on unread data resets the connection,
 /// and a client that is still sending a refused body would never see why.
-struct Lingering(Option<(TcpStream, Place)>);
+struct Lingering(Option<(TcpStream, Slot)>);
 
 impl Lingering {
     fn stream(self: Pin<&mut Self>) -> Pin<&mut TcpStream> {
@@ -221,14 +237,14 @@ impl Lingering {
 
 impl Drop for Lingering {
     fn drop(&mut self) {
-        if let (Some((mut stream, place)), Ok(runtime)) =
+        if let (Some((mut stream, slot)), Ok(runtime)) =
             (self.0.take(), tokio::runtime::Handle::try_current())
         {
             runtime.spawn(tokio::time::timeout(Duration::from_secs(2), async move {
                 stream.shutdown().await?;
                 let mut sink = tokio::io::sink();
-                place.lost.run_until_cancelled(tokio::io::copy(&mut stream, &mut sink)).await;
-                drop(place);
+                slot.evicted.run_until_cancelled(tokio::io::copy(&mut stream, &mut sink)).await;
+                drop(slot);
                 io::Result::Ok(())
             }));
         }

@@ -1,21 +1,18 @@
-//! The route table. One entry gives a route its handler, its guard and its OpenAPI description,
-//! so the three cannot drift apart.
+//! The route table. One entry gives a route its handler, its guard, its subject and its OpenAPI
+//! description, so they cannot drift apart.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use axum::Router;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{MethodFilter, on};
 use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 use utoipa::openapi::{RefOr, Schema};
 
+pub use crate::call::About;
 use crate::call::Call;
-use crate::error::{ApiError, ErrorReply, Result};
-use crate::{App, guard};
+use crate::error::{ErrorReply, Result};
 
 /// Who may call a route.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -43,6 +40,10 @@ pub struct Route {
     pub method: Method,
     pub path: String,
     pub who: Who,
+    pub about: About,
+    pub takes_json: bool,
+    /// Whether it deletes its sandbox, which needs none of that sandbox's files.
+    pub deletes_subject: bool,
     pub audit: Audit,
     /// The query parameters that it takes. One that ends in a dot is a prefix.
     pub query: &'static [&'static str],
@@ -51,10 +52,31 @@ pub struct Route {
     schemas: Vec<(String, RefOr<Schema>)>,
 }
 
-#[derive(Default)]
-pub struct Table(Vec<Route>);
+pub struct Table {
+    pub routes: Vec<Route>,
+    /// Paths that answer 501 to any method, each with the feature that it belongs to.
+    pub not_offered: Vec<(String, &'static str)>,
+    roots: &'static [(About, &'static [&'static str])],
+}
 
 impl Table {
+    /// A route is about what the longest of `roots` that begins its path is about.
+    pub fn new(roots: &'static [(About, &'static [&'static str])]) -> Self {
+        Self { routes: Vec::new(), not_offered: Vec::new(), roots }
+    }
+
+    fn about(&self, path: &str) -> About {
+        let begins = |root: &&str| {
+            path.strip_prefix(root).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
+        let all = self.roots.iter().flat_map(|(about, roots)| {
+            roots.iter().copied().filter(begins).map(|root| (root.len(), *about))
+        });
+        all.max_by_key(|(length, _)| *length)
+            .unwrap_or_else(|| panic!("declare what {path} is about"))
+            .1
+    }
+
     /// `line` is a method and a path.
     pub fn add<F, R>(
         &mut self,
@@ -77,24 +99,28 @@ impl Table {
             operation: json!({"summary": summary}),
             schemas: Vec::new(),
             query: &[],
+            about: self.about(path),
+            takes_json: false,
+            deletes_subject: false,
             path: path.into(),
             method,
             who,
         };
         let error = route.schema::<ErrorReply>();
         route.respond("default", "application/json", error);
-        self.0.push(route);
-        self.0.last_mut().expect("just pushed")
+        self.routes.push(route);
+        self.routes.last_mut().expect("just pushed")
     }
 
     /// Each route's method and path.
     pub fn lines(&self) -> Vec<String> {
-        self.0.iter().map(|route| format!("{} {}", route.method, route.path)).collect()
+        self.routes.iter().map(|route| format!("{} {}", route.method, route.path)).collect()
     }
 
     pub fn openapi(&self) -> Value {
         let (mut paths, mut schemas) = (json!({}), BTreeMap::new());
-        for route in self.0.iter().filter(|route| !route.path.starts_with(crate::e2b::PREFIX)) {
+        for route in self.routes.iter().filter(|route| !route.path.starts_with(crate::e2b::PREFIX))
+        {
             paths[&route.path][route.method.as_str().to_lowercase()] = route.describe();
             schemas.extend(route.schemas.iter().map(|(name, schema)| (name, schema)));
         }
@@ -108,26 +134,6 @@ impl Table {
                 "securitySchemes": {"key": header("X-API-Key"), "token": header("X-Access-Token")},
             },
         })
-    }
-
-    pub fn into_router(self, app: &Arc<App>) -> Router {
-        let mut router = Router::new();
-        for route in self.0.into_iter().map(Arc::new) {
-            let method = MethodFilter::try_from(route.method.clone()).expect("a standard method");
-            let (app, path) = (app.clone(), route.path.clone());
-            router =
-                router.route(&path, on(method, move |request| guard::handle(app, route, request)));
-        }
-        let refuse = |status, code, message: &'static str| {
-            async move || ApiError::new(status, code, message)
-        };
-        router
-            .fallback(refuse(StatusCode::NOT_FOUND, "not_found", "there is no such route"))
-            .method_not_allowed_fallback(refuse(
-                StatusCode::METHOD_NOT_ALLOWED,
-                "method_not_allowed",
-                "the route does not take this method",
-            ))
     }
 }
 
@@ -156,16 +162,22 @@ impl Route {
         self
     }
 
-    /// For the data plane, whose calls must not wait for a disk.
+    /// Calls on the data plane must not wait for a disk.
     pub fn audited_soon(&mut self) -> &mut Self {
         self.audit = Audit::Soon;
         self
     }
 
     pub fn takes<T: ToSchema>(&mut self) -> &mut Self {
+        self.takes_json = true;
         let schema = self.schema::<T>();
         self.operation["requestBody"] =
             json!({"content": {"application/json": {"schema": schema}}});
+        self
+    }
+
+    pub fn deletes_subject(&mut self) -> &mut Self {
+        self.deletes_subject = true;
         self
     }
 
@@ -188,7 +200,7 @@ impl Route {
         self.respond("200", media_type, json!({}))
     }
 
-    /// For a protocol that has errors of its own.
+    /// Declares errors in the shape of the route's own protocol.
     pub fn gives_other_errors(&mut self, status: &str) -> &mut Self {
         self.respond(status, "application/json", json!({"type": "object", "required": ["error"]}))
     }

@@ -4,8 +4,7 @@ mod spans;
 
 use std::time::Duration;
 
-use axum::Router;
-use axum::middleware::from_fn_with_state;
+use axum::extract::Request;
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 
 use self::spans::JoinTrace;
@@ -95,11 +94,7 @@ impl Telemetry {
         self.metrics.render()
     }
 
-    /// Gives each request to `routes` a span, if traces are on.
-    pub(crate) fn trace(&self, routes: Router) -> Router {
-        match self.traces {
-            Some(join) => routes.layer(from_fn_with_state(join, spans::trace)),
-            None => routes,
-        }
+    pub(crate) fn span(&self, route: Option<&str>, request: &Request) -> spans::RequestSpan {
+        spans::open(self.traces, route, request)
     }
 }

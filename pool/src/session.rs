@@ -10,7 +10,7 @@ use simmer_common::{Error, Result};
 use simmer_protocol::services::{Entry, FileCall, Service};
 use simmer_protocol::{Context, Env, Exit, WRITEBACK_STEP, WriteFile};
 use simmer_runtime::agent::{self, AgentError, Command, Event, Input, Running, Signaller};
-use simmer_runtime::{Machine, Resources, right_of_way, spans};
+use simmer_runtime::{Machine, Resources, bulk_throttle, spans};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -177,7 +177,7 @@ impl Execution {
     pub async fn next(&mut self) -> Result<Event> {
         let Self { running, session, printed, exit, span } = self;
         if *printed > BULK {
-            right_of_way::give_way().await;
+            bulk_throttle::give_way().await;
         }
         let next = async {
             let ended = match *exit {

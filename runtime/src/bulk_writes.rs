@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::Result;
 use simmer_sys::device::set_direct_io;
 
-use crate::right_of_way::Pace;
+use crate::bulk_throttle::Pace;
 use crate::{Host, Sandboxes, blocking, disk, loop_disk};
 
 const TICK: Duration = Duration::from_millis(200);

@@ -7,6 +7,7 @@
 
 pub mod agent;
 mod backend;
+pub mod bulk_throttle;
 mod bulk_writes;
 mod cgroup;
 pub mod compression;
@@ -24,7 +25,6 @@ mod namespace;
 mod network;
 pub mod overlay;
 mod process;
-pub mod right_of_way;
 pub mod rootless;
 pub mod saved;
 mod scratch;
@@ -43,12 +43,12 @@ pub use crate::agent::Agent;
 pub use crate::backend::{
     Backend, Image, Lifetime, Prepared, Resources, Sandboxes, Spawn, Started,
 };
+pub use crate::bulk_throttle::cores;
 pub use crate::cgroup::check_cgroups;
 use crate::host::Host;
 pub use crate::machine::{Control, Machine};
 pub use crate::network::Landing;
 use crate::process::Process;
-pub use crate::right_of_way::cores;
 pub use crate::scratch::Scratch;
 pub use crate::spans::Phases;
 

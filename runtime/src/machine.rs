@@ -72,6 +72,11 @@ pub trait Machine: Control {
         false
     }
 
+    /// Whether a frozen sandbox holds nothing but its disks, so that a stop would lose nothing.
+    async fn is_bare(&self) -> bool {
+        false
+    }
+
     /// Frees as much RAM as the backend can. If it saves memory, the machine then has stopped.
     /// On failure the machine is as it was.
     async fn hibernate(&self) -> Result<()>;

@@ -67,21 +67,21 @@ impl Watchdog {
         Ok(())
     }
 
-    pub fn guard(&self, id: &str) -> Result<()> {
+    pub fn register(&self, id: &str) -> Result<()> {
         disk::create(&self.data_dir.join(GUARDED).join(id)).map(drop)
     }
 
     /// Only once the sandbox has stopped.
-    pub fn dismiss(&self, id: &str) {
+    pub fn unregister(&self, id: &str) {
         let _ = fs::remove_file(self.data_dir.join(GUARDED).join(id));
     }
 
-    pub fn guarded(&self) -> Vec<String> {
-        guarded(&self.data_dir)
+    pub fn registered(&self) -> Vec<String> {
+        registered(&self.data_dir)
     }
 }
 
-fn guarded(data_dir: &Path) -> Vec<String> {
+fn registered(data_dir: &Path) -> Vec<String> {
     let entries = fs::read_dir(data_dir.join(GUARDED)).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
 }
@@ -104,7 +104,7 @@ pub fn watch(data_dir: &Path) -> Result<()> {
         }
         let has_lapsed = now() >= deadline;
         if has_lapsed || may_be_frozen {
-            guarded(data_dir).iter().for_each(|id| cgroups.child(id).set_fenced(has_lapsed));
+            registered(data_dir).iter().for_each(|id| cgroups.child(id).set_fenced(has_lapsed));
         }
         may_be_frozen = has_lapsed;
         if !data_dir.exists() || (has_lapsed && now() > heard.max(deadline) + LINGER) {

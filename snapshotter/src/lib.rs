@@ -21,7 +21,7 @@ pub use crate::build::{
     Build, BuildRecord, BuildStatus, Dockerfile, ImageSettings, LogLine, LogStream, MemoryBudget,
     Recipe, SYSTEM, TemplateRecord, Ticket,
 };
-pub use crate::catalog::{Built, Catalog, HOST, InUse, Parcel, SYSTEM_PREFIX, Template};
+pub use crate::catalog::{Built, Catalog, HOST, InUse, Package, SYSTEM_PREFIX, Template};
 pub use crate::layers::{Layers, MAX_LAYERS, Stack, TooLarge};
 pub use crate::settings::{Settings, check_env, check_name, check_path};
 pub use crate::spec::{BuildSpec, Step};

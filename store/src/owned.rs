@@ -48,6 +48,7 @@ pub enum Key<'a> {
 pub enum Order<'a> {
     #[default]
     NewestFirst,
+    OldestFirst,
     /// Only those whose name comes after this.
     NameAfter(&'a str),
     Any,
@@ -56,8 +57,12 @@ pub enum Order<'a> {
 #[derive(Default)]
 pub struct Search<'a> {
     pub team_id: Option<&'a str>,
-    /// It must have all.
+    /// A record must have all of these.
     pub tags: Vec<String>,
+    /// A record must have one of these, if there are any.
+    pub any_tags: Vec<String>,
+    /// In an order by age, the search goes on after this time of creation and id.
+    pub after: Option<(u64, String)>,
     pub is_paused: Option<bool>,
     pub order: Order<'a>,
     pub offset: usize,
@@ -230,7 +235,19 @@ impl Store {
         if let Some(is_paused) = search.is_paused {
             query.push(" AND is_paused = ?", i64::from(is_paused));
         }
+        if !search.any_tags.is_empty() {
+            query.push(" AND tags && ?::BIGINT[]", hashed(&search.any_tags));
+        }
+        if let Some((created_us, id)) = &search.after {
+            let rest = if matches!(search.order, Order::OldestFirst) {
+                " AND (created_us, id) > (?"
+            } else {
+                " AND (created_us, id) < (?"
+            };
+            query.push(rest, number(*created_us)).push(", ?)", &**id);
+        }
         match search.order {
+            Order::OldestFirst => query.text += " ORDER BY created_us, id",
             Order::NewestFirst => query.text += " ORDER BY created_us DESC, id DESC",
             Order::NameAfter(name) => _ = query.push(" AND name > ? ORDER BY name", name),
             Order::Any => {}

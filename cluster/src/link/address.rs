@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use anyhow::{Context, Result};
 use tokio::net::{TcpListener, ToSocketAddrs, UdpSocket, lookup_host};
 
-use crate::Settings;
+use crate::settings::Settings;
 
 const PORT: u16 = 8786;
 /// Reserved for documentation, so only a default route leads there.

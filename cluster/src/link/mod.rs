@@ -19,7 +19,8 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 pub use self::address::listen;
-use crate::{Answer, Ask, Peer};
+use crate::message::{Answer, Ask};
+use crate::roster::Peer;
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(2);
 /// For each host.

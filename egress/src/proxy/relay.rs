@@ -81,6 +81,6 @@ async fn in_kernel(from: &TcpStream, to: &TcpStream, count: &Count) -> io::Resul
             let drain = || Ok(splice(&outlet, None, to, None, left, flags)?);
             left -= to.async_io(Interest::WRITABLE, drain).await?;
         }
-        simmer_runtime::right_of_way::give_way().await;
+        simmer_runtime::bulk_throttle::give_way().await;
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use simmer_pool::Error;
+use simmer_common::Error;
 use simmer_protocol::unix_ms;
 use simmer_store::Document;
 use subtle::ConstantTimeEq;

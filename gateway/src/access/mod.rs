@@ -8,8 +8,8 @@ mod teams;
 use std::collections::HashMap;
 
 use parking_lot::RwLock;
-use simmer_pool::{Port, Sandbox};
 use simmer_protocol::unix_ms;
+use simmer_sandboxes::{Port, Sandbox};
 use simmer_store::{Change, Document, Store};
 
 pub use self::keys::{Key, generate_key};
@@ -23,7 +23,7 @@ pub struct Access {
     keys: RwLock<HashMap<String, Key>>,
     /// Serialises changes, which read before they write.
     changing: tokio::sync::Mutex<()>,
-    signer: Signer,
+    pub(crate) signer: Signer,
 }
 
 impl Access {
@@ -91,7 +91,7 @@ impl Access {
 }
 
 fn subject(sandbox: &Sandbox) -> String {
-    format!("{}:{}", sandbox.id, sandbox.token_version())
+    format!("{}:{}", sandbox.id, sandbox.read(|record| record.token_version))
 }
 
 fn preview_subject(sandbox: &Sandbox, number: u16, port: Port) -> String {

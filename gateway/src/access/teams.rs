@@ -2,16 +2,16 @@
 
 use std::time::Instant;
 
-use axum::http::StatusCode;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-pub use simmer_pool::DEFAULT_TEAM;
-use simmer_pool::{Error, Quotas};
+pub use simmer_common::DEFAULT_TEAM;
+use simmer_common::Error;
+use simmer_pool::Quotas;
 use simmer_store::Document;
 use utoipa::ToSchema;
 
 use super::Access;
-use crate::error::ApiError;
+use crate::error::{ApiError, Code};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Team {
@@ -108,7 +108,7 @@ impl Access {
             if *left < 1.0 {
                 metrics::counter!("simmer_refused_total", "reason" => "rate").increment(1);
                 let message = format!("the team is over its {rate} requests per second");
-                return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "rate_limited", message));
+                return Err(ApiError::new(Code::RateLimited, message));
             }
             *left -= 1.0;
         }

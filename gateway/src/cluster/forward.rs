@@ -9,11 +9,11 @@ use axum::response::Response;
 use futures_util::{StreamExt, stream};
 use hyper::upgrade;
 use hyper_util::rt::TokioIo;
-use simmer_cluster::{Cluster, Failure, Peer};
+use simmer_cluster::{Failure, Membership, Peer};
 
 /// `is_owner` ends the call if the host loses its lease, since its sandbox is then frozen for good.
 pub async fn forward(
-    cluster: &Arc<Cluster>,
+    membership: &Arc<Membership>,
     to: &Peer,
     mut request: Request,
     is_owner: bool,
@@ -27,13 +27,13 @@ pub async fn forward(
         true => headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade")),
         false => headers.remove(header::CONNECTION),
     };
-    let (watcher, id) = (cluster.clone(), to.id.clone());
+    let (watcher, id) = (membership.clone(), to.id.clone());
     let mut lost = Box::pin(async move {
         if is_owner { watcher.loses(&id).await } else { std::future::pending().await }
     });
     let mut response = tokio::select! {
         biased;
-        response = cluster.link.send(to, request) => response?,
+        response = membership.link.send(to, request) => response?,
         () = &mut lost => return Err(Failure::Lost("its lease has run out".into())),
     };
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
@@ -52,7 +52,7 @@ pub async fn forward(
         return Ok(response);
     }
     Ok(response.map(|body| {
-        // An error, so that a stream that was cut cannot pass for a whole one.
+        // This is an error, so that a stream that was cut cannot pass for a whole one.
         let chunks = stream::unfold(Some((body.into_data_stream(), lost)), async |state| {
             let (mut body, mut lost) = state?;
             tokio::select! {

@@ -5,90 +5,114 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::extract::{Request, State};
+use axum::body::Body;
+use axum::extract::Request;
 use axum::http::request::Parts;
-use axum::http::{HeaderName, HeaderValue, StatusCode};
-use axum::middleware::Next;
+use axum::http::{HeaderName, HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
-use simmer_cluster::{Cluster, Failure, HOPS, Subject};
-use simmer_pool::{Destination, Errand, Error, Spill, Visit, Whereabouts};
+use simmer_cluster::{Cluster, Failure, HOPS, LocalGuard, Location, Lookup, Membership};
+use simmer_common::{Error, Subject};
+use simmer_pool::Wants;
+use simmer_runtime::Lifetime;
+use simmer_snapshotter::Distribution;
 
 use super::follow::OverLink;
 use super::forward::forward;
-use super::tape::Tape;
-use super::target::{Target, may_spill, sandbox_deleter};
+use super::replay::ReplayBody;
+use super::target::{Needs, Target};
 use crate::App;
-use crate::error::{ApiError, Result};
-use crate::guard::key_of;
-use crate::places::Standing;
+use crate::call::{About, MAX_JSON, check_declared_length, parse_json};
+use crate::connection_limit::mark_trusted;
+use crate::dispatch::Address;
+use crate::e2b::template_name;
+use crate::error::{ApiError, Code, Result};
+use crate::guard::{header_text, key_of};
 
-/// Names the host that served a call.
+/// This header names the host that served a call.
 const SERVED_BY: &str = "x-simmer-host";
-/// On a call that was spilled: `warm` or `room`.
+/// A call that was spilled has this header, with `warm` or `room`.
 const SPILL: &str = "x-simmer-spill";
 const MAX_HOPS: u8 = 4;
 const MAX_SPILLS: u8 = 2;
 const BETWEEN_TRIES: Duration = Duration::from_millis(100);
 const FETCH_WAIT: Duration = Duration::from_secs(25);
+const BODY_WITHIN: Duration = Duration::from_secs(30);
 
-struct Journey {
-    app: Arc<App>,
-    cluster: Arc<Cluster>,
+/// What may become of a call that needs a new sandbox when the pool here is empty.
+#[derive(Clone, Copy, PartialEq)]
+enum Spill {
+    /// It may be offered to this many more hosts.
+    Allowed(u8),
+    /// It was spilled here, and goes back unless a member is warm.
+    WarmOnly,
+}
+
+struct RoutedRequest<'a> {
+    app: &'a Arc<App>,
+    cluster: &'a Cluster,
+    membership: &'a Arc<Membership>,
+    address: &'a Address,
     head: Parts,
-    tape: Tape,
-    next: Next,
-    /// The hosts before this one.
+    body: ReplayBody,
+    team_id: Option<String>,
+    /// The number of hosts before this one.
     hops: u8,
     spill: Spill,
-    spills: u8,
 }
 
 enum Outcome {
     Done(Response),
-    /// Look for its host again, after this long.
+    /// The request's host must be looked for again, after this long.
     Again(Duration),
-    Redirect(Subject),
+    /// The request belongs with this subject's owner.
+    Follow {
+        subject: Subject,
+        must_exist: bool,
+    },
 }
 
-pub async fn route(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
-    let Some(cluster) = app.engine.cluster().cloned() else { return next.run(request).await };
-    let (mut head, body) = request.into_parts();
+pub async fn route(
+    app: &Arc<App>,
+    cluster: &Cluster,
+    address: &Address,
+    mut head: Parts,
+    body: Body,
+) -> Response {
     let is_from_peer = head.extensions.get::<OverLink>().is_some();
     let [hops, spilled] =
         [HOPS, SPILL].map(|name| head.headers.remove(name).filter(|_| is_from_peer));
     let hops = hops.and_then(|hops| hops.to_str().ok()?.parse().ok()).unwrap_or(0);
     let spill = match spilled {
         Some(kind) if kind == "warm" => Spill::WarmOnly,
-        None if may_spill(&head) => Spill::Allowed,
-        _ => Spill::Never,
+        Some(_) => Spill::Allowed(0),
+        None => Spill::Allowed(MAX_SPILLS),
     };
-    let mut journey =
-        Journey { app, cluster, head, tape: Tape::new(body), next, hops, spill, spills: 0 };
-    match journey.travel().await {
-        Ok(response) => response,
-        Err(error) => journey.signed(crate::e2b::in_dialect(&journey.app, &journey.head, error)),
-    }
+    let team_id = key_of(app, &head).ok().flatten().map(|key| key.team_id);
+    let (membership, body) = (&cluster.membership, ReplayBody::new(body));
+    let mut request =
+        RoutedRequest { app, cluster, membership, address, head, body, team_id, hops, spill };
+    request.deliver().await.unwrap_or_else(|error| request.signed(address.render(error)))
 }
 
-impl Journey {
-    async fn travel(&mut self) -> Result<Response> {
-        let first = Target::of(&self.app, &self.head);
-        // Enough for a host to be restarted, or to be given up and stood in for.
-        let deadline = Instant::now() + 2 * self.cluster.settings.lease + Duration::from_secs(5);
-        let mut redirect = None;
+impl RoutedRequest<'_> {
+    async fn deliver(&mut self) -> Result<Response> {
+        let (mut target, mut must_exist) =
+            (Target::of(self.app, self.address, self.team_id.as_deref()), false);
+        // This is enough for a host to be restarted, or to be given up and stood in for.
+        let deadline = Instant::now() + 2 * self.membership.settings.lease + Duration::from_secs(5);
         for round in 0.. {
-            let outcome = match (&redirect, &first) {
-                (Some(subject), _) => self.reach_owner(subject, true).await?,
-                (_, Target::Owner(subject)) => self.reach_owner(subject, false).await?,
-                (_, Target::Lead { needs_templates }) => self.reach_lead(*needs_templates).await?,
-                (_, Target::Signer) => self.reach_signer().await?,
-                (_, Target::Here) => self.here(Visit::default()).await?,
+            let outcome = match &target {
+                Target::Owner(subject) => self.reach_owner(subject, must_exist).await?,
+                Target::Lead { needs_templates } => self.reach_lead(*needs_templates).await?,
+                Target::Signer => self.reach_signer().await?,
+                Target::New => self.place_new().await?,
+                Target::Here => self.here(LocalGuard::default()).await?,
             };
             let wait = match outcome {
                 Outcome::Done(response) => return Ok(response),
                 Outcome::Again(wait) => wait,
-                Outcome::Redirect(subject) => {
-                    redirect = Some(subject);
+                Outcome::Follow { subject, must_exist: is_needed } => {
+                    (target, must_exist) = (Target::Owner(subject), is_needed);
                     Duration::ZERO
                 }
             };
@@ -104,49 +128,42 @@ impl Journey {
     fn request(&self) -> Result<Request> {
         let spent =
             || Error::Unavailable("the sandbox moved during the upload; send it again".into());
-        Ok(Request::from_parts(self.head.clone(), self.tape.play().ok_or_else(spent)?))
+        Ok(Request::from_parts(self.head.clone(), self.body.read().ok_or_else(spent)?))
     }
 
     fn signed(&self, mut response: Response) -> Response {
         let name =
-            self.cluster.roster().own().and_then(|own| HeaderValue::try_from(&own.name).ok());
+            self.membership.roster().own().and_then(|own| HeaderValue::try_from(&own.name).ok());
         response.headers_mut().remove(SERVED_BY);
         response.headers_mut().extend(name.map(|name| (HeaderName::from_static(SERVED_BY), name)));
         response
     }
 
-    async fn here(&mut self, visit: Visit) -> Result<Outcome> {
+    async fn here(&self, guard: LocalGuard) -> Result<Outcome> {
         let mut request = self.request()?;
-        request.extensions_mut().insert(self.spill);
         // A WebSocket's handler outlives the response.
-        request.extensions_mut().insert(visit.clone());
-        let response = self.next.clone().run(request).await;
-        drop(visit);
-        match response
-            .extensions()
-            .get::<ApiError>()
-            .and_then(|error| error.elsewhere.as_deref().cloned())
-        {
-            None => Ok(Outcome::Done(self.signed(response))),
-            Some(Destination::Owner(subject)) => Ok(Outcome::Redirect(subject)),
-            Some(Destination::Peer { id, warm_only }) => self.spill_to(&id, warm_only).await,
-            Some(Destination::Back) => {
-                Ok(Outcome::Done(StatusCode::MISDIRECTED_REQUEST.into_response()))
+        request.extensions_mut().insert(guard.clone());
+        let served = self.address.serve(self.app, request).await;
+        drop(guard);
+        match served {
+            Err(ApiError { moved: Some(subject), .. }) => {
+                Ok(Outcome::Follow { subject: *subject, must_exist: true })
             }
+            served => Ok(Outcome::Done(self.signed(served?))),
         }
     }
 
-    /// `None` if it could not be sent.
+    /// Gives `None` if it could not be sent.
     async fn pass(
-        &mut self,
+        &self,
         host: &str,
         reason: &'static str,
         spill: Option<&'static str>,
     ) -> Result<Option<Response>> {
-        let roster = self.cluster.roster();
+        let roster = self.membership.roster();
         let Some(peer) = roster.get(host) else {
             // It has joined since the last heartbeat.
-            self.cluster.beat_now().await;
+            self.membership.beat_now().await;
             return Ok(None);
         };
         if peer.is_fading() {
@@ -161,8 +178,8 @@ impl Journey {
         }
         // Only the other host can tell whether its token is good.
         let has_token = self.head.headers.contains_key("x-access-token");
-        if has_token || matches!(key_of(&self.app, &self.head), Ok(Some(_))) {
-            self.head.extensions.get().inspect(|standing: &&Standing| standing.vouch());
+        if has_token || self.team_id.is_some() {
+            mark_trusted(&self.head.extensions);
         }
         let mut request = self.request()?;
         let headers = request.headers_mut();
@@ -173,7 +190,7 @@ impl Journey {
         if self.app.has_tls {
             headers.insert("x-forwarded-proto", HeaderValue::from_static("https"));
         }
-        match forward(&self.cluster, peer, request, reason == "owner" && !peer.is_lost()).await {
+        match forward(self.membership, peer, request, reason == "owner" && !peer.is_lost()).await {
             Ok(response) => {
                 metrics::counter!("simmer_forwarded_total", "reason" => reason).increment(1);
                 Ok(Some(response))
@@ -183,82 +200,165 @@ impl Journey {
                 tracing::warn!(host = peer.name, cause, "a host was lost during a call");
                 let message =
                     "the host was lost during this call, which may or may not have been done";
-                Err(ApiError::new(StatusCode::BAD_GATEWAY, "host_unreachable", message))
+                Err(ApiError::new(Code::HostUnreachable, message))
             }
         }
     }
 
-    async fn spill_to(&mut self, host: &str, warm_only: bool) -> Result<Outcome> {
-        let response =
-            self.pass(host, "spill", Some(if warm_only { "warm" } else { "room" })).await?;
+    /// A body that cannot be read says nothing here. Its handler will refuse it.
+    async fn needs(&self, is_json: bool) -> Needs {
+        let read = async {
+            check_declared_length(&self.head, MAX_JSON as u64, "").ok().filter(|()| is_json)?;
+            parse_json(&axum::body::to_bytes(self.body.read()?, MAX_JSON).await.ok()?).ok()
+        };
+        tokio::time::timeout(BODY_WITHIN, read).await.ok().flatten().unwrap_or_default()
+    }
+
+    /// Sends a call to the workspace that it needs, or else to a host that can serve it soon.
+    async fn place_new(&mut self) -> Result<Outcome> {
+        let (app, here) = (self.app, LocalGuard::default());
+        let (Ok(matched), Some(team_id)) = (&self.address.route, self.team_id.clone()) else {
+            return self.here(here).await;
+        };
+        let (about, roster) = (matched.route.about, self.membership.roster());
+        let needs = self.needs(matched.route.takes_json).await;
+        if let Some(name) =
+            needs.workspace.filter(|name| simmer_snapshotter::check_name(name).is_ok())
+        {
+            return Ok(Outcome::Follow {
+                subject: Subject::Workspace(team_id, name),
+                must_exist: false,
+            });
+        }
+        let is_repeat = header_text(&self.head, "idempotency-key")
+            .is_some_and(|key| app.registry.made_with(&team_id, key).is_some());
+        if about == About::NewWorkspace || is_repeat || self.spill == Spill::Allowed(0) {
+            return self.here(here).await;
+        }
+        let name = app.templates.name_or_default(needs.template.as_deref().map(template_name));
+        let template =
+            app.templates.ready(&team_id, &name).filter(|_| needs.from_snapshot.is_none());
+        let (is_draining, is_lasting) = (self.membership.is_draining(), about != About::Run);
+        let lifetime = if is_lasting { Lifetime::Lasting } else { app.pools.lifetime_for_call() };
+        let wants = Wants {
+            language: needs.language.map(Into::into),
+            network: is_lasting,
+            secrets: false,
+            lifetime,
+            durable: is_lasting,
+        };
+        let pool = template.and_then(|template| app.pools.of(&template).ok());
+        if let Some(pool) = pool.filter(|pool| is_draining || !pool.has_member(wants)) {
+            let warmest = roster.warmest(&pool.template().image.name);
+            if (warmest.is_some() || self.spill == Spill::WarmOnly) && !is_draining {
+                pool.note_demand(wants);
+            }
+            if self.spill == Spill::WarmOnly {
+                return Ok(Outcome::Done(StatusCode::MISDIRECTED_REQUEST.into_response()));
+            } else if let Some(peer) = warmest {
+                return self.spill_to(&peer.id, "warm").await;
+            }
+        }
+        let roomiest = roster.roomiest().filter(|_| self.spill != Spill::WarmOnly);
+        if let Some(peer) = roomiest.filter(|_| is_draining) {
+            return self.spill_to(&peer.id, "room").await;
+        }
+        match (self.here(here).await, roomiest) {
+            (Err(ApiError { code: Code::Overloaded, .. }), Some(peer)) => {
+                self.spill_to(&peer.id, "room").await
+            }
+            (outcome, _) => outcome,
+        }
+    }
+
+    async fn spill_to(&mut self, host: &str, kind: &'static str) -> Result<Outcome> {
+        let response = self.pass(host, "spill", Some(kind)).await?;
         let refusals = [StatusCode::MISDIRECTED_REQUEST, StatusCode::TOO_MANY_REQUESTS];
         if let Some(response) = response.filter(|response| !refusals.contains(&response.status())) {
             return Ok(Outcome::Done(response));
         }
-        self.cluster.roster().get(host).inspect(|peer| peer.pass_over());
-        self.spills += 1;
-        self.spill = if self.spills < MAX_SPILLS { self.spill } else { Spill::Never };
+        if let Some(peer) = self.membership.roster().get(host) {
+            peer.pass_over();
+        }
+        if let Spill::Allowed(left) = &mut self.spill {
+            *left = left.saturating_sub(1);
+        }
         Ok(Outcome::Again(Duration::ZERO))
     }
 
-    /// `must_exist` is for what a handler has asked for, and would only ask for again.
+    /// `must_exist` is for what a handler has missed, and would only miss again.
     async fn reach_owner(&mut self, subject: &Subject, must_exist: bool) -> Result<Outcome> {
-        let (app, roster) = (self.app.clone(), self.cluster.roster());
+        let (routes, locator, roster) =
+            (&self.app.routing.routes, &self.cluster.locator, self.membership.roster());
         // A host that was sent the call is the last resort, so it asks the store.
-        let known = app.routing.known(subject).filter(|host| {
+        let known = routes.get(subject).filter(|host| {
             self.hops == 0
                 && !must_exist
-                && !app.engine.holds(subject)
+                && !locator.holds(subject)
                 && roster.get(host).is_some_and(|peer| peer.may_own())
         });
+        let route = self
+            .address
+            .route
+            .as_ref()
+            .ok()
+            .filter(|_| self.address.preview.is_none())
+            .map(|it| &it.route);
         let found = match known {
-            Some(host) => Whereabouts::At(host),
+            Some(host) => Location::At(host),
             None => {
-                let deleter = sandbox_deleter(&app, &self.head);
-                let errand = Errand { was_chosen: self.hops > 0, deleted_by: deleter.as_deref() };
-                app.engine.locate(&self.cluster, subject, errand).await?
+                let deleted_by =
+                    self.team_id.as_deref().filter(|_| route.is_some_and(|it| it.deletes_subject));
+                locator.locate(subject, Lookup { was_chosen: self.hops > 0, deleted_by }).await?
             }
         };
+        let may_create =
+            route.is_some_and(|it| it.method == Method::POST || it.method == Method::PUT);
         let host = match (found, subject) {
-            (Whereabouts::Nowhere, Subject::Workspace(_, name)) if must_exist => {
+            (Location::Nowhere, Subject::Workspace(_, name)) if must_exist => {
                 return Err(Error::no_such("workspace", name).into());
             }
-            (Whereabouts::Nowhere, _) => return self.here(Visit::default()).await,
-            (Whereabouts::Here(visit), _) => return self.here(visit).await,
-            (Whereabouts::Moving, _) => return Ok(Outcome::Again(Duration::ZERO)),
-            (Whereabouts::At(host), _) => host,
+            (Location::Nowhere, Subject::Tenant(..)) if may_create => {
+                return self.place_new().await;
+            }
+            (Location::Nowhere, _) => return self.here(LocalGuard::default()).await,
+            (Location::Here(guard), _) => return self.here(guard).await,
+            (Location::Moving, _) => return Ok(Outcome::Again(Duration::ZERO)),
+            (Location::At(host), _) => host,
         };
         let response = self.pass(&host, "owner", None).await;
         let name = response.iter().flatten().next().and_then(|it| it.headers().get(SERVED_BY));
-        let server = roster.others().find(|peer| name.is_some_and(|name| *name == *peer.name));
-        app.routing.learn(subject, server.map(|peer| &*peer.id));
+        match roster.others().find(|peer| name.is_some_and(|name| *name == *peer.name)) {
+            Some(server) => routes.insert(subject.clone(), server.id.clone()),
+            None => drop(routes.remove(subject)),
+        }
         Ok(response?.map_or(Outcome::Again(BETWEEN_TRIES), Outcome::Done))
     }
 
-    async fn reach_lead(&mut self, needs_templates: bool) -> Result<Outcome> {
-        let roster = self.cluster.roster();
-        if self.hops == 0 && roster.lead() != self.cluster.id() {
+    async fn reach_lead(&self, needs_templates: bool) -> Result<Outcome> {
+        let roster = self.membership.roster();
+        if self.hops == 0 && roster.lead() != self.membership.id() {
             let response = self.pass(roster.lead(), "lead", None).await?;
             return Ok(response.map_or(Outcome::Again(BETWEEN_TRIES), Outcome::Done));
         }
         if needs_templates {
-            self.app.engine.await_templates(|_| true, FETCH_WAIT).await;
+            self.cluster.templates.wait_for(&|_| true, FETCH_WAIT).await;
         }
-        self.here(Visit::default()).await
+        self.here(LocalGuard::default()).await
     }
 
-    async fn reach_signer(&mut self) -> Result<Outcome> {
-        let is_refused = |response: &Response| response.status() == StatusCode::UNAUTHORIZED;
-        let own = self.here(Visit::default()).await?;
-        if self.hops == 0 && matches!(&own, Outcome::Done(response) if is_refused(response)) {
-            for peer in self.cluster.roster().others().filter(|peer| peer.may_own()) {
+    async fn reach_signer(&self) -> Result<Outcome> {
+        let own = self.here(LocalGuard::default()).await;
+        if self.hops == 0 && matches!(own, Err(ApiError { code: Code::AuthFailed, .. })) {
+            for peer in self.membership.roster().others().filter(|peer| peer.may_own()) {
+                let response = self.pass(&peer.id, "owner", None).await?;
                 if let Some(response) =
-                    self.pass(&peer.id, "owner", None).await?.filter(|it| !is_refused(it))
+                    response.filter(|it| it.status() != StatusCode::UNAUTHORIZED)
                 {
                     return Ok(Outcome::Done(response));
                 }
             }
         }
-        Ok(own)
+        own
     }
 }

@@ -1,23 +1,37 @@
-//! Telling from its head which host a call is for.
+//! Telling from a request's address which host it is for.
 
-use axum::http::request::Parts;
-use axum::http::{Method, header};
-use percent_encoding::percent_decode_str;
-use simmer_cluster::Subject;
+use axum::http::Method;
+use serde::Deserialize;
+use simmer_common::Subject;
 
-use crate::guard::{header_text, key_of};
-use crate::{App, e2b, preview};
+use crate::call::About;
+use crate::dispatch::Address;
+use crate::e2b::Plane;
+use crate::exec::LanguageName;
+use crate::router::Matched;
+use crate::{App, preview};
 
-#[derive(Clone)]
 pub enum Target {
-    /// Unless its handler finds otherwise.
     Here,
+    /// It makes something new, so its body says where that is best done.
+    New,
     Owner(Subject),
     Lead {
         needs_templates: bool,
     },
-    /// A signed URL that names no sandbox, so that each host must try its own.
+    /// A signed URL names no sandbox, so each host must try its own.
     Signer,
+}
+
+/// What the body of a request that makes something says about where to make it, in any dialect.
+#[derive(Default, Deserialize)]
+pub struct Needs {
+    #[serde(alias = "from_template", alias = "templateID")]
+    pub template: Option<String>,
+    pub from_snapshot: Option<String>,
+    #[serde(alias = "from_workspace")]
+    pub workspace: Option<String>,
+    pub language: Option<LanguageName>,
 }
 
 fn sandbox(id: &str) -> Target {
@@ -35,56 +49,29 @@ fn of_preview(app: &App, label: &str) -> Target {
     }
 }
 
-fn of_tenant(app: &App, head: &Parts, key: &str) -> Option<Target> {
-    let key = percent_decode_str(key).decode_utf8().ok().filter(|key| key.len() <= 256)?;
-    Some(Target::Owner(Subject::Tenant(key_of(app, head).ok()??.team_id, key.into())))
-}
-
-/// The dialects name things alike, behind their prefixes.
-fn path_parts(head: &Parts) -> impl Iterator<Item = &str> {
-    head.uri.path().split('/').skip(1).skip_while(|part| ["e2b", "v2", "v3"].contains(part))
-}
-
-/// The caller's team, if the call is to delete a sandbox or a tenant.
-pub fn sandbox_deleter(app: &App, head: &Parts) -> Option<String> {
-    let names_one =
-        matches!(path_parts(head).collect::<Vec<_>>()[..], ["sandboxes" | "tenants", _]);
-    let key = (head.method == Method::DELETE && names_one).then(|| key_of(app, head));
-    Some(key?.ok()??.team_id)
-}
-
 impl Target {
-    pub fn of(app: &App, head: &Parts) -> Self {
-        if let Some((_, label)) = preview::parse_host(app, preview::host(&head.headers)) {
-            return of_preview(app, &label);
-        } else if let Some(id) = header_text(head, "e2b-sandbox-id") {
-            return sandbox(id);
-        } else if e2b::is_signed(&head.uri) {
-            return Self::Signer;
+    /// `team_id` is that of the request's key, if it has a good one.
+    pub fn of(app: &App, address: &Address, team_id: Option<&str>) -> Self {
+        if let Some((_, label)) = &address.preview {
+            return of_preview(app, label);
+        } else if let Some((Plane::Data { id, .. }, _)) = &address.e2b {
+            return id.as_deref().map_or(Self::Signer, sandbox);
         }
-        let mut parts = path_parts(head);
-        match (parts.next().unwrap_or_default(), parts.next()) {
-            ("sandboxes" | "envd", Some(id)) => {
-                sandbox(&percent_decode_str(id).decode_utf8_lossy())
+        let Ok(Matched { route, params, .. }) = &address.route else { return Self::Here };
+        let named = team_id
+            .map(String::from)
+            .zip(params.first().filter(|name| name.len() <= 256 && !name.contains('\0')).cloned());
+        match (route.about, named) {
+            (About::Sandbox, _) => params.first().map_or(Self::Here, |id| sandbox(id)),
+            (About::Tenant, Some((team_id, key))) => Self::Owner(Subject::Tenant(team_id, key)),
+            (About::Workspace, Some((team_id, name))) => {
+                Self::Owner(Subject::Workspace(team_id, name))
             }
-            ("tenants", Some(key)) => of_tenant(app, head, key).unwrap_or(Self::Here),
-            ("exec" | "files" | "folders" | "code" | "contexts", _) => {
-                header_text(head, "x-superserve-sandbox-id").map_or(Self::Here, sandbox)
-            }
-            // Its path is on this host.
-            ("templates", Some("import")) => Self::Here,
-            ("templates" | "build-contexts" | "uploads", _) => Self::Lead { needs_templates: true },
-            ("keys" | "teams" | "secrets" | "secrets-key" | "snapshots", _)
-                if head.method != Method::GET =>
-            {
-                Self::Lead { needs_templates: false }
-            }
+            (About::Templates, _) => Self::Lead { needs_templates: true },
+            _ if route.method == Method::GET => Self::Here,
+            (About::Run | About::NewSandbox | About::NewWorkspace, _) => Self::New,
+            (About::Shared, _) => Self::Lead { needs_templates: false },
             _ => Self::Here,
         }
     }
-}
-
-/// Whether a refusal to claim here can still be turned into a call on another host.
-pub fn may_spill(head: &Parts) -> bool {
-    !head.headers.contains_key(header::UPGRADE) && !head.uri.path().ends_with("/mcp")
 }

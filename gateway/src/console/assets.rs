@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use sha2::{Digest, Sha256};
-use simmer_pool::Error;
+use simmer_common::Error;
 
 use crate::call::Call;
 use crate::error::Result;

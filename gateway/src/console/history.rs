@@ -130,7 +130,7 @@ pub async fn record(app: Weak<App>) {
     loop {
         steps.tick().await;
         let Some(app) = app.upgrade() else { return };
-        let (pools, metrics) = (app.engine.pools(), app.telemetry.render());
+        let (pools, metrics) = (app.pools.list(), app.telemetry.render());
         let sample = Sample {
             at_ms: unix_ms(),
             ready: pools.iter().map(|pool| pool.ready).sum(),

@@ -116,8 +116,8 @@ async fn overview(call: Call) -> Result<Json<Overview>> {
     let wanted =
         call.query_with("source", |name| SOURCES.into_iter().find(|s| s.name() == name))?;
 
-    call.app.engine.report_gauges();
-    let (metrics, pools) = (call.app.telemetry.render(), call.app.engine.pools());
+    call.app.report_gauges();
+    let (metrics, pools) = (call.app.telemetry.render(), call.app.pools.list());
     let gauge = |name, label| -> BTreeMap<_, _> {
         series(&metrics, name).map(|(labels, value)| (labels.get(label).into(), value)).collect()
     };

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use axum::Json;
 use serde::Serialize;
-use simmer_pool::{Record, Status};
+use simmer_sandboxes::{Record, Status};
 use utoipa::ToSchema;
 
 use crate::call::Call;
@@ -47,20 +47,20 @@ fn has(record: &Record, word: &str) -> bool {
     }
     // Only the start of an id, or a few digits would be found in every other one.
     let word = word.to_lowercase();
-    let mut texts = [&record.name, &record.pin.template]
+    let mut texts = [&record.name, &record.template.key]
         .into_iter()
         .chain(&record.tenant)
         .chain(record.metadata.values());
     record.id.starts_with(&word) || texts.any(|text| text.to_lowercase().contains(&word))
 }
 
-fn find(call: &Call, text: &str, all: Vec<simmer_pool::Found>) -> Result<Found> {
+fn find(call: &Call, text: &str, all: Vec<simmer_sandboxes::Found>) -> Result<Found> {
     let (words, only_tenants) = (words(text), call.query("tenants")?.unwrap_or(false));
     require(words.len() <= MAX_WORDS, "a search takes at most 16 words")?;
     let wanted =
         call.query_with("status", |it| Status::ALL.into_iter().find(|s| s.name() == it))?;
     let mut states = BTreeMap::from(Status::ALL.map(|status| (status.name().to_owned(), 0)));
-    let mut judge = |record: &Record, status: Status| {
+    let mut rank = |record: &Record, status: Status| {
         if (only_tenants && record.tenant.is_none()) || !words.iter().all(|it| has(record, it)) {
             return None;
         }
@@ -68,7 +68,7 @@ fn find(call: &Call, text: &str, all: Vec<simmer_pool::Found>) -> Result<Found> 
         let is_exact = !text.is_empty() && *record.tenant.as_ref().unwrap_or(&record.name) == text;
         wanted.is_none_or(|wanted| wanted == status).then_some(is_exact)
     };
-    let mut found: Vec<_> = all.iter().filter_map(|it| Some((it.judge(&mut judge)?, it))).collect();
+    let mut found: Vec<_> = all.iter().filter_map(|it| Some((it.read(&mut rank)?, it))).collect();
     found.sort_by_key(|(is_exact, _)| !is_exact);
     let page = found.iter().skip(call.offset()?).take(call.limit(100)?);
     let sandboxes = page.map(|(_, sandbox)| SandboxReply::new(&call.app, sandbox.view())).collect();
@@ -78,7 +78,7 @@ fn find(call: &Call, text: &str, all: Vec<simmer_pool::Found>) -> Result<Found> 
 /// On a thread of its own, since it reads every record of the team.
 async fn search(call: Call) -> Result<Json<Found>> {
     let text: String = call.query("q")?.unwrap_or_default();
-    let all = call.app.engine.survey(&call.owner.team_id, &text).await?;
+    let all = call.app.directory.survey(&call.owner.team_id, &text).await?;
     let found = tokio::task::spawn_blocking(move || find(&call, &text, all)).await;
     found.map_err(|panic| ApiError::internal(panic.to_string()))?.map(Json)
 }

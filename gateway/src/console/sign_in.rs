@@ -17,7 +17,7 @@ use super::shared::Session;
 use crate::App;
 use crate::access::Key;
 use crate::call::Call;
-use crate::error::{ApiError, Result};
+use crate::error::{ApiError, Code, Result};
 use crate::guard::{header_text, offered_protocol};
 use crate::preview::{host, is_secure};
 use crate::table::{Table, Who};
@@ -84,7 +84,7 @@ fn check_origin(app: &App, head: &Parts) -> Result<()> {
     }
     let message =
         format!("the request's Origin is not {host:?}; a proxy must pass on Host as it is");
-    Err(ApiError::new(StatusCode::FORBIDDEN, "forbidden", message))
+    Err(ApiError::new(Code::Forbidden, message))
 }
 
 fn proof(head: &Parts) -> Option<&str> {
@@ -109,7 +109,7 @@ pub fn signed_in(app: &App, head: &Parts) -> Result<Option<Key>> {
     check_origin(app, head)?;
     let (candidates, sessions) = (candidates(head), app.console.sessions.lock());
     let key = candidates.iter().find_map(|halves| sessions.key(halves, Instant::now()));
-    let ended = || ApiError::new(StatusCode::UNAUTHORIZED, "auth_failed", "sign in again");
+    let ended = || ApiError::new(Code::AuthFailed, "sign in again");
     key.filter(|key| app.access.is_live(key)).cloned().map(Some).ok_or_else(ended)
 }
 
@@ -119,7 +119,7 @@ async fn sign_in(call: Call) -> Result<impl IntoResponse> {
     let key = header_text(&call.head, "x-api-key").and_then(|key| call.app.access.find_key(key));
     let key = key.ok_or_else(|| ApiError::bad_request("sign in with a key, as X-API-Key"))?;
     let halves = call.app.console.sessions.lock().open(key.clone(), Instant::now());
-    if call.app.engine.cluster().is_some() {
+    if call.app.cluster.as_ref().is_some() {
         call.app.console.share(&call.app.access.store, halves.id(), key).await?;
     }
     let Halves { cookie, proof } = halves;
@@ -136,7 +136,7 @@ async fn describe(call: Call) -> Result<Json<SignedIn>> {
         key_name: key.name,
         team_id: key.team_id,
         admin: key.admin,
-        backend: call.app.engine.backend().name(),
+        backend: call.app.backend.name(),
         version: env!("CARGO_PKG_VERSION"),
     };
     Ok(Json(SignedIn { identity: Some(identity) }))
@@ -148,7 +148,7 @@ async fn sign_out(call: Call) -> Result<impl IntoResponse> {
     };
     let open: Vec<_> = candidates(&call.head).iter().filter(is_open).map(Halves::id).collect();
     for id in open {
-        if call.app.engine.cluster().is_some() {
+        if call.app.cluster.as_ref().is_some() {
             call.app.access.store.delete::<Session>(&id).await?;
         }
         call.app.console.sessions.lock().close(&id);

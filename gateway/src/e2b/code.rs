@@ -6,7 +6,6 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 use simmer_protocol::services::{CellEvent, Formats};
 use simmer_protocol::unix_ms;
 use simmer_protocol::{Env, Language};
@@ -34,7 +33,7 @@ const FIELDS: [(&str, &str); 10] = [
 
 /// The contexts that a new sandbox has. Each starts on first use, and its id is its language's name.
 const DEFAULTS: [Language; 2] = [Language::Python, Language::Javascript];
-/// Has the kernel show each picture that a cell saves with PIL, as E2B's does.
+/// This variable has the kernel show each picture that a cell saves with PIL, as E2B's does.
 const SHOW_SAVED: &str = "SIMMER_SHOW_SAVED_IMAGES";
 
 fn default_context(id: &str) -> Option<Language> {
@@ -84,22 +83,30 @@ async fn execute(mut call: Call) -> Result<impl IntoResponse> {
     Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)))
 }
 
+#[derive(Serialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum Line {
+    Stdout { text: String, timestamp: u64 },
+    Stderr { text: String, timestamp: u64 },
+    NumberOfExecutions { execution_count: u64 },
+    Error { name: String, value: String, traceback: String },
+}
+
 fn line(output: Output) -> Option<String> {
-    let printed =
-        |kind, text| json!({"type": kind, "text": text, "timestamp": unix_ms() * 1_000_000});
+    let timestamp = unix_ms() * 1_000_000;
     let line = match output {
-        Output::Stdout(text) => printed("stdout", text),
-        Output::Stderr(text) => printed("stderr", text),
+        Output::Stdout(text) => Line::Stdout { text, timestamp },
+        Output::Stderr(text) => Line::Stderr { text, timestamp },
         Output::Event(CellEvent::Began { count }) => {
-            json!({"type": "number_of_executions", "execution_count": count})
+            Line::NumberOfExecutions { execution_count: count }
         }
         Output::Event(CellEvent::Shown { main, formats }) => return Some(result(main, formats)),
         Output::Event(CellEvent::Raised { name, value, traceback }) => {
-            json!({"type": "error", "name": name, "value": value, "traceback": traceback})
+            Line::Error { name, value, traceback }
         }
         Output::Event(CellEvent::Finished { .. }) => return None,
     };
-    Some(line.to_string())
+    serde_json::to_string(&line).ok()
 }
 
 fn result(is_main_result: bool, mut extra: Formats) -> String {
@@ -131,8 +138,15 @@ fn result(is_main_result: bool, mut extra: Formats) -> String {
     serde_json::to_string(&Shown { is_main_result, text, known, extra }).unwrap_or_default()
 }
 
-fn describe(context: ContextReply) -> Value {
-    json!({"id": context.id, "language": context.language, "cwd": context.working_dir})
+#[derive(Serialize)]
+struct Context {
+    id: String,
+    language: &'static str,
+    cwd: String,
+}
+
+fn describe(ContextReply { id, language, working_dir }: ContextReply) -> Context {
+    Context { id, language, cwd: working_dir }
 }
 
 #[derive(Deserialize)]
@@ -142,7 +156,7 @@ struct NewContext {
     cwd: Option<String>,
 }
 
-async fn create(mut call: Call) -> Result<Json<Value>> {
+async fn create(mut call: Call) -> Result<Json<Context>> {
     let request: NewContext = call.json().await?;
     let language = request.language.map(language).transpose()?;
     request.cwd.iter().try_for_each(|path| check_path(path))?;
@@ -150,7 +164,7 @@ async fn create(mut call: Call) -> Result<Json<Value>> {
     Ok(Json(describe(interpreter::create_context(&session, language, None, request.cwd).await?)))
 }
 
-async fn list(call: Call) -> Result<Json<Vec<Value>>> {
+async fn list(call: Call) -> Result<Json<Vec<Context>>> {
     let session = enter(&call).await?;
     let mut contexts = interpreter::list_contexts(&session).await?;
     for name in DEFAULTS.map(Language::name) {

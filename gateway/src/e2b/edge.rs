@@ -1,36 +1,76 @@
-//! Before routing: finds the SDKs' calls, and gives them a path and credentials that the guard
-//! knows. After it: puts their errors in the shape that each expects.
+//! Telling the SDKs' calls from others, finding their sandbox, and shaping their errors.
 
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::{Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, HeaderValue, header};
-use axum::middleware::Next;
+use axum::http::{HeaderMap, HeaderValue};
 use axum::response::{IntoResponse, Response};
-use serde_json::json;
+use serde::Serialize;
 use sha2::{Digest, Sha256};
-use simmer_pool::Sandbox;
+use simmer_sandboxes::Sandbox;
 use subtle::ConstantTimeEq;
 
 use super::envd::connect;
 use super::signature::{Signed, is_signed};
-use super::{PREFIX, feature_not_offered, gone, refuse};
+use super::{PREFIX, gone, refuse};
+use crate::App;
 use crate::error::{ApiError, Result};
-use crate::{App, preview};
+use crate::guard::header_text;
 
 const ENVD_PORT: u16 = 49983;
 const INTERPRETER_PORT: u16 = 49999;
 
+pub enum Plane {
+    Control,
+    /// It has no `id` if only a signature names the sandbox.
+    Data {
+        id: Option<String>,
+        is_signed: bool,
+    },
+}
+
+impl Plane {
+    /// Gives the path under which the route table has a call.
+    pub fn route_path(&self, path: &str) -> String {
+        match self {
+            Self::Control if has_prefix(path) => path.into(),
+            Self::Control => format!("{PREFIX}{path}"),
+            Self::Data { .. } => format!("{PREFIX}/envd/-{path}"),
+        }
+    }
+}
+
+/// The kind of error that a call expects.
 #[derive(Clone, Copy)]
-enum Shape {
+pub enum Shape {
     Rest,
     Unary,
     Stream,
 }
 
-/// Opens a sandbox's ports and its list of contexts, but runs no code.
+impl Shape {
+    pub fn render(self, error: &ApiError) -> Response {
+        #[derive(Serialize)]
+        struct RestError<'a> {
+            code: u16,
+            message: &'a str,
+            error_code: &'static str,
+        }
+        let response = match self {
+            Self::Rest => {
+                let (code, error_code) = (error.status.as_u16(), error.code.name());
+                (error.status, Json(RestError { code, message: &error.message, error_code }))
+                    .into_response()
+            }
+            Self::Unary => connect::unary_error(error),
+            Self::Stream => connect::stream_error(error),
+        };
+        (error.headers(), response).into_response()
+    }
+}
+
+/// This token opens a sandbox's ports and its list of contexts, but runs no code.
 pub fn traffic_token(app: &App, sandbox: &Sandbox) -> String {
     hex::encode(Sha256::digest(format!("traffic:{}", app.access.token(sandbox))))
 }
@@ -41,137 +81,78 @@ pub fn take_traffic_token(app: &App, sandbox: &Sandbox, headers: &mut HeaderMap)
     given.is_some_and(|given| given.as_bytes().ct_eq(traffic_token(app, sandbox).as_bytes()).into())
 }
 
-fn text<'a>(request: &'a Request, name: &str) -> Option<&'a str> {
-    request.headers().get(name)?.to_str().ok()
+fn has_prefix(path: &str) -> bool {
+    path.strip_prefix(PREFIX).is_some_and(|rest| rest.starts_with('/'))
 }
 
-enum Plane {
-    Control,
-    /// With the sandbox's id, unless only a signature names it.
-    Data(Option<String>),
-}
-
-/// `None` for a call that is not E2B's.
-fn plane(app: &App, request: &Request) -> Option<Plane> {
-    let host = text(request, "host").unwrap_or_default();
-    if let Some((port, id)) = preview::parse_host(app, host) {
-        let is_published = app.engine.any_sandbox(&id).is_some_and(|sandbox| {
-            sandbox.view().record.ports.published.contains_key(&INTERPRETER_PORT)
-        });
-        let is_ours = port == ENVD_PORT || (port == INTERPRETER_PORT && !is_published);
-        return is_ours.then_some(Plane::Data(Some(id)));
-    }
-    let named = text(request, "e2b-sandbox-id").map(str::to_owned);
-    if named.is_some() || is_signed(request.uri()) {
-        return Some(Plane::Data(named));
-    }
-    let domain = host.split(':').next().and_then(|name| name.strip_prefix("api."));
-    (domain == Some(&app.preview_domain) || has_prefix(request)).then_some(Plane::Control)
-}
-
-fn has_prefix(request: &Request) -> bool {
-    request.uri().path().strip_prefix(PREFIX).is_some_and(|rest| rest.starts_with('/'))
-}
-
-fn prepend(request: &mut Request, prefix: &str) -> Result<()> {
-    let rest = request.uri().path_and_query().map_or("/", |rest| rest.as_str());
-    let uri = format!("{prefix}{rest}").parse();
-    *request.uri_mut() = uri.map_err(|_| ApiError::bad_request("the path is malformed"))?;
-    Ok(())
-}
-
-fn shape(request: &Request) -> Shape {
-    let path = request.uri().path();
-    match text(request, "content-type") {
+/// Gives `None` for a call that is not E2B's. `preview` is the port and the label in its host name.
+pub fn recognise(
+    app: &App,
+    head: &mut Parts,
+    preview: Option<&(u16, String)>,
+) -> Option<(Plane, Shape)> {
+    let (path, is_signed) = (head.uri.path(), is_signed(&head.uri));
+    let shape = match header_text(head, "content-type") {
         Some(media) if media.starts_with("application/connect+") => Shape::Stream,
         _ if path.starts_with("/process.") || path.starts_with("/filesystem.") => Shape::Unary,
         _ => Shape::Rest,
-    }
-}
-
-/// For an error that arises before `translate`.
-pub fn in_dialect(app: &App, head: &Parts, error: ApiError) -> Response {
-    let request = Request::from_parts(head.clone(), Default::default());
-    match plane(app, &request) {
-        Some(_) => reshape(error.into_response(), shape(&request)),
-        None => error.into_response(),
-    }
-}
-
-pub async fn translate(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
-    let Some(plane) = plane(&app, &request) else { return next.run(request).await };
-    let shape = shape(&request);
-    let prepared = match plane {
-        Plane::Control => point_at_control(&app, &mut request),
-        Plane::Data(id) => point_at_sandbox(&app, &mut request, id).await,
     };
-    let response = match prepared {
-        Ok(()) => next.run(request).await,
-        Err(refusal) => refusal.into_response(),
+    let id = match preview {
+        Some((ENVD_PORT | INTERPRETER_PORT, label)) => Some(label.clone()),
+        Some(_) => return None,
+        None => header_text(head, "e2b-sandbox-id").map(str::to_owned),
     };
-    reshape(response, shape)
+    if id.is_some() || is_signed {
+        return Some((Plane::Data { id, is_signed }, shape));
+    }
+    let domain =
+        header_text(head, "host").and_then(|host| host.split(':').next()?.strip_prefix("api."));
+    if domain != Some(&app.preview_domain) && !has_prefix(path) {
+        return None;
+    }
+    decode_key(app, head);
+    Some((Plane::Control, shape))
 }
 
-fn point_at_control(app: &App, request: &mut Request) -> Result<()> {
-    if !has_prefix(request) {
-        prepend(request, PREFIX)?;
-    }
-    decode_key(app, request);
-    let feature = feature_not_offered(&request.uri().path()[PREFIX.len()..]);
-    feature.map_or(Ok(()), |feature| Err(ApiError::not_offered(feature)))
+/// Whether a preview's address is this dialect's. An owner may publish the interpreter's port.
+pub fn takes_port(app: &App, port: u16, id: &str) -> bool {
+    let is_published = || {
+        app.registry
+            .any_sandbox(id)
+            .is_some_and(|it| it.read(|record| record.ports.published.contains_key(&port)))
+    };
+    port == ENVD_PORT || (port == INTERPRETER_PORT && !is_published())
 }
 
 /// Some versions of the SDKs insist on a key that is `e2b_` and hexadecimal digits.
-fn decode_key(app: &App, request: &mut Request) {
+fn decode_key(app: &App, head: &mut Parts) {
     let decoded = || {
-        let digits = text(request, "x-api-key")?.strip_prefix("e2b_")?;
+        let digits = header_text(head, "x-api-key")?.strip_prefix("e2b_")?;
         let key = String::from_utf8(hex::decode(digits).ok()?).ok()?;
         app.access.find_key(&key).and_then(|_| HeaderValue::try_from(key).ok())
     };
     if let Some(key) = decoded() {
-        request.headers_mut().insert("x-api-key", key);
+        head.headers.insert("x-api-key", key);
     }
 }
 
-async fn point_at_sandbox(app: &Arc<App>, request: &mut Request, id: Option<String>) -> Result<()> {
+/// Also returns whether the call has opened the sandbox, with a signature or a traffic token.
+pub async fn find_sandbox(
+    app: &Arc<App>,
+    head: &mut Parts,
+    id: Option<&str>,
+    is_signed: bool,
+) -> Result<(Arc<Sandbox>, bool)> {
     let is_ours = |port: &str| matches!(port.parse(), Ok(ENVD_PORT | INTERPRETER_PORT));
-    let other_port = text(request, "e2b-sandbox-port").is_some_and(|port| !is_ours(port));
+    let other_port = header_text(head, "e2b-sandbox-port").is_some_and(|port| !is_ours(port));
     refuse(other_port, "naming a sandbox's own port in a header")?;
-    let named = id.map(|id| app.engine.any_sandbox(&id).ok_or_else(gone)).transpose()?;
-    let (sandbox, is_proven) = match named {
-        Some(sandbox) if !is_signed(request.uri()) => {
+    match id.map(|id| app.registry.any_sandbox(id).ok_or_else(gone)).transpose()? {
+        Some(sandbox) if !is_signed => {
             // The SDKs send no access token with these.
-            let is_proven = request.uri().path().split('/').nth(1) == Some("contexts")
-                && take_traffic_token(app, &sandbox, request.headers_mut());
-            (sandbox, is_proven)
+            let is_proven = head.uri.path().starts_with("/contexts")
+                && take_traffic_token(app, &sandbox, &mut head.headers);
+            Ok((sandbox, is_proven))
         }
-        named => (Signed::read(request)?.signer(app.clone(), named).await?, true),
-    };
-    if is_proven {
-        let token = HeaderValue::try_from(app.access.token(&sandbox)).expect("it is base64");
-        request.headers_mut().insert("x-access-token", token);
+        named => Ok((Signed::read(head)?.signer(app.clone(), named).await?, true)),
     }
-    // Or it would be taken for a preview.
-    request.headers_mut().remove(header::HOST);
-    prepend(request, &format!("{PREFIX}/envd/{}", sandbox.id))
-}
-
-fn reshape(response: Response, shape: Shape) -> Response {
-    let Some(error) = response.extensions().get::<ApiError>() else { return response };
-    let mut reshaped = match shape {
-        Shape::Rest => {
-            let (code, message) = (error.status.as_u16(), &error.message);
-            let body = json!({"code": code, "message": message, "error_code": error.code});
-            (error.status, Json(body)).into_response()
-        }
-        Shape::Unary => connect::unary_error(error),
-        Shape::Stream => connect::stream_error(error),
-    };
-    for name in [header::RETRY_AFTER.as_str(), "x-request-id"] {
-        if let Some(value) = response.headers().get(name) {
-            reshaped.headers_mut().insert(name, value.clone());
-        }
-    }
-    reshaped.extensions_mut().insert(error.clone());
-    reshaped
 }

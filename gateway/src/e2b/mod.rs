@@ -1,7 +1,7 @@
 //! The E2B dialect.
 //!
 //! Its control plane is under `/e2b`. Its SDKs send data-plane calls to bare paths and name the
-//! sandbox elsewhere, so [`edge`] moves those to `/e2b/envd/{id}` before they are routed.
+//! sandbox elsewhere, so [`edge`] finds their routes under `/e2b/envd/{id}`.
 
 mod code;
 mod edge;
@@ -15,17 +15,18 @@ mod templates;
 
 use std::sync::Arc;
 
-use axum::http::StatusCode;
-use simmer_pool::{Error, Overrides, Sandbox, Session};
+use serde::Serialize;
+use simmer_common::Error;
+use simmer_pool::{Overrides, Session};
 use simmer_protocol::{Context, Env};
+use simmer_sandboxes::Sandbox;
 
-pub use self::edge::{in_dialect, take_traffic_token, translate};
+pub use self::edge::{Plane, Shape, find_sandbox, recognise, take_traffic_token, takes_port};
 pub use self::envd::connect::Requests;
 pub use self::envd::form::Form;
-pub use self::signature::is_signed;
-pub use self::templates::Tickets;
+pub use self::sandboxes::template_name;
 use crate::call::Call;
-use crate::error::{ApiError, Result};
+use crate::error::{ApiError, Code, Result};
 use crate::table::{Table, Who};
 
 pub const PREFIX: &str = "/e2b";
@@ -52,17 +53,14 @@ pub fn routes(table: &mut Table) {
     templates::routes(table);
     envd::routes(table);
     code::routes(table);
+    table
+        .not_offered
+        .extend(NOT_OFFERED.map(|(path, feature)| (format!("{PREFIX}/{path}"), feature)));
 }
 
-/// The feature that a path under the prefix belongs to, if that is not offered.
-fn feature_not_offered(path: &str) -> Option<&'static str> {
-    let matches = |pattern: &str| {
-        let (wanted, given) = (pattern.split('/'), path.trim_start_matches('/').split('/'));
-        wanted.clone().count() == given.clone().count()
-            && wanted.zip(given).all(|(wanted, given)| wanted == given || wanted.starts_with('{'))
-    };
-    NOT_OFFERED.iter().find(|(pattern, _)| matches(pattern)).map(|(_, feature)| *feature)
-}
+/// A reply, or a part of one, that has no fields.
+#[derive(Serialize)]
+struct Empty {}
 
 /// Fails with a 501 if the feature is `asked` for.
 fn refuse(asked: bool, feature: &str) -> Result<()> {
@@ -86,7 +84,7 @@ where
 /// The SDKs look for the last three words.
 fn gone() -> ApiError {
     let message = "the sandbox is paused, has ended, or was not found";
-    ApiError::new(StatusCode::BAD_GATEWAY, "sandbox_gone", message)
+    ApiError::new(Code::SandboxGone, message)
 }
 
 fn running_sandbox(call: &Call) -> Result<Arc<Sandbox>> {
@@ -94,7 +92,7 @@ fn running_sandbox(call: &Call) -> Result<Arc<Sandbox>> {
 }
 
 async fn enter(call: &Call) -> Result<Session> {
-    match call.app.engine.enter_leased(&running_sandbox(call)?, call.arrived).await {
+    match call.app.sandboxes.enter_if_allowed(&running_sandbox(call)?, call.arrived).await {
         Err(Error::NotFound(_)) => Err(gone()),
         entered => Ok(entered?),
     }

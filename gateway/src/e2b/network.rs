@@ -2,9 +2,9 @@
 
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 use simmer_egress::Policy;
-use simmer_pool::{Changes, Record};
+use simmer_sandboxes::{Changes, Record};
 
 use super::refuse;
 use super::sandboxes::update;
@@ -51,10 +51,21 @@ impl Network {
     }
 }
 
-pub fn describe(record: &Record) -> Value {
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NetworkReply {
+    allow_out: Vec<String>,
+    deny_out: Vec<String>,
+    allow_public_traffic: bool,
+}
+
+pub fn describe(record: &Record) -> NetworkReply {
     let Policy { allow_out, deny_out } = &record.network.policy;
-    let is_public = record.ports.others.is_some_and(|port| !port.is_private);
-    json!({"allowOut": allow_out, "denyOut": deny_out, "allowPublicTraffic": is_public})
+    NetworkReply {
+        allow_out: allow_out.iter().map(ToString::to_string).collect(),
+        deny_out: deny_out.iter().map(ToString::to_string).collect(),
+        allow_public_traffic: record.ports.others.is_some_and(|port| !port.is_private),
+    }
 }
 
 /// What the request leaves out is cleared.

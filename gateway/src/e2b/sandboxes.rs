@@ -6,10 +6,11 @@ use axum::Json;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use simmer_pool::{Changes, Lease, LeaseChange, NewSandbox, Origin};
+use simmer_common::Error;
 use simmer_runtime::Resources;
+use simmer_sandboxes::{Changes, Expiry, ExpiryChange, NewSandbox, Origin};
 
-use super::info::opened;
+use super::info::{SandboxReply, opened};
 use super::network::{self, Network};
 use super::{refuse, snapshots};
 use crate::call::Call;
@@ -21,11 +22,11 @@ const DEFAULT_TIMEOUT: u64 = 300;
 
 pub fn routes(table: &mut Table) {
     for root in ["/e2b", "/e2b/v2"] {
-        table.add(&format!("POST {root}/sandboxes"), Who::Key, "", create);
+        table.add(&format!("POST {root}/sandboxes"), Who::Key, "", create).takes_json = true;
         table.add(&format!("POST {root}/sandboxes/{{id}}/connect"), Who::Key, "", connect);
     }
     table.add("POST /e2b/sandboxes/{id}/resume", Who::Key, "", connect);
-    table.add("DELETE /e2b/sandboxes/{id}", Who::Key, "", kill);
+    table.add("DELETE /e2b/sandboxes/{id}", Who::Key, "", kill).deletes_subject();
     table.add("POST /e2b/sandboxes/{id}/pause", Who::Key, "", pause);
     table.add("POST /e2b/sandboxes/{id}/timeout", Who::Key, "", set_timeout);
     table.add("POST /e2b/sandboxes/{id}/refreshes", Who::Key, "", refresh);
@@ -77,7 +78,7 @@ fn check_size(has: Resources, cpu_count: Option<u32>, memory_mb: Option<u32>) ->
     )
 }
 
-async fn create(mut call: Call) -> Result<Created<Value>> {
+async fn create(mut call: Call) -> Result<Created<SandboxReply>> {
     let request: Create = call.json().await?;
     refuse(request.mcp.is_some(), "E2B's MCP gateway")?;
     refuse(request.iam.is_some(), "workload identity tokens")?;
@@ -86,16 +87,17 @@ async fn create(mut call: Call) -> Result<Created<Value>> {
     let idempotency = idempotency(&call, &request)?;
     let mut network = request.network.unwrap_or_default();
     network.allow_internet_access = network.allow_internet_access.or(request.allow_internet_access);
-    let (engine, name) = (&call.app.engine, template_name(&request.template));
-    let (origin, resources) = match engine.pool(&call.owner.team_id, Some(name)).await {
-        Ok(pool) => (Origin::Template(Some(name.into())), pool.status().template.image.resources),
-        Err(no_template) => {
+    let (app, name) = (&call.app, template_name(&request.template));
+    let (origin, resources) = match app.builder.ready(&call.owner.team_id, Some(name)).await {
+        Ok(template) => (Origin::Template(Some(name.into())), template.image.resources),
+        Err(no_template @ Error::NotFound(_)) => {
             let snapshot = snapshots::find(&call, name).ok_or(no_template)?;
-            (Origin::Snapshot(snapshot.id), snapshot.pin.resources)
+            (Origin::Snapshot(snapshot.id), snapshot.template.resources)
         }
+        Err(error) => return Err(error.into()),
     };
     check_size(resources, request.cpu_count, request.memory_mb)?;
-    let lease = Lease {
+    let expiry = Expiry {
         seconds: check_timeout(request.timeout)?,
         pauses: request.auto_pause.unwrap_or(false),
         wakes_on_call: request.auto_resume.is_some_and(|resume| resume.enabled),
@@ -107,18 +109,18 @@ async fn create(mut call: Call) -> Result<Created<Value>> {
         // Its programs expect to run until the timeout, however quiet they are.
         idle_pause_seconds: Some(Some(0.0)),
         auto_delete_seconds: Some(request.paused_retention_seconds),
-        lease: Some(LeaseChange::New(lease)),
+        expiry: Some(ExpiryChange::New(expiry)),
         other_ports_private: Some(network.allow_public_traffic == Some(false)),
         policy: network.policy()?,
         ..Changes::default()
     })?;
-    let language = engine.kernel_language(&call.owner.team_id, Some(name));
+    let language = app.templates.kernel_language(&call.owner.team_id, Some(name));
     let new = NewSandbox { settings, idempotency, language, ..NewSandbox::new(origin) };
-    let made = engine.create(&call.owner, new, call.arrived).await?;
+    let made = app.creator.create(&call.owner, new, call.arrived).await?;
     Ok(created(made.sandbox.id.clone(), opened(&call, &made.sandbox)))
 }
 
-/// Simmer's name for what the SDKs call a template or a snapshot.
+/// Gives Simmer's name for what the SDKs call a template or a snapshot.
 pub fn template_name(id: &str) -> &str {
     match id.strip_suffix(":default").unwrap_or(id) {
         "code-interpreter-v1" => "code-interpreter",
@@ -136,18 +138,18 @@ struct Connect {
     cpu_count: Option<u32>,
 }
 
-async fn connect(mut call: Call) -> Result<(StatusCode, Json<Value>)> {
+async fn connect(mut call: Call) -> Result<(StatusCode, Json<SandboxReply>)> {
     let (sandbox, request) = (call.sandbox()?, call.json::<Connect>().await?);
-    let record = sandbox.view().record;
+    let record = sandbox.record();
     refuse(request.memory == Some(false), "a resume that reboots")?;
-    check_size(record.pin.resources, request.cpu_count, request.memory_mb)?;
-    call.app.engine.enter_for(&sandbox, check_timeout(request.timeout)?, call.arrived).await?;
+    check_size(record.template.resources, request.cpu_count, request.memory_mb)?;
+    call.app.sandboxes.enter_for(&sandbox, check_timeout(request.timeout)?, call.arrived).await?;
     let status = if record.is_held() { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, Json(opened(&call, &sandbox))))
 }
 
 async fn kill(call: Call) -> Result<StatusCode> {
-    call.app.engine.delete(&call.sandbox()?).await?;
+    call.app.sandboxes.delete(&call.sandbox()?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -162,12 +164,12 @@ async fn pause(mut call: Call) -> Result<StatusCode> {
     let (sandbox, request) = (call.sandbox()?, call.json::<Pause>().await?);
     refuse(request.memory == Some(false), "a pause that drops memory")?;
     refuse(request.require_healthy_guest == Some(true), "a strict pause")?;
-    call.app.engine.pause(&sandbox).await?;
+    call.app.sandboxes.pause(&sandbox).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 pub async fn update(call: &Call, changes: Changes) -> Result<StatusCode> {
-    call.app.engine.update(&call.sandbox()?, checked(changes)?).await?;
+    call.sandbox()?.update(checked(changes)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -181,13 +183,13 @@ struct Timeout {
 async fn set_timeout(mut call: Call) -> Result<StatusCode> {
     let seconds = call.json::<Timeout>().await?.timeout;
     let seconds = seconds.ok_or_else(|| ApiError::bad_request("timeout is missing"))?;
-    let lease = Some(LeaseChange::EndIn(check_timeout(Some(seconds))?));
-    update(&call, Changes { lease, ..Changes::default() }).await
+    let expiry = Some(ExpiryChange::EndIn(check_timeout(Some(seconds))?));
+    update(&call, Changes { expiry, ..Changes::default() }).await
 }
 
 async fn refresh(mut call: Call) -> Result<StatusCode> {
-    let lease = Some(LeaseChange::Extend(check_timeout(call.json::<Timeout>().await?.timeout)?));
-    update(&call, Changes { lease, ..Changes::default() }).await
+    let expiry = Some(ExpiryChange::Extend(check_timeout(call.json::<Timeout>().await?.timeout)?));
+    update(&call, Changes { expiry, ..Changes::default() }).await
 }
 
 #[derive(Deserialize)]

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use axum::extract::{Query, Request};
+use axum::extract::Query;
+use axum::http::request::Parts;
 use axum::http::{Method, Uri};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use sha2::{Digest, Sha256};
-use simmer_pool::Sandbox;
 use simmer_protocol::unix_ms;
+use simmer_sandboxes::Sandbox;
 use subtle::ConstantTimeEq;
 use tokio::sync::Semaphore;
 
@@ -27,10 +28,10 @@ pub struct Signed {
 }
 
 impl Signed {
-    pub fn read(request: &Request) -> Result<Self> {
-        let Query::<Vec<(String, String)>>(query) = Query::try_from_uri(request.uri())
+    pub fn read(head: &Parts) -> Result<Self> {
+        let Query::<Vec<(String, String)>>(query) = Query::try_from_uri(&head.uri)
             .map_err(|error| ApiError::bad_request(error.body_text()))?;
-        // The last of each, which is the one that the handler takes.
+        // This takes the last of each, which is the one that the handler takes.
         let get = |name| query.iter().rfind(|(key, _)| key == name).map(|(_, value)| &**value);
         let [path, user, signature] =
             ["path", "username", "signature"].map(|n| get(n).unwrap_or(""));
@@ -42,7 +43,7 @@ impl Signed {
         if user.contains(':') {
             return Err(ApiError::auth_failed("a signed username cannot have a colon"));
         }
-        let operation = if request.method() == Method::POST { "write" } else { "read" };
+        let operation = if head.method == Method::POST { "write" } else { "read" };
         let after = expiry.map(|at| format!(":{at}")).unwrap_or_default();
         Ok(Self {
             around: (format!("{path}:{operation}:{user}:"), after),
@@ -50,14 +51,16 @@ impl Signed {
         })
     }
 
-    /// On one origin such a URL names no sandbox, so every leased one is tried.
+    /// On one origin such a URL names no sandbox, so every one that can expire is tried.
     pub async fn signer(self, app: Arc<App>, named: Option<Arc<Sandbox>>) -> Result<Arc<Sandbox>> {
         // Anyone can ask for this search, so it gets one thread.
         static SEARCHING: Semaphore = Semaphore::const_new(1);
-        let turn = SEARCHING.acquire().await;
+        let permit = SEARCHING.acquire().await;
         let search = move || {
-            let (_turn, start) = (turn, Sha256::new().chain_update(&self.around.0));
-            let candidates = named.map_or_else(|| app.engine.leased_sandboxes(), |one| vec![one]);
+            let (_permit, start) = (permit, Sha256::new().chain_update(&self.around.0));
+            let is_named = named.is_some();
+            let mut candidates = named.map_or_else(|| app.registry.all(), |one| vec![one]);
+            candidates.retain(|it| is_named || it.read(|record| record.timers.expiry.is_some()));
             candidates.into_iter().find(|sandbox| {
                 let hash = start.clone().chain_update(app.access.token(sandbox));
                 let hash = STANDARD_NO_PAD.encode(hash.chain_update(&self.around.1).finalize());

@@ -2,15 +2,15 @@
 
 use axum::Json;
 use axum::http::StatusCode;
-use serde::Deserialize;
-use serde_json::{Value, json};
-use simmer_pool::{Changes, Error, LeaseChange, Snapshot};
+use serde::{Deserialize, Serialize};
+use simmer_common::Error;
+use simmer_sandboxes::{Changes, ExpiryChange, Snapshot};
 
-use super::info::{Page, opened, page};
+use super::info::{Page, SandboxReply, opened, page};
 use super::refuse;
 use super::sandboxes::{check_timeout, template_name};
 use crate::call::{Call, check_label};
-use crate::error::{Result, require};
+use crate::error::Result;
 use crate::routes::{Created, created};
 use crate::table::{Table, Who};
 
@@ -29,14 +29,21 @@ fn is_called(snapshot: &Snapshot, name: &str) -> bool {
     snapshot.id == name || snapshot.name.as_deref() == Some(name)
 }
 
-/// By id, or the newest of that name.
+/// Finds a snapshot by its id, or the newest of that name.
 pub fn find(call: &Call, name: &str) -> Option<Snapshot> {
-    let all = call.app.engine.snapshots(&call.owner.team_id, None);
+    let all = call.app.snapshots.index.list(&call.owner.team_id, None);
     all.into_iter().find(|snapshot| is_called(snapshot, name))
 }
 
-fn describe(snapshot: &Snapshot) -> Value {
-    json!({"snapshotID": snapshot.id, "names": snapshot.name.as_slice()})
+#[derive(Serialize)]
+struct SnapshotReply {
+    #[serde(rename = "snapshotID")]
+    id: String,
+    names: Vec<String>,
+}
+
+fn describe(snapshot: &Snapshot) -> SnapshotReply {
+    SnapshotReply { id: snapshot.id.clone(), names: snapshot.name.as_slice().into() }
 }
 
 #[derive(Deserialize)]
@@ -46,24 +53,24 @@ struct Take {
     memory: Option<bool>,
 }
 
-async fn take(mut call: Call) -> Result<Created<Value>> {
+async fn take(mut call: Call) -> Result<Created<SnapshotReply>> {
     let (sandbox, Take { name, memory }) = (call.sandbox()?, call.json().await?);
     let name = name.as_deref().map(template_name);
     check_label("name", name)?;
-    let engine = &call.app.engine;
-    if name.is_some_and(|name| engine.template(&call.owner.team_id, name).is_ok()) {
+    let app = &call.app;
+    if name.is_some_and(|name| app.templates.get(&call.owner.team_id, name).is_ok()) {
         return Err(Error::Conflict("a template has this name".into()).into());
     }
-    let saves_memory = engine.backend().saves_memory();
+    let saves_memory = app.backend.saves_memory();
     refuse(memory == Some(true) && !saves_memory, "a snapshot with memory, on this backend")?;
     refuse(memory == Some(false) && saves_memory, "a snapshot without memory, on this backend")?;
-    let snapshot = engine.take_snapshot(&call.owner, &sandbox, name.map(Into::into), None).await?;
+    let snapshot = app.snapshots.take(&call.owner, &sandbox, name.map(Into::into), None).await?;
     Ok(created(snapshot.id.clone(), describe(&snapshot)))
 }
 
-async fn list(call: Call) -> Result<Page> {
+async fn list(call: Call) -> Result<Page<SnapshotReply>> {
     let (sandbox, name) = (call.query::<String>("sandboxID")?, call.query::<String>("name")?);
-    let mut all = call.app.engine.snapshots(&call.owner.team_id, sandbox.as_deref());
+    let mut all = call.app.snapshots.index.list(&call.owner.team_id, sandbox.as_deref());
     all.retain(|snapshot| {
         name.as_ref().is_none_or(|name| is_called(snapshot, template_name(name)))
     });
@@ -77,13 +84,17 @@ struct Fork {
     timeout: Option<u64>,
 }
 
-async fn fork(mut call: Call) -> Result<(StatusCode, Json<Vec<Value>>)> {
+#[derive(Serialize)]
+struct Forked {
+    sandbox: SandboxReply,
+}
+
+async fn fork(mut call: Call) -> Result<(StatusCode, Json<Vec<Forked>>)> {
     let (parent, Fork { count, timeout }) = (call.sandbox()?, call.json().await?);
-    let (count, lease) = (count.unwrap_or(1), Some(LeaseChange::EndIn(check_timeout(timeout)?)));
-    require((1..=32).contains(&count), "count must be 1 to 32")?;
-    let other_ports_private = parent.view().record.ports.others.map(|port| port.is_private);
-    let changes = Changes { lease, other_ports_private, ..Changes::default() };
-    let forks = call.app.engine.fork(&call.owner, &parent, count, changes, call.arrived).await?;
-    let replies = forks.iter().map(|fork| json!({"sandbox": opened(&call, &fork.sandbox)}));
+    let (count, expiry) = (count.unwrap_or(1), Some(ExpiryChange::EndIn(check_timeout(timeout)?)));
+    let other_ports_private = parent.record().ports.others.map(|port| port.is_private);
+    let changes = Changes { expiry, other_ports_private, ..Changes::default() };
+    let forks = call.app.creator.fork(&call.owner, &parent, count, changes, call.arrived).await?;
+    let replies = forks.iter().map(|fork| Forked { sandbox: opened(&call, &fork.sandbox) });
     Ok((StatusCode::CREATED, Json(replies.collect())))
 }

@@ -11,65 +11,16 @@ use axum::response::IntoResponse;
 use axum::response::sse::{self, KeepAlive, Sse};
 use futures_util::stream;
 use serde::Serialize;
-use simmer_pool::{Activation, Execution, NewSandbox, Origin, Session};
-use simmer_protocol::{Exit, Language};
+use simmer_pool::{Activation, Execution};
+use simmer_protocol::Exit;
 use simmer_runtime::agent::Event;
 use utoipa::ToSchema;
 
 pub use self::output::{Capture, Encoding, Piecewise};
-pub use self::request::{ExecRequest, LanguageName, check_source, check_timeout};
+pub use self::request::{ExecRequest, LanguageName};
 pub use self::socket::connect;
-use crate::call::{Call, check_key, timestamp};
-use crate::error::{ApiError, Result, require};
-
-/// Which sandbox a data-plane route is about.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Target {
-    Fresh,
-    Sandbox,
-    Tenant,
-}
-
-impl Target {
-    pub fn of(call: &Call) -> Self {
-        match call.head.uri.path().split('/').nth(1) {
-            Some("run") => Self::Fresh,
-            Some("tenants") => Self::Tenant,
-            _ => Self::Sandbox,
-        }
-    }
-}
-
-/// Creates or wakes the call's lasting sandbox.
-pub async fn open_session(
-    call: &Call,
-    template: Option<String>,
-    language: Option<Language>,
-) -> Result<Session> {
-    let engine = call.app.engine.clone();
-    Ok(match Target::of(call) {
-        Target::Sandbox | Target::Fresh => {
-            require(!call.params.is_empty(), "name the sandbox in X-Superserve-Sandbox-Id")?;
-            let sandbox = call.sandbox()?;
-            engine.enter(&sandbox, call.arrived).await?
-        }
-        Target::Tenant => {
-            check_key("a tenant's key", call.subject())?;
-            let tenant = Some(call.subject().into());
-            let new =
-                NewSandbox { tenant, language, ..NewSandbox::new(Origin::Template(template)) };
-            engine.enter_tenant(&call.owner, new, call.arrived).await?
-        }
-    })
-}
-
-/// Wakes the call's sandbox, and creates no tenant.
-pub async fn open_existing(call: &Call) -> Result<Session> {
-    match Target::of(call) {
-        Target::Tenant => Ok(call.app.engine.enter(&call.sandbox()?, call.arrived).await?),
-        _ => open_session(call, None, None).await,
-    }
-}
+use crate::call::{Call, timestamp};
+use crate::error::{ApiError, Result};
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Activation)]
@@ -147,15 +98,15 @@ fn finished(outcome: Result<Outcome>) -> String {
     let mut event = match outcome {
         Ok(outcome) => serde_json::json!(outcome),
         Err(ApiError { code, message, .. }) => {
-            serde_json::json!({"exit_code": -1, "error": message, "code": code})
+            serde_json::json!({"exit_code": -1, "error": message, "code": code.name()})
         }
     };
     event["finished"] = true.into();
     event.to_string()
 }
 
-/// What to add to standard error, since a killed program cannot say why itself.
-fn epitaph(execution: &Execution, exit: Exit) -> Vec<u8> {
+/// Gives what to add to standard error, since a killed program cannot say why itself.
+fn oom_message(execution: &Execution, exit: Exit) -> Vec<u8> {
     let limit = execution.session.resources.memory_mib;
     let victims = match exit.killed_for_memory() {
         0 => return Vec::new(),
@@ -169,7 +120,7 @@ fn epitaph(execution: &Execution, exit: Exit) -> Vec<u8> {
 
 async fn start(mut call: Call, is_watched: bool) -> Result<(Execution, Encoding)> {
     let request: ExecRequest = call.json().await?;
-    request.check(Target::of(&call), false)?;
+    request.check(call.about, false)?;
     let session = request.open(&call).await?;
     let encoding = request.output_encoding.unwrap_or_default();
     Ok((request.start(session, None, is_watched).await?, encoding))
@@ -184,7 +135,7 @@ pub async fn collect(execution: &mut Execution) -> Result<(Capture, Exit)> {
             Event::Exit(exit) => break exit,
         }
     };
-    capture.stderr(&epitaph(execution, exit));
+    capture.stderr(&oom_message(execution, exit));
     Ok((capture, exit))
 }
 
@@ -207,10 +158,10 @@ pub async fn streamed(call: Call) -> Result<impl IntoResponse> {
             Ok(Event::Stdout(data)) => text("stdout", stdout.push(&data)),
             Ok(Event::Stderr(data)) => text("stderr", stderr.push(&data)),
             Ok(Event::Exit(exit)) => {
-                let last_words = stderr.push(&epitaph(&execution, exit)) + &stderr.finish();
+                let last_text = stderr.push(&oom_message(&execution, exit)) + &stderr.finish();
                 let end = finished(Ok(Outcome::new(&execution, exit)));
                 return Some((
-                    vec![text("stdout", stdout.finish()), text("stderr", last_words), Some(end)],
+                    vec![text("stdout", stdout.finish()), text("stderr", last_text), Some(end)],
                     None,
                 ));
             }

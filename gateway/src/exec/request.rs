@@ -6,19 +6,21 @@ use std::time::Duration;
 use futures_util::stream;
 use serde::Deserialize;
 use simmer_egress::Rules;
-use simmer_pool::{Execution, Overrides, Session, check_secrets};
+use simmer_pool::{Execution, Overrides, Session};
 use simmer_protocol::{Language, Manner, Program, WindowSize};
 use simmer_runtime::agent::{Command, Input};
+use simmer_sandboxes::check_secrets;
 use simmer_snapshotter::{check_env, check_path};
 use tokio::sync::mpsc;
 use utoipa::ToSchema;
 
-use super::{Encoding, Target, open_session};
-use crate::call::Call;
+use super::Encoding;
+use crate::call::{About, Call};
 use crate::egress::{Network, bind};
 use crate::error::{ApiError, Result, require};
-
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+use crate::ops::{
+    DEFAULT_TIMEOUT, check_argument, check_source, check_timeout, open_fresh, open_session, resolve,
+};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -74,31 +76,18 @@ struct Size {
     rows: u16,
 }
 
-pub fn check_timeout(seconds: Option<f64>) -> Result<Duration> {
-    let fits = seconds.is_none_or(|seconds| seconds > 0.0 && seconds <= 86_400.0);
-    require(fits, "timeout_s must be above 0 and at most 86400")?;
-    Ok(seconds.map_or(DEFAULT_TIMEOUT, Duration::from_secs_f64))
-}
-
-pub fn check_source(field: &str, text: &str, limit: usize, in_words: &str) -> Result<()> {
-    if text.len() > limit {
-        return Err(ApiError::too_large(field, in_words));
-    }
-    require(!text.contains('\0'), &format!("{field} contains a NUL byte"))
-}
-
 impl ExecRequest {
     pub fn language(&self) -> Option<Language> {
         self.language.map(Into::into)
     }
 
-    /// Everything that can be refused without a sandbox.
-    pub fn check(&self, target: Target, over_socket: bool) -> Result<()> {
+    /// Checks everything that can be refused without a sandbox.
+    pub fn check(&self, about: About, over_socket: bool) -> Result<()> {
         for (field, given, applies) in [
-            ("template", self.template.is_some(), target != Target::Sandbox),
-            ("files", self.files.is_some(), target == Target::Fresh),
-            ("network", self.network.is_some(), target == Target::Fresh),
-            ("secrets", self.secrets.is_some(), target == Target::Fresh),
+            ("template", self.template.is_some(), about != About::Sandbox),
+            ("files", self.files.is_some(), about == About::Run),
+            ("network", self.network.is_some(), about == About::Run),
+            ("secrets", self.secrets.is_some(), about == About::Run),
             ("pty", self.pty.is_some(), over_socket),
         ] {
             if given && !applies {
@@ -108,13 +97,13 @@ impl ExecRequest {
             }
         }
         match (&self.command, self.language(), &self.code) {
-            (Some(command), None, None) => check_source("command", command, 127 << 10, "127 KiB")?,
+            (Some(command), None, None) => check_argument("command", command)?,
             (None, Some(_), Some(code)) => check_source("code", code, 1 << 20, "1 MiB")?,
             _ => return Err(ApiError::bad_request("give either command, or language with code")),
         }
         let args = self.args.as_deref().unwrap_or_default();
         require(args.is_empty() || self.code.is_some(), "args are only for code")?;
-        check_source("args", &args.join(" "), 127 << 10, "127 KiB")?;
+        check_argument("args", &args.join(" "))?;
         check_timeout(self.timeout_s)?;
         self.user.iter().try_for_each(|user| check_source("user", user, 256, "256 bytes"))?;
         self.env.iter().try_for_each(|env| check_env("env", env))?;
@@ -129,7 +118,7 @@ impl ExecRequest {
 
     /// Claims, creates or wakes the call's sandbox.
     pub async fn open(&self, call: &Call) -> Result<Session> {
-        if Target::of(call) != Target::Fresh {
+        if call.about != About::Run {
             return open_session(call, self.template.clone(), self.language()).await;
         }
         let policy = self.network.as_ref().map(Network::policy).transpose()?.unwrap_or_default();
@@ -137,7 +126,7 @@ impl ExecRequest {
         let (template, rules) =
             (self.template.as_deref(), Rules { policy, secrets: secrets.unwrap_or_default() });
         check_secrets(&rules, self.env.as_ref().unwrap_or(&BTreeMap::new()))?;
-        Ok(call.app.engine.run(&call.owner, template, self.language(), rules, call.arrived).await?)
+        open_fresh(call, template, self.language(), rules).await
     }
 
     /// `live_input` comes from a WebSocket, where there is no default timeout.
@@ -184,8 +173,4 @@ impl ExecRequest {
     pub fn take_stdin(&mut self) -> Option<String> {
         self.stdin.take()
     }
-}
-
-fn resolve(folder: &str, path: &str) -> String {
-    if path.starts_with('/') { path.into() } else { format!("{folder}/{path}") }
 }

@@ -13,9 +13,10 @@ use simmer_protocol::WindowSize;
 use simmer_runtime::agent::{Event, Input, Signaller};
 use tokio::sync::mpsc;
 
-use super::{ExecRequest, Outcome, Target, epitaph, finished, open_session};
-use crate::call::{Call, MAX_JSON, check_key, parse_json};
+use super::{ExecRequest, Outcome, finished, oom_message};
+use crate::call::{About, Call, MAX_JSON, check_key, parse_json};
 use crate::error::{ApiError, Result};
+use crate::ops::open_session;
 
 /// Linux's names, in the order of their numbers from 1.
 const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT \
@@ -37,9 +38,9 @@ pub async fn connect(mut call: Call) -> Result<Response> {
     let upgrade = WebSocketUpgrade::from_request_parts(&mut call.head, &()).await;
     let upgrade = upgrade.map_err(|error| ApiError::bad_request(error.body_text()))?;
     // A sandbox that exists is woken now, so that a failure has a status. Others need the exec.
-    let session = match Target::of(&call) {
-        Target::Fresh => None,
-        Target::Tenant if call.sandbox().is_err() => {
+    let session = match call.about {
+        About::Run => None,
+        About::Tenant if call.sandbox().is_err() => {
             check_key("a tenant's key", call.subject()).map(|()| None)?
         }
         _ => Some(open_session(&call, None, None).await?),
@@ -76,7 +77,7 @@ async fn converse(
         ));
     };
     let mut request: ExecRequest = parse_json(first.as_bytes())?;
-    request.check(Target::of(call), true)?;
+    request.check(call.about, true)?;
     let session = match session {
         Some(session) => session,
         None => request.open(call).await?,
@@ -147,7 +148,7 @@ async fn send_output(execution: &mut Execution, outgoing: &mut Outgoing) -> Resu
                 Event::Exit(exit) => {
                     if exit.out_of_memory {
                         outgoing
-                            .send(tagged(2, &epitaph(execution, exit)))
+                            .send(tagged(2, &oom_message(execution, exit)))
                             .await
                             .map_err(|_| gone())?;
                     }

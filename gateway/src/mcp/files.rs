@@ -11,7 +11,7 @@ use simmer_pool::{Overrides, Session};
 use super::tools::{MAX_TEXT, open, say};
 use crate::call::{Call, MAX_JSON};
 use crate::error::{ApiError, Result, require};
-use crate::exec::check_source;
+use crate::ops::{check_source, resolve};
 
 const IMAGES: [(&[u8], &str); 3] =
     [(b"\x89PNG", "image/png"), (b"\xff\xd8\xff", "image/jpeg"), (b"GIF8", "image/gif")];
@@ -49,7 +49,7 @@ async fn locate(call: &Call, path: String) -> Result<(Session, String)> {
     check_source("path", &path, 4095, "4095 bytes")?;
     let session = open(call).await?;
     let folder = session.context(Overrides::default()).working_dir;
-    Ok((session, if path.starts_with('/') { path } else { format!("{folder}/{path}") }))
+    Ok((session, resolve(&folder, &path)))
 }
 
 async fn load(session: Session, path: &str) -> Result<(Session, Vec<u8>)> {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::IntoResponse;
 use futures_util::future::BoxFuture;
 use rmcp::model::{
@@ -24,7 +24,7 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use crate::call::{Call, MAX_JSON, check_key};
-use crate::error::{ApiError, Result};
+use crate::error::{ApiError, Code, Result};
 use crate::guard::header_text;
 use crate::preview;
 use crate::table::{Table, Who};
@@ -93,11 +93,7 @@ async fn over_http(mut call: Call) -> Result<impl IntoResponse> {
         origin.split_once("://").is_some_and(|(_, from)| from == preview::host(&call.head.headers))
     };
     if !header_text(&call.head, "origin").is_none_or(is_own) {
-        return Err(ApiError::new(
-            StatusCode::FORBIDDEN,
-            "forbidden",
-            "the Origin is another site",
-        ));
+        return Err(ApiError::new(Code::Forbidden, "the Origin is another site"));
     }
     let request = Request::from_parts(call.head.clone(), Body::from(call.bytes().await?));
     let call = Arc::new(call);
@@ -120,7 +116,7 @@ async fn over_http(mut call: Call) -> Result<impl IntoResponse> {
     }
     let (head, body) = response.into_parts();
     let text = axum::body::to_bytes(body, MAX_JSON).await.unwrap_or_default();
-    Err(ApiError::new(head.status, "bad_request", String::from_utf8_lossy(&text)))
+    Err(ApiError { status: head.status, ..ApiError::bad_request(String::from_utf8_lossy(&text)) })
 }
 
 /// Serves standard input and output until they close. `post` sends a JSON-RPC request to a

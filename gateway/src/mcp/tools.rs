@@ -12,8 +12,9 @@ use simmer_runtime::agent::Command;
 use super::files;
 use crate::call::Call;
 use crate::error::{ApiError, Result};
-use crate::exec::{Encoding, LanguageName, check_source, check_timeout, collect, open_session};
+use crate::exec::{Encoding, LanguageName, collect};
 use crate::interpreter::Code;
+use crate::ops::{check_argument, check_timeout, open_for_cells};
 
 /// The most text that one part of an answer puts before a model.
 pub const MAX_TEXT: usize = 100_000;
@@ -85,9 +86,7 @@ fn parse<T: DeserializeOwned>(arguments: Value) -> Result<T> {
 }
 
 pub async fn open(call: &Call) -> Result<Session> {
-    let template: Option<String> = call.query("template")?;
-    let language = call.app.engine.kernel_language(&call.owner.team_id, template.as_deref());
-    open_session(call, template, language).await
+    open_for_cells(call, call.query("template")?).await
 }
 
 pub async fn run(call: &Call, name: &str, arguments: Value) -> Result<CallToolResult> {
@@ -123,7 +122,7 @@ async fn execute(
     argv: &[&str],
     timeout_s: Option<f64>,
 ) -> Result<(String, String, Exit)> {
-    argv.iter().try_for_each(|word| check_source("an argument", word, 127 << 10, "127 KiB"))?;
+    argv.iter().try_for_each(|word| check_argument("an argument", word))?;
     let (timeout, session) = (Some(check_timeout(timeout_s)?), open(call).await?);
     let program = Program::Argv(argv.iter().map(|word| word.to_string()).collect());
     let command =

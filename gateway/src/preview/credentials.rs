@@ -3,11 +3,11 @@
 use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use simmer_pool::{Port, Sandbox};
+use simmer_sandboxes::{Port, Sandbox};
 
 use super::{host, is_secure};
 use crate::App;
-use crate::error::{ApiError, Result};
+use crate::error::{ApiError, Code, Result};
 
 pub const TOKEN_HEADER: &str = "X-Superserve-Preview-Token";
 pub const TOKEN_PARAMETER: &str = "superserve_preview_token";
@@ -129,7 +129,7 @@ pub fn admit(
     // Such a port is open only because the sandbox was made through E2B's API.
     if port.token_version == 0 {
         let message = "this port is private: send a valid token in E2B-Traffic-Access-Token";
-        return Err(ApiError::new(StatusCode::FORBIDDEN, "forbidden", message));
+        return Err(ApiError::new(Code::Forbidden, message));
     }
     let message = format!("this port is private: send a valid token in {TOKEN_HEADER}");
     Err(ApiError::auth_failed(message))

@@ -6,14 +6,15 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode, Version, header};
 use axum::response::Response;
 use hyper::upgrade;
 use hyper_util::rt::TokioIo;
-use simmer_pool::{Error, Session};
+use simmer_common::Error;
+use simmer_pool::Session;
 use tokio::sync::oneshot;
 
 use super::credentials::COOKIE;
-use crate::error::{ApiError, Result};
+use crate::error::{ApiError, Code, Result};
 
 fn unreachable(cause: impl std::fmt::Display) -> ApiError {
-    ApiError::new(StatusCode::BAD_GATEWAY, "preview_failed", cause.to_string())
+    ApiError::new(Code::PreviewFailed, cause.to_string())
 }
 
 /// Keeps one preview from setting cookies for the others, or in place of ours.

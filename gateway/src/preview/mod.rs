@@ -8,11 +8,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::body::{Body, HttpBody};
-use axum::extract::{Request, State};
-use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
-use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
-use simmer_pool::{Record, Sandbox};
+use axum::extract::Request;
+use axum::http::{HeaderMap, HeaderValue, Method, header};
+use axum::response::Response;
+use simmer_sandboxes::{Record, Sandbox};
 
 use self::credentials::Admission;
 pub use self::credentials::{TOKEN_HEADER, TOKEN_PARAMETER};
@@ -20,8 +19,8 @@ use self::local::Disguise;
 pub use self::local::LocalServers;
 use crate::App;
 use crate::access::DEFAULT_TEAM;
-use crate::error::{ApiError, Result};
-use crate::places::Standing;
+use crate::connection_limit::mark_trusted;
+use crate::error::{ApiError, Code, Result};
 
 /// Leaves room in a DNS label for the port.
 const MAX_LABEL: usize = 57;
@@ -80,10 +79,10 @@ pub fn tenant_of<'a>(app: &App, label: &'a str) -> Option<(String, &'a str)> {
 }
 
 fn find(app: &App, label: &str) -> Option<Arc<Sandbox>> {
-    app.engine.any_sandbox(label).or_else(|| {
+    app.registry.any_sandbox(label).or_else(|| {
         let (team_id, key) = tenant_of(app, label)?;
-        let sandbox = app.engine.tenant(&team_id, key).ok()?;
-        (tenant_label(&sandbox.view().record)? == label).then_some(sandbox)
+        let sandbox = app.registry.tenant(&team_id, key).ok()?;
+        (tenant_label(&sandbox.record())? == label).then_some(sandbox)
     })
 }
 
@@ -94,20 +93,23 @@ pub fn parse_host(app: &App, host: &str) -> Option<(u16, String)> {
     (domain == "localhost" || domain == app.preview_domain).then(|| (port, label.into()))
 }
 
-pub async fn divert(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
-    let Some((number, label)) = parse_host(&app, host(request.headers())) else {
-        return next.run(request).await;
-    };
-    let response = serve(&app, number, &label, request).await.into_response();
-    let status = response.status().as_str().to_owned();
-    metrics::counter!("simmer_preview_requests_total", "status" => status).increment(1);
-    response
+pub async fn serve(app: &App, number: u16, label: &str, request: Request) -> Result<Response> {
+    let served = pass_to_sandbox(app, number, label, request).await;
+    let status = served.as_ref().map_or_else(|error| error.status, Response::status);
+    metrics::counter!("simmer_preview_requests_total", "status" => status.as_str().to_owned())
+        .increment(1);
+    served
 }
 
-async fn serve(app: &App, number: u16, label: &str, mut request: Request) -> Result<Response> {
+async fn pass_to_sandbox(
+    app: &App,
+    number: u16,
+    label: &str,
+    mut request: Request,
+) -> Result<Response> {
     let arrived = Instant::now();
-    // The same for a sandbox that does not exist, so that a stranger learns of none.
-    let unknown = || ApiError::new(StatusCode::NOT_FOUND, "not_found", "no such port is published");
+    // The answer is the same for a sandbox that does not exist, so that a stranger learns of none.
+    let unknown = || ApiError::new(Code::NotFound, "no such port is published");
     let sandbox = find(app, label).ok_or_else(unknown)?;
     let port = sandbox.port(number).ok_or_else(unknown)?;
     let here = if label == sandbox.id { port } else { port.at_tenants_address() };
@@ -117,17 +119,19 @@ async fn serve(app: &App, number: u16, label: &str, mut request: Request) -> Res
         return Ok(response);
     }
     if here.is_private {
-        request.extensions().get().inspect(|standing: &&Standing| standing.vouch());
+        mark_trusted(request.extensions());
     }
     let (name, disguise) =
         (host(request.headers()).to_owned(), Disguise::new(origin(app, request.headers()), number));
     let (scheme, headers) = (scheme(app, request.headers()), request.headers_mut());
     headers.insert("x-forwarded-proto", HeaderValue::from_static(scheme));
-    headers.get(header::HOST).cloned().map(|host| headers.insert("x-forwarded-host", host));
+    if let Some(host) = headers.get(header::HOST).cloned() {
+        headers.insert("x-forwarded-host", host);
+    }
     let pass_on = |request| {
         let sandbox = sandbox.clone();
         async move {
-            let session = app.engine.enter_leased(&sandbox, arrived).await?;
+            let session = app.sandboxes.enter_if_allowed(&sandbox, arrived).await?;
             let revoked = async move { sandbox.port_changed(number, port).await };
             forward::pass_on(session, number, request, revoked).await
         }
@@ -137,7 +141,9 @@ async fn serve(app: &App, number: u16, label: &str, mut request: Request) -> Res
         let again = (head.method == Method::GET && body.is_end_stream()).then(|| head.clone());
         let (response, is_refusal) =
             local::is_refusal(pass_on(Request::from_parts(head, body)).await?).await;
-        is_refusal.then(|| app.local_servers.add(&name));
+        if is_refusal {
+            app.local_servers.add(&name);
+        }
         let Some(head) = again.filter(|_| is_refusal) else { return Ok(response) };
         request = Request::from_parts(head, Body::empty());
     }

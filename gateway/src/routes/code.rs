@@ -18,11 +18,10 @@ use utoipa::ToSchema;
 
 use crate::call::Call;
 use crate::error::{Result, require};
-use crate::exec::{
-    ActivationReply, LanguageName, Target, check_source, check_timeout, open_existing, open_session,
-};
+use crate::exec::{ActivationReply, LanguageName};
 use crate::interpreter::{self, CellResult, Code, ContextReply, Output};
-use crate::table::{Table, Who};
+use crate::ops::{check_source, check_timeout, open_existing, open_for_cells};
+use crate::table::{About, Table, Who};
 
 pub fn routes(table: &mut Table) {
     for (at, who) in [("/sandboxes/{id}", Who::KeyOrToken), ("/tenants/{key}", Who::Key)] {
@@ -66,10 +65,11 @@ struct CellReply {
 }
 
 async fn open(call: &Call, template: Option<String>) -> Result<Session> {
-    let applies = template.is_none() || Target::of(call) == Target::Tenant;
-    require(applies, "unknown field `template` for this route")?;
-    let language = call.app.engine.kernel_language(&call.owner.team_id, template.as_deref());
-    open_session(call, template, language).await
+    require(
+        template.is_none() || call.about == About::Tenant,
+        "unknown field `template` for this route",
+    )?;
+    open_for_cells(call, template).await
 }
 
 async fn read(mut call: Call) -> Result<(Code, Session, Duration)> {
@@ -106,7 +106,9 @@ async fn streamed(call: Call) -> Result<impl IntoResponse> {
             Ok(Output::Event(CellEvent::Finished { timed_out })) => {
                 json!({"finished": true, "timed_out": timed_out})
             }
-            Err(error) => json!({"finished": true, "code": error.code, "message": error.message}),
+            Err(error) => {
+                json!({"finished": true, "code": error.code.name(), "message": error.message})
+            }
         };
         event.to_string()
     });

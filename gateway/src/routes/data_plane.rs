@@ -13,7 +13,8 @@ use utoipa::ToSchema;
 use super::archive::{is_folder, zipped};
 use crate::call::Call;
 use crate::error::{ApiError, Result, require};
-use crate::exec::{self, ExecRequest, ExecResult, open_existing, open_session};
+use crate::exec::{self, ExecRequest, ExecResult};
+use crate::ops::{open_existing, open_session};
 use crate::table::{Table, Who};
 
 pub fn routes(table: &mut Table) {

@@ -13,7 +13,7 @@ use super::archive::about;
 use super::data_plane::path;
 use crate::call::{Call, timestamp};
 use crate::error::{Result, require};
-use crate::exec::open_existing;
+use crate::ops::open_existing;
 use crate::table::{Table, Who};
 
 pub fn routes(table: &mut Table) {

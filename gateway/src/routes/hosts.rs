@@ -6,7 +6,7 @@ use axum::Json;
 use axum::http::StatusCode;
 use serde::Serialize;
 use simmer_cluster::{Cluster, Report};
-use simmer_pool::Error;
+use simmer_common::Error;
 use utoipa::ToSchema;
 
 use super::to_the_end;
@@ -49,7 +49,7 @@ struct Host {
 }
 
 impl Host {
-    /// As if it were the only one.
+    /// Describes a host as if it were the only one.
     fn new(call: &Call, id: &str, name: &str, report: &Report) -> Self {
         Self {
             id: id.into(),
@@ -59,7 +59,7 @@ impl Host {
             is_lead: true,
             is_self: true,
             version: report.version.clone(),
-            backend: call.app.engine.backend().name(),
+            backend: call.app.backend.name(),
             sandboxes: report.sandboxes,
             warm: report.warm.values().sum(),
             memory_used: report.memory_used,
@@ -70,10 +70,10 @@ impl Host {
 }
 
 async fn list(call: Call) -> Result<Json<Vec<Host>>> {
-    let (engine, name) = (&call.app.engine, &call.app.host_name);
-    let Some(cluster) = engine.cluster() else {
+    let (app, name) = (&call.app, &call.app.host_name);
+    let Some(cluster) = app.cluster.as_ref().map(|cluster| &cluster.membership) else {
         let mut report = Report { version: env!("CARGO_PKG_VERSION").into(), ..Report::default() };
-        engine.describe_host(&mut report);
+        app.reporter.describe(&mut report);
         return Ok(Json(vec![Host::new(&call, name, name, &report)]));
     };
     let roster = cluster.roster();
@@ -89,18 +89,22 @@ async fn list(call: Call) -> Result<Json<Vec<Host>>> {
     Ok(Json(hosts))
 }
 
-/// With the id of the host that the call names, by that or by its name.
+/// Also gives the id of the host that the call names, by that or by its name.
 fn named(call: &Call) -> Result<(Arc<Cluster>, String)> {
     let alone = || Error::Conflict("this host is in no cluster".into());
-    let (cluster, name) = (call.app.engine.cluster().ok_or_else(alone)?, call.subject());
-    let id =
-        cluster.roster().all().find(|it| it.name == name || it.id == name).map(|it| it.id.clone());
+    let (cluster, name) = (call.app.cluster.as_ref().ok_or_else(alone)?, call.subject());
+    let id = cluster
+        .membership
+        .roster()
+        .all()
+        .find(|it| it.name == name || it.id == name)
+        .map(|it| it.id.clone());
     Ok((cluster.clone(), id.ok_or_else(|| Error::no_such("host", name))?))
 }
 
 async fn set_draining(call: Call, drain: bool) -> Result<()> {
     let (cluster, id) = named(&call)?;
-    to_the_end(async move { call.app.engine.drain(&cluster, &id, drain).await }).await
+    to_the_end(async move { cluster.drain.set(&id, drain).await }).await
 }
 
 async fn drain(call: Call) -> Result<StatusCode> {
@@ -113,6 +117,6 @@ async fn undrain(call: Call) -> Result<StatusCode> {
 
 async fn remove(call: Call) -> Result<StatusCode> {
     let (cluster, id) = named(&call)?;
-    call.app.engine.remove_host(&cluster, &id).await?;
+    cluster.remove_host(&id).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -28,10 +28,30 @@ pub use self::sandboxes::{SandboxReply, idempotency};
 pub use self::settings::checked;
 use crate::error::{ApiError, Result};
 use crate::guard::Made;
-use crate::table::Table;
+use crate::table::{About, Table};
+
+/// What the routes under each path are about. In a cluster this decides which host serves a call.
+const SUBJECTS: &[(About, &[&str])] = &[
+    (About::Run, &["/run"]),
+    (About::NewSandbox, &["/sandboxes", "/e2b/sandboxes", "/e2b/v2/sandboxes"]),
+    (About::Sandbox, &["/sandboxes/{id}", "/exec", "/files"]),
+    (About::Sandbox, &["/e2b/sandboxes/{id}", "/e2b/v2/sandboxes/{id}", "/e2b/envd/{id}"]),
+    (About::Tenant, &["/tenants/{key}"]),
+    (About::NewWorkspace, &["/workspaces"]),
+    (About::Workspace, &["/workspaces/{name}"]),
+    (About::Templates, &["/templates", "/build-contexts", "/e2b/uploads"]),
+    (About::Templates, &["/e2b/templates", "/e2b/v2/templates", "/e2b/v3/templates"]),
+    (
+        About::Shared,
+        &["/keys", "/teams", "/secrets", "/secrets-key", "/snapshots", "/e2b/snapshots"],
+    ),
+    (About::Host, &["/", "/console", "/health", "/ready", "/metrics", "/openapi.json", "/audit"]),
+    (About::Host, &["/hosts", "/pools", "/providers", "/tenants", "/templates/import"]),
+    (About::Host, &["/superserve.boxd.v1.DesktopService"]),
+];
 
 pub fn table() -> Table {
-    let mut table = Table::default();
+    let mut table = Table::new(SUBJECTS);
     service::routes(&mut table);
     data_plane::routes(&mut table);
     folders::routes(&mut table);

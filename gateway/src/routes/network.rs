@@ -47,18 +47,19 @@ pub struct NetworkEvent {
 }
 
 pub async fn read(call: &Call, query: NetworkQuery) -> Result<Vec<NetworkEvent>> {
-    let engine = &call.app.engine;
+    let app = &call.app;
     let entries =
-        engine.egress().log.read(NetworkQuery { before: call.query("before")?, ..query }).await?;
+        app.egress.log.read(NetworkQuery { before: call.query("before")?, ..query }).await?;
     let event = |(id, entry): (i64, NetworkEntry)| {
         let request = entry.request.as_ref();
         NetworkEvent {
             id,
             kind: if request.is_some() { "request" } else { "connection" },
             ts: timestamp(entry.at_ms),
-            sandbox_name: engine
+            sandbox_name: app
+                .registry
                 .any_sandbox(&entry.sandbox_id)
-                .map(|sandbox| sandbox.view().record.name),
+                .map(|sandbox| sandbox.record().name),
             sandbox_id: entry.sandbox_id,
             host: entry.host,
             dst_ip: entry.dst_ip.map(|address| address.to_string()),

@@ -48,12 +48,13 @@ struct Bounds {
 }
 
 async fn pools(call: Call) -> Result<Json<Vec<Pool>>> {
-    Ok(Json(call.app.engine.pools().into_iter().map(Into::into).collect()))
+    Ok(Json(call.app.pools.list().into_iter().map(Into::into).collect()))
 }
 
 async fn resize(mut call: Call) -> Result<Json<Pool>> {
-    let pool = call.app.engine.any_pool(&call.owner.team_id, call.subject()).await?;
+    let template = call.app.builder.ready_for_admin(&call.owner.team_id, call.subject()).await?;
+    let pool = call.app.pools.of(&template)?;
     let Bounds { min, max } = call.json().await?;
-    call.app.engine.resize_pool(pool.clone(), simmer_pool::Bounds { min, max }).await?;
+    call.app.pools.resize(pool.clone(), simmer_pool::Bounds { min, max }).await?;
     Ok(Json(pool.status().into()))
 }

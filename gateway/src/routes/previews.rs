@@ -3,8 +3,9 @@
 use axum::Json;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
-use simmer_pool::{Changes, Error, Port, PortChange, Record};
+use simmer_common::Error;
 use simmer_protocol::unix_ms;
+use simmer_sandboxes::{Changes, Port, PortChange, Record};
 use utoipa::ToSchema;
 
 use super::LASTING;
@@ -125,11 +126,11 @@ fn published(call: &Call, number: &str) -> Result<(u16, Port)> {
 async fn change(call: &Call, number: u16, change: PortChange) -> Result<()> {
     let (sandbox, changes) =
         (call.sandbox()?, Changes { port: Some((number, change)), ..Changes::default() });
-    Ok(call.app.engine.update(&sandbox, changes).await?)
+    Ok(sandbox.update(changes).await?)
 }
 
 async fn list(call: Call) -> Result<Json<PortList>> {
-    let record = call.sandbox()?.view().record;
+    let record = call.sandbox()?.record();
     let ports = record
         .ports
         .published
@@ -147,7 +148,7 @@ async fn publish(mut call: Call) -> Result<Json<PortReply>> {
     change(&call, number, PortChange::Publish { is_private: access.map(Access::is_private) })
         .await?;
     let (_, port) = published(&call, &number.to_string())?;
-    Ok(Json(PortReply::new(&call, &call.sandbox()?.view().record, number, port)))
+    Ok(Json(PortReply::new(&call, &call.sandbox()?.record(), number, port)))
 }
 
 async fn unpublish(call: Call) -> Result<StatusCode> {
@@ -157,7 +158,7 @@ async fn unpublish(call: Call) -> Result<StatusCode> {
 
 fn issue(call: &Call, expires_ms: Option<u64>) -> Result<Json<PortToken>> {
     let (sandbox, (number, port)) = (call.sandbox()?, published(call, &call.params[1])?);
-    let record = sandbox.view().record;
+    let record = sandbox.record();
     Ok(Json(PortToken {
         port: PortReply::new(call, &record, number, port),
         token: call.app.access.preview_token(&sandbox, number, port, expires_ms),

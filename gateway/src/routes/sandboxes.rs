@@ -7,9 +7,8 @@ use axum::Json;
 use axum::http::StatusCode;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
-use simmer_pool::{
-    Activation, Changes, Filter, Holder, NewSandbox, Origin, Sandbox, Status, Stored, View,
-};
+use simmer_pool::Activation;
+use simmer_sandboxes::{Changes, Holder, NewSandbox, Origin, Query, Sandbox, Status, Stored, View};
 use utoipa::ToSchema;
 
 use super::previews::Access;
@@ -37,7 +36,10 @@ pub fn routes(table: &mut Table) {
         .add("PATCH /sandboxes/{id}", Who::Key, "Change a sandbox", patch)
         .takes::<PatchSandbox>()
         .gives_nothing("204");
-    table.add("DELETE /sandboxes/{id}", Who::Key, "Delete a sandbox", delete).gives_nothing("204");
+    table
+        .add("DELETE /sandboxes/{id}", Who::Key, "Delete a sandbox", delete)
+        .deletes_subject()
+        .gives_nothing("204");
     table.add("POST /sandboxes/{id}/pause", Who::Key, "Pause", pause).gives_nothing("204");
     table
         .add("POST /sandboxes/{id}/resume", Who::Key, "Resume", resume)
@@ -100,25 +102,25 @@ pub struct SandboxReply {
 
 impl SandboxReply {
     pub fn new(app: &App, View { record, status, paused_in, holder }: View) -> Self {
-        let host = app.engine.cluster().and_then(|cluster| {
+        let host = app.cluster.as_ref().map(|cluster| &cluster.membership).and_then(|cluster| {
             let id = if let Holder::Other(id) = &holder { id.as_deref()? } else { cluster.id() };
             Some(cluster.roster().get(id)?.name.clone())
         });
         Self {
             host,
-            rescued_snapshot_id: app.engine.rescued_snapshot(&record),
+            rescued_snapshot_id: app.snapshots.index.rescued(&record),
             uploaded_at: record.stored.as_ref().and_then(Stored::uploaded_ms).map(timestamp),
             recovered_from: record.recovered_from_ms.map(timestamp),
             auto_delete_at: record.auto_delete_at_ms().map(timestamp),
             id: record.id,
             name: record.name,
             status: status.name(),
-            backend: app.engine.backend().name(),
-            template: simmer_pool::shown_name(&record.pin.template).into(),
+            backend: app.backend.name(),
+            template: simmer_snapshotter::shown_name(&record.template.key).into(),
             created_at: timestamp(record.created_us / 1000),
-            vcpu_count: record.pin.resources.vcpu,
-            memory_mib: record.pin.resources.memory_mib,
-            disk_mib: record.pin.resources.disk_mib,
+            vcpu_count: record.template.resources.vcpu,
+            memory_mib: record.template.resources.memory_mib,
+            disk_mib: record.template.resources.disk_mib,
             metadata: record.metadata,
             secrets: BindingReply::all(app, &record.network),
             network: record.network.policy.into(),
@@ -173,7 +175,7 @@ async fn create(mut call: Call) -> Result<Created<SandboxReply>> {
         workspace: request.workspace,
         ..NewSandbox::new(origin)
     };
-    let made = call.app.engine.create(&call.owner, new, call.arrived).await?;
+    let made = call.app.creator.create(&call.owner, new, call.arrived).await?;
     Ok(created(
         made.sandbox.id.clone(),
         SandboxReply::opened(&call.app, &made.sandbox, made.activation),
@@ -195,10 +197,10 @@ async fn list(call: Call) -> Result<Json<Vec<SandboxReply>>> {
         Some((name.strip_prefix("metadata.")?.into(), value.clone()))
     };
     let metadata = call.query.iter().filter_map(pair).collect();
-    let filter =
-        Filter { metadata, statuses, offset: call.offset()?, limit: call.limit(usize::MAX)? };
-    let views = call.app.engine.list(&call.owner.team_id, &filter).await?;
-    Ok(Json(views.into_iter().map(|view| SandboxReply::new(&call.app, view)).collect()))
+    let (offset, limit) = (call.offset()?, Some(call.limit(usize::MAX)?));
+    let query = Query { metadata, statuses, offset, limit, ..Query::default() };
+    let found = call.app.directory.sandboxes(&call.owner.team_id, &query).await?;
+    Ok(Json(found.iter().map(|it| SandboxReply::new(&call.app, it.view())).collect()))
 }
 
 async fn get(call: Call) -> Result<Json<SandboxReply>> {
@@ -208,42 +210,42 @@ async fn get(call: Call) -> Result<Json<SandboxReply>> {
 async fn patch(mut call: Call) -> Result<StatusCode> {
     let (sandbox, request) = (call.sandbox()?, call.json::<PatchSandbox>().await?);
     let changes = request.changes(&call)?;
-    call.app.engine.update(&sandbox, changes).await?;
+    sandbox.update(changes).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn delete(call: Call) -> Result<StatusCode> {
     let sandbox = call.sandbox()?;
-    call.app.engine.delete(&sandbox).await?;
+    call.app.sandboxes.delete(&sandbox).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn pause(call: Call) -> Result<StatusCode> {
     let sandbox = call.sandbox()?;
-    call.app.engine.pause(&sandbox).await?;
+    call.app.sandboxes.pause(&sandbox).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn resume(call: Call) -> Result<Json<SandboxReply>> {
     let sandbox = call.sandbox()?;
-    let activation = call.app.engine.resume(&sandbox, call.arrived).await?;
+    let activation = sandbox.resume(call.arrived).await?;
     Ok(Json(SandboxReply::opened(&call.app, &sandbox, Some(activation))))
 }
 
 async fn restart(call: Call) -> Result<Json<SandboxReply>> {
     let sandbox = call.sandbox()?;
-    let activation = call.app.engine.restart(&sandbox, call.arrived).await?;
+    let activation = sandbox.restart(call.arrived).await?;
     Ok(Json(SandboxReply::opened(&call.app, &sandbox, Some(activation))))
 }
 
 async fn activate(call: Call) -> Result<Json<SandboxReply>> {
     let sandbox = call.sandbox()?;
-    let session = call.app.engine.enter(&sandbox, call.arrived).await?;
+    let session = call.app.sandboxes.enter(&sandbox, call.arrived).await?;
     Ok(Json(SandboxReply::opened(&call.app, &sandbox, Some(session.activation))))
 }
 
 async fn rotate(call: Call) -> Result<Json<Token>> {
     let sandbox = call.sandbox()?;
-    call.app.engine.update(&sandbox, Changes { rotate_token: true, ..Changes::default() }).await?;
+    sandbox.update(Changes { rotate_token: true, ..Changes::default() }).await?;
     Ok(Json(Token { access_token: call.app.access.token(&sandbox) }))
 }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use axum::Json;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
+use simmer_common::Error;
 use simmer_egress::secrets::{Auth, Binding, Kind, NewSecret, Secret, Vault, providers};
 use simmer_egress::{Domain, Rules};
-use simmer_pool::{Changes, Error};
+use simmer_sandboxes::{Changes, Query, View};
 use simmer_store::NetworkQuery;
 use utoipa::ToSchema;
 
@@ -66,7 +67,7 @@ pub fn routes(table: &mut Table) {
 }
 
 fn vault(call: &Call) -> &Vault {
-    &call.app.engine.egress().vault
+    &call.app.egress.vault
 }
 
 fn secret(call: &Call) -> Result<Arc<Secret>> {
@@ -151,7 +152,7 @@ impl BindingReply {
         let reply = |(variable, bound): (&String, &Binding)| Self {
             env_key: variable.clone(),
             secret_name: bound.secret_name.clone(),
-            revoked: app.engine.egress().vault.by_id(&bound.secret_id).is_none(),
+            revoked: app.egress.vault.by_id(&bound.secret_id).is_none(),
         };
         rules.secrets.iter().map(reply).collect()
     }
@@ -174,7 +175,7 @@ struct Rotated {
 async fn describe(call: &Call, secret: &Secret) -> Result<SecretReply> {
     let record = secret.record.clone();
     let last = NetworkQuery { secret_id: Some(record.id.clone()), limit: 1, ..Default::default() };
-    let last = call.app.engine.egress().log.read(last).await?;
+    let last = call.app.egress.log.read(last).await?;
     Ok(SecretReply {
         usage: Usage::new(&record.auth, &record.hosts),
         id: record.id,
@@ -227,7 +228,18 @@ async fn delete(call: Call) -> Result<StatusCode> {
 
 async fn rotate_key(call: Call) -> Result<Json<Rotated>> {
     to_the_end::<_, ApiError>(async move {
-        Ok(Json(Rotated { secrets: call.app.engine.rotate_secrets_key().await? }))
+        let vault = &call.app.egress.vault;
+        let secrets = match call.app.cluster.as_ref().map(|cluster| &cluster.keyring) {
+            None => vault.rotate_key(|_| async { Ok(()) }).await?,
+            Some(Some(keyring)) => keyring.rotate(vault).await?,
+            Some(None) => {
+                return Err(Error::Conflict(
+                    "with egress.key_file set, a cluster cannot pass a new key on".into(),
+                )
+                .into());
+            }
+        };
+        Ok(Json(Rotated { secrets }))
     })
     .await
 }
@@ -248,14 +260,17 @@ async fn audit(call: Call) -> Result<Json<Vec<NetworkEvent>>> {
 }
 
 async fn holders(call: Call) -> Result<Json<Vec<Holder>>> {
-    let bound = call.app.engine.bound_to(&call.owner.team_id, &secret(&call)?.record.id).await?;
-    let holders = bound.into_iter().map(|(env_key, view)| Holder {
-        sandbox_id: view.record.id,
-        sandbox_name: view.record.name,
-        status: view.status.name(),
-        env_key,
-    });
-    Ok(Json(holders.collect()))
+    let (id, mut holders) = (secret(&call)?.record.id.clone(), Vec::new());
+    let query = Query { secret_id: Some(&id), oldest_first: true, ..Query::default() };
+    for found in call.app.directory.sandboxes(&call.owner.team_id, &query).await? {
+        let View { record, status, .. } = found.view();
+        for (env_key, _) in record.network.secrets.into_iter().filter(|(_, it)| it.secret_id == id)
+        {
+            let (sandbox_id, sandbox_name) = (record.id.clone(), record.name.clone());
+            holders.push(Holder { sandbox_id, sandbox_name, status: status.name(), env_key });
+        }
+    }
+    Ok(Json(holders))
 }
 
 async fn presets(_: Call) -> Result<Json<Vec<Provider>>> {
@@ -272,18 +287,15 @@ async fn attach(mut call: Call) -> Result<(StatusCode, Json<BindingReply>)> {
     let (sandbox, Attach { env_key, secret_name }) = (call.sandbox()?, call.json().await?);
     let binding = bind(&call, &[(env_key.clone(), secret_name.clone())].into())?.remove(&env_key);
     let changes = Changes { secret: Some((env_key.clone(), binding)), ..Changes::default() };
-    call.app.engine.update(&sandbox, changes).await?;
+    sandbox.update(changes).await?;
     Ok((StatusCode::CREATED, Json(BindingReply { env_key, secret_name, revoked: false })))
 }
 
 async fn detach(call: Call) -> Result<StatusCode> {
     let (sandbox, variable) = (call.sandbox()?, call.params[1].clone());
-    if !sandbox.view().record.network.secrets.contains_key(&variable) {
+    if !sandbox.record().network.secrets.contains_key(&variable) {
         return Err(Error::no_such("secret bound to", &variable).into());
     }
-    call.app
-        .engine
-        .update(&sandbox, Changes { secret: Some((variable, None)), ..Changes::default() })
-        .await?;
+    sandbox.update(Changes { secret: Some((variable, None)), ..Changes::default() }).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -3,13 +3,13 @@
 use std::sync::LazyLock;
 
 use axum::Json;
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::IntoResponse;
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::call::Call;
-use crate::error::{ApiError, Result};
+use crate::error::{ApiError, Code, Result};
 use crate::table::{Table, Who};
 
 pub fn routes(table: &mut Table) {
@@ -37,23 +37,27 @@ struct Health {
 }
 
 async fn health(call: Call) -> Result<Json<Health>> {
-    let backend = call.app.engine.backend().name();
+    let backend = call.app.backend.name();
     let preview_domain = crate::preview::domain(&call.app, &call.head.headers);
     Ok(Json(Health { status: "ok", version: env!("CARGO_PKG_VERSION"), backend, preview_domain }))
 }
 
 async fn ready(call: Call) -> Result<Json<Health>> {
-    let why_not = match &call.app.engine {
-        engine if engine.is_draining() => "this host is being drained",
-        engine if !engine.is_ready() => "the pools have not filled yet",
-        engine if engine.is_disk_full() => "this host's disk is full",
-        _ => return health(call).await,
+    let app = &call.app;
+    let why_not = if app.cluster.as_ref().is_some_and(|cluster| cluster.membership.is_draining()) {
+        "this host is being drained"
+    } else if !app.pools.is_ready() {
+        "the pools have not filled yet"
+    } else if app.disk.is_full() {
+        "this host's disk is full"
+    } else {
+        return health(call).await;
     };
-    Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "not_ready", why_not))
+    Err(ApiError::new(Code::NotReady, why_not))
 }
 
 async fn metrics(call: Call) -> Result<impl IntoResponse> {
-    call.app.engine.report_gauges();
+    call.app.report_gauges();
     Ok((
         [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
         call.app.telemetry.render(),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use simmer_pool::Changes;
+use simmer_sandboxes::Changes;
 use simmer_snapshotter::check_env;
 use utoipa::ToSchema;
 

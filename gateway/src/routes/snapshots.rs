@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
-use simmer_pool::Snapshot;
+use simmer_sandboxes::Snapshot;
 use utoipa::ToSchema;
 
 use super::sandboxes::SandboxReply;
@@ -66,14 +66,15 @@ struct SnapshotResources {
 
 impl From<Snapshot> for SnapshotReply {
     fn from(snapshot: Snapshot) -> Self {
-        let simmer_runtime::Resources { vcpu, memory_mib, disk_mib, .. } = snapshot.pin.resources;
+        let simmer_runtime::Resources { vcpu, memory_mib, disk_mib, .. } =
+            snapshot.template.resources;
         Self {
             id: snapshot.id,
             sandbox_id: snapshot.sandbox_id,
             name: snapshot.name,
             status: "ready",
             kind: KIND,
-            template_id: simmer_pool::shown_name(&snapshot.pin.template).into(),
+            template_id: simmer_snapshotter::shown_name(&snapshot.template.key).into(),
             size_bytes: snapshot.size_bytes,
             memory_preserved: snapshot.memory_preserved,
             created_at: timestamp(snapshot.created_ms),
@@ -117,15 +118,15 @@ async fn take(mut call: Call) -> Result<Created<SnapshotReply>> {
     request.idempotency_key.iter().try_for_each(|key| check_key("idempotency_key", key))?;
     let snapshot = call
         .app
-        .engine
-        .take_snapshot(&call.owner, &sandbox, request.name, request.idempotency_key)
+        .snapshots
+        .take(&call.owner, &sandbox, request.name, request.idempotency_key)
         .await?;
     Ok(created(snapshot.id.clone(), snapshot.into()))
 }
 
 async fn list(call: Call) -> Result<Json<Vec<SnapshotReply>>> {
     let of_sandbox = call.params.first().map(String::as_str);
-    let snapshots = call.app.engine.snapshots(&call.owner.team_id, of_sandbox);
+    let snapshots = call.app.snapshots.index.list(&call.owner.team_id, of_sandbox);
     // Snapshots outlive their sandbox, and stay listed under its id.
     if of_sandbox.is_some() && snapshots.is_empty() {
         call.sandbox()?;
@@ -134,27 +135,27 @@ async fn list(call: Call) -> Result<Json<Vec<SnapshotReply>>> {
 }
 
 async fn get(call: Call) -> Result<Json<SnapshotReply>> {
-    Ok(Json(call.app.engine.snapshot(&call.owner.team_id, call.subject())?.into()))
+    Ok(Json(call.app.snapshots.index.get(&call.owner.team_id, call.subject())?.into()))
 }
 
 async fn rename(mut call: Call) -> Result<Json<SnapshotReply>> {
     let Some(name) = call.json::<Rename>().await?.name else { return get(call).await };
     check_label("name", name.as_deref())?;
-    Ok(Json(
-        call.app.engine.rename_snapshot(call.team_id(), call.subject().into(), name).await?.into(),
-    ))
+    Ok(Json(call.app.snapshots.rename(call.team_id(), call.subject().into(), name).await?.into()))
 }
 
 async fn delete(call: Call) -> Result<StatusCode> {
-    call.app.engine.delete_snapshot(call.team_id(), call.subject().into()).await?;
+    call.app.snapshots.delete(call.team_id(), call.subject().into()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn fork(mut call: Call) -> Result<(StatusCode, Json<Vec<SandboxReply>>)> {
     let (parent, count) = (call.sandbox()?, call.json::<Fork>().await?.count.unwrap_or(1));
-    require((1..=32).contains(&count), "count must be 1 to 32")?;
-    let forks =
-        call.app.engine.fork(&call.owner, &parent, count, Default::default(), call.arrived).await?;
+    let forks = call
+        .app
+        .creator
+        .fork(&call.owner, &parent, count, Default::default(), call.arrived)
+        .await?;
     let replies =
         forks.iter().map(|fork| SandboxReply::opened(&call.app, &fork.sandbox, fork.activation));
     Ok((StatusCode::CREATED, Json(replies.collect())))
@@ -163,6 +164,6 @@ async fn fork(mut call: Call) -> Result<(StatusCode, Json<Vec<SandboxReply>>)> {
 async fn roll_back(mut call: Call) -> Result<Json<SandboxReply>> {
     let (sandbox, request) = (call.sandbox()?, call.json::<Rollback>().await?);
     let activation =
-        call.app.engine.roll_back(&sandbox, &request.snapshot_id, call.arrived).await?;
+        call.app.snapshots.roll_back(&sandbox, &request.snapshot_id, call.arrived).await?;
     Ok(Json(SandboxReply::opened(&call.app, &sandbox, activation)))
 }

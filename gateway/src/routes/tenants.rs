@@ -3,7 +3,8 @@
 use axum::Json;
 use axum::http::StatusCode;
 use serde::Serialize;
-use simmer_pool::{Error, NewSandbox, Origin};
+use simmer_common::Error;
+use simmer_sandboxes::{Found, NewSandbox, Origin};
 use utoipa::ToSchema;
 
 use super::sandboxes::SandboxReply;
@@ -22,7 +23,10 @@ pub fn routes(table: &mut Table) {
         .takes::<PutTenant>()
         .gives::<Tenant>("200");
     table.add("GET /tenants/{key}", Who::Key, "Get a tenant", get).gives::<Tenant>("200");
-    table.add("DELETE /tenants/{key}", Who::Key, "Delete a tenant", delete).gives_nothing("204");
+    table
+        .add("DELETE /tenants/{key}", Who::Key, "Delete a tenant", delete)
+        .deletes_subject()
+        .gives_nothing("204");
 }
 
 #[derive(Serialize, ToSchema)]
@@ -58,7 +62,8 @@ struct TenantPage {
 async fn list(call: Call) -> Result<Json<TenantPage>> {
     let (limit, after) = (call.limit(100)?, call.query::<String>("after")?);
     let views =
-        call.app.engine.list_tenants(&call.owner.team_id, after.as_deref(), limit + 1).await?;
+        call.app.directory.tenants(&call.owner.team_id, after.as_deref(), limit + 1).await?;
+    let views: Vec<_> = views.iter().map(Found::view).collect();
     let next = views.get(limit).and_then(|_| views[limit - 1].record.tenant.clone());
     let tenants =
         views.into_iter().take(limit).map(|view| SandboxReply::new(&call.app, view).into());
@@ -75,22 +80,23 @@ async fn put(mut call: Call) -> Result<Json<Tenant>> {
         workspace: request.workspace,
         ..NewSandbox::new(Origin::Template(request.template.clone()))
     };
-    let made = call.app.engine.create(&call.owner, new.clone(), call.arrived).await?;
+    let made = call.app.creator.create(&call.owner, new.clone(), call.arrived).await?;
     let mut not_applied = Vec::new();
     if made.activation.is_none() {
         if only_new {
             return Err(Error::Exists(format!("the tenant {:?} exists", call.subject())).into());
         }
-        let is_other = |name: &String| !call.app.engine.is_made_from(&made.sandbox, name);
+        let own = made.sandbox.record().template.key;
+        let is_other = |name: &String| !call.app.templates.means(&call.owner.team_id, name, &own);
         not_applied.extend(request.template.filter(is_other).map(|_| "template"));
         // Going on without it would put the user's files where they are not kept.
-        if new.workspace.is_some() && new.workspace != made.sandbox.view().record.workspace {
+        if new.workspace.is_some() && new.workspace != made.sandbox.record().workspace {
             return Err(Error::Conflict(
                 "a workspace can be attached only when a tenant is created".into(),
             )
             .into());
         }
-        call.app.engine.update(&made.sandbox, new.settings).await.map_err(|error| match error {
+        made.sandbox.update(new.settings).await.map_err(|error| match error {
             Error::NotFound(_) => Error::Interrupted,
             other => other,
         })?;
@@ -106,6 +112,6 @@ async fn get(call: Call) -> Result<Json<Tenant>> {
 
 async fn delete(call: Call) -> Result<StatusCode> {
     let sandbox = call.sandbox()?;
-    call.app.engine.delete(&sandbox).await?;
+    call.app.sandboxes.delete(&sandbox).await?;
     Ok(StatusCode::NO_CONTENT)
 }

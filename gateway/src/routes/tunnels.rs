@@ -27,7 +27,7 @@ async fn connect(mut call: Call) -> Result<impl IntoResponse> {
     let is_tcp = call.head.headers.get(header::UPGRADE).is_some_and(|protocol| protocol == "tcp");
     let upgrade = call.head.extensions.remove::<OnUpgrade>().filter(|_| is_tcp);
     let upgrade = upgrade.ok_or_else(|| ApiError::bad_request("send the header Upgrade: tcp"))?;
-    let session = call.app.engine.enter(&sandbox, call.arrived).await?;
+    let session = call.app.sandboxes.enter(&sandbox, call.arrived).await?;
     let mut server = session.dial(port).await?;
     tokio::spawn(async move {
         let carry = async {

@@ -6,8 +6,9 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use futures_util::stream;
 use serde::{Deserialize, Serialize};
-use simmer_pool::{Branch, Error, Version, WorkspaceView};
+use simmer_common::Error;
 use simmer_runtime::agent::Event;
+use simmer_sandboxes::{Branch, Version, WorkspaceView};
 use utoipa::ToSchema;
 
 use super::{Created, created};
@@ -133,24 +134,27 @@ async fn create(mut call: Call) -> Result<Created<Workspace>> {
     let from = from_workspace.map(|workspace| Branch { workspace, version: from_version });
     let view = call
         .app
-        .engine
-        .create_workspace(call.owner.clone(), name.clone(), size_mib.unwrap_or(4096), from)
+        .workspaces
+        .create(call.owner.clone(), name.clone(), size_mib.unwrap_or(4096), from)
         .await?;
     Ok(created(name, view.into()))
 }
 
 async fn list(call: Call) -> Result<Json<Vec<Workspace>>> {
-    let views =
-        call.app.engine.workspaces(&call.owner.team_id, call.offset()?, call.limit(100)?).await?;
+    let views = call
+        .app
+        .directory
+        .workspaces(&call.owner.team_id, call.offset()?, call.limit(100)?)
+        .await?;
     Ok(Json(views.into_iter().map(Into::into).collect()))
 }
 
 async fn get(call: Call) -> Result<Json<Workspace>> {
-    Ok(Json(call.app.engine.view_workspace(&call.owner.team_id, call.subject())?.into()))
+    Ok(Json(call.app.workspaces.view(&call.owner.team_id, call.subject())?.into()))
 }
 
 async fn delete(call: Call) -> Result<StatusCode> {
-    call.app.engine.delete_workspace(call.team_id(), call.subject().into()).await?;
+    call.app.workspaces.delete(call.team_id(), call.subject().into()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -158,30 +162,30 @@ async fn add_version(mut call: Call) -> Result<(StatusCode, Json<VersionReply>)>
     let AddVersion { label } = call.json().await?;
     check_label("label", label.as_deref())?;
     let version =
-        call.app.engine.add_version(call.owner.clone(), call.subject().into(), label).await?;
+        call.app.workspaces.add_version(call.owner.clone(), call.subject().into(), label).await?;
     Ok((StatusCode::CREATED, Json(version.into())))
 }
 
 async fn versions(call: Call) -> Result<Json<Vec<VersionReply>>> {
-    let view = call.app.engine.view_workspace(&call.owner.team_id, call.subject())?;
+    let view = call.app.workspaces.view(&call.owner.team_id, call.subject())?;
     call.page(view.record.versions.into_iter().rev()).map(Json)
 }
 
 async fn delete_version(call: Call) -> Result<StatusCode> {
     let number = call.params[1].parse().map_err(|_| Error::no_such("version", &call.params[1]))?;
-    call.app.engine.delete_version(call.team_id(), call.subject().into(), number).await?;
+    call.app.workspaces.delete_version(call.team_id(), call.subject().into(), number).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn restore(mut call: Call) -> Result<StatusCode> {
     let Restore { version } = call.json().await?;
-    call.app.engine.restore_version(call.team_id(), call.subject().into(), version).await?;
+    call.app.workspaces.restore_version(call.team_id(), call.subject().into(), version).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn export(call: Call) -> Result<impl IntoResponse> {
     let (name, version) = (call.subject().to_owned(), call.query("version")?);
-    let packing = call.app.engine.export_workspace(call.owner, name, version).await?;
+    let packing = call.app.workspaces.export(call.team_id(), name, version).await?;
     // An error on the way aborts the connection, so a cut archive cannot pass for a whole one.
     let chunks = stream::try_unfold(packing, |mut packing| async move {
         loop {
@@ -200,6 +204,6 @@ async fn export(call: Call) -> Result<impl IntoResponse> {
 
 async fn import(mut call: Call) -> Result<StatusCode> {
     let (name, archive) = (call.subject().to_owned(), call.upload()?);
-    call.app.engine.import_workspace(call.owner, name, archive).await?;
+    call.app.workspaces.import(call.team_id(), name, archive).await?;
     Ok(StatusCode::NO_CONTENT)
 }

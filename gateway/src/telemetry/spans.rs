@@ -1,16 +1,15 @@
 //! A span for each request. None of what a client sends is recorded, but for its request id.
 
 use axum::body::Body;
-use axum::extract::{MatchedPath, Request, State};
+use axum::extract::Request;
 use axum::http::HeaderMap;
-use axum::middleware::Next;
 use axum::response::Response;
 use http_body_util::BodyExt;
 use simmer_runtime::spans::{Open, TARGET};
 use tracing::field::Empty;
 use tracing::{Instrument, Span};
 
-use crate::error::ApiError;
+use crate::error::Result;
 
 /// Puts a new span in the trace that a request's headers name.
 pub type JoinTrace = fn(&Span, &HeaderMap);
@@ -18,11 +17,13 @@ pub type JoinTrace = fn(&Span, &HeaderMap);
 /// Monitors call these all day.
 const UNTRACED: [&str; 3] = ["/health", "/ready", "/metrics"];
 
-pub async fn trace(State(join): State<JoinTrace>, request: Request, next: Next) -> Response {
-    let route = request.extensions().get::<MatchedPath>().map(MatchedPath::as_str);
-    if route.is_some_and(|route| UNTRACED.contains(&route)) {
-        return next.run(request).await;
-    }
+/// This is empty for a request that is not traced.
+pub struct RequestSpan(Option<Span>);
+
+pub fn open(join: Option<JoinTrace>, route: Option<&str>, request: &Request) -> RequestSpan {
+    let Some(join) = join.filter(|_| route.is_none_or(|route| !UNTRACED.contains(&route))) else {
+        return RequestSpan(None);
+    };
     let method = match request.method().as_str() {
         known @ ("GET" | "HEAD" | "POST" | "PUT" | "PATCH" | "DELETE" | "OPTIONS") => known,
         _ => "_OTHER",
@@ -41,18 +42,25 @@ pub async fn trace(State(join): State<JoinTrace>, request: Request, next: Next) 
         simmer.request_id = request_id.map(|id| &id[..id.len().min(128)]),
     );
     join(&span, request.headers());
-    let response = next.run(request).instrument(span.clone()).await;
-    span.record("http.response.status_code", i64::from(response.status().as_u16()));
-    span.record("error.type", response.extensions().get::<ApiError>().map(|error| error.code));
-    if response.status().is_server_error() {
-        span.record("otel.status_code", "error");
-    }
-    // A stream's request lasts as long as its body. Of the adapters, this one keeps the length.
-    let open = Open(span);
-    response.map(|body| {
-        Body::new(body.map_err(move |error| {
+    RequestSpan(Some(span))
+}
+
+impl RequestSpan {
+    pub async fn around(self, serving: impl Future<Output = Result<Response>>) -> Result<Response> {
+        let Some(span) = self.0 else { return serving.await };
+        let served = serving.instrument(span.clone()).await;
+        let status = served.as_ref().map_or_else(|error| error.status, Response::status);
+        span.record("http.response.status_code", i64::from(status.as_u16()));
+        span.record("error.type", served.as_ref().err().map(|error| error.code.name()));
+        if status.is_server_error() {
+            span.record("otel.status_code", "error");
+        }
+        // A stream's request lasts as long as its body. Of the adapters, this one keeps the length.
+        let open = Open(span);
+        let hold = move |error| {
             let _held = &open;
             error
-        }))
-    })
+        };
+        Ok(served?.map(|body| Body::new(body.map_err(hold))))
+    }
 }

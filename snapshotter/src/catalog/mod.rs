@@ -26,7 +26,7 @@ use simmer_runtime::{Backend, Image, Layer, Resources, disk};
 use tokio_util::sync::CancellationToken;
 
 pub use self::collect::InUse;
-pub use self::share::Parcel;
+pub use self::share::Package;
 use crate::{Layers, Settings, Stack, host};
 
 pub const HOST: &str = "host";

@@ -16,7 +16,7 @@ const SHARED: &str = "shared";
 
 /// A version's files in object storage.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Parcel {
+pub struct Package {
     /// It has Firecracker's base drive, which saved memory needs block for block.
     folder: Blob,
     /// By key.
@@ -52,7 +52,7 @@ impl Catalog {
         (name, version): (&str, &str),
         extra: Vec<String>,
         known: impl Fn(&str) -> Option<Blob>,
-    ) -> Result<Parcel> {
+    ) -> Result<Package> {
         let dir = self.folder(name).join(version);
         let stack = read_built(&dir)?.into_iter().flat_map(|built| built.stack);
         let mut layers = BTreeMap::new();
@@ -66,7 +66,7 @@ impl Catalog {
             };
             layers.insert(key, blob);
         }
-        Ok(Parcel {
+        Ok(Package {
             folder: storage.upload_tree(scope, &dir, self.backend.scratch()).await?,
             layers,
         })
@@ -77,11 +77,11 @@ impl Catalog {
         &self,
         storage: &Arc<Storage>,
         (name, version): (&str, &str),
-        parcel: &Parcel,
+        package: &Package,
     ) -> Result<Template> {
         let _in_use = self.in_use(name, version);
-        let layers = parcel.layers.iter().map(|(key, blob)| (self.layers.folder(key), blob));
-        let own = (self.folder(name).join(version), &parcel.folder);
+        let layers = package.layers.iter().map(|(key, blob)| (self.layers.folder(key), blob));
+        let own = (self.folder(name).join(version), &package.folder);
         fs::create_dir_all(self.folder(name))?;
         for (place, blob) in layers.chain([own]).collect::<Vec<_>>() {
             if !place.exists() {

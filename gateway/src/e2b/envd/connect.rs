@@ -9,27 +9,40 @@ use axum::Json;
 use axum::body::Body;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt, stream};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use tokio_util::codec::{Decoder, LengthDelimitedCodec};
 
 use crate::call::{Call, MAX_JSON, parse_json};
-use crate::error::{ApiError, Result, require};
+use crate::error::{ApiError, Code, Result, require};
 
 const MEDIA_TYPE: &str = "application/connect+json";
 const LAST: u8 = 2;
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
-fn frame(flags: u8, message: &Value) -> Bytes {
-    let json = message.to_string();
+#[derive(Serialize)]
+struct Failure<'a> {
+    code: &'static str,
+    message: &'a str,
+}
+
+#[derive(Serialize)]
+struct End<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<Failure<'a>>,
+}
+
+fn frame(flags: u8, message: &impl Serialize) -> Bytes {
+    let json = serde_json::to_string(message).expect("a reply is JSON");
     [&[flags][..], &(json.len() as u32).to_be_bytes(), json.as_bytes()].concat().into()
 }
 
-fn describe(error: &ApiError) -> (StatusCode, Value) {
+fn describe(error: &ApiError) -> (StatusCode, Failure<'_>) {
     let (status, code) = match (error.status.as_u16(), error.code) {
-        (_, "already_exists") => (409, "already_exists"),
-        (429 | 507, _) | (_, "sandbox_exhausted") => (429, "resource_exhausted"),
+        (_, Code::AlreadyExists) => (409, "already_exists"),
+        (429 | 507, _) | (_, Code::SandboxExhausted) => (429, "resource_exhausted"),
         (400 | 413, _) => (400, "invalid_argument"),
         (401, _) => (401, "unauthenticated"),
         (404, _) => (404, "not_found"),
@@ -39,11 +52,11 @@ fn describe(error: &ApiError) -> (StatusCode, Value) {
         _ => (500, "internal"),
     };
     let status = StatusCode::from_u16(status).unwrap_or(error.status);
-    (status, json!({"code": code, "message": error.message}))
+    (status, Failure { code, message: &error.message })
 }
 
 fn last_frame(error: &ApiError) -> Bytes {
-    frame(LAST, &json!({"error": describe(error).1}))
+    frame(LAST, &End { error: Some(describe(error).1) })
 }
 
 pub fn unary_error(error: &ApiError) -> Response {
@@ -56,9 +69,9 @@ pub fn stream_error(error: &ApiError) -> Response {
 }
 
 /// Sends the messages up to the first error, and `keepalive` in their pauses.
-pub fn respond(
-    messages: impl Stream<Item = Result<Value>> + Send + 'static,
-    keepalive: Value,
+pub fn respond<T: Serialize>(
+    messages: impl Stream<Item = Result<T>> + Send + 'static,
+    keepalive: T,
 ) -> Response {
     let keepalive = frame(0, &keepalive);
     let frames = stream::unfold(Some(Box::pin(messages)), move |messages| {
@@ -69,7 +82,7 @@ pub fn respond(
                 Err(_) => (keepalive, Some(messages)),
                 Ok(Some(Ok(message))) => (frame(0, &message), Some(messages)),
                 Ok(Some(Err(error))) => (last_frame(&error), None),
-                Ok(None) => (frame(LAST, &json!({})), None),
+                Ok(None) => (frame(LAST, &End { error: None }), None),
             })
         }
     });
@@ -91,11 +104,15 @@ pub async fn unary<T: DeserializeOwned>(call: &mut Call) -> Result<T> {
 pub struct Requests {
     body: Pin<Box<dyn Stream<Item = Result<Bytes>> + Send>>,
     buffer: BytesMut,
+    frames: LengthDelimitedCodec,
 }
 
 impl Requests {
     pub fn new(body: impl Stream<Item = Result<Bytes>> + Send + 'static) -> Self {
-        Self { body: Box::pin(body), buffer: BytesMut::new() }
+        let mut frames = LengthDelimitedCodec::builder();
+        // A frame keeps its five bytes of head, since the first of them has the flags.
+        frames.length_field_offset(1).num_skip(0).length_adjustment(5).max_frame_length(MAX_JSON);
+        Self { body: Box::pin(body), buffer: BytesMut::new(), frames: frames.new_codec() }
     }
 
     /// A client may take its time between messages: it sets its own deadline.
@@ -117,15 +134,13 @@ impl Requests {
 
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
         loop {
-            if let Some([flags, length @ ..]) = self.buffer.first_chunk::<5>().copied() {
-                require(flags == 0, "a message is compressed, or not framed")?;
-                let length = u32::from_be_bytes(length) as usize;
-                if length > MAX_JSON {
-                    return Err(ApiError::too_large("a message", "8 MiB"));
-                } else if self.buffer.len() >= 5 + length {
-                    self.buffer.advance(5);
-                    return parse_json(&self.buffer.split_to(length)).map(Some);
-                }
+            require(
+                self.buffer.first().is_none_or(|flags| *flags == 0),
+                "a message is compressed, or not framed",
+            )?;
+            let too_large = |_| ApiError::too_large("a message", "8 MiB");
+            if let Some(frame) = self.frames.decode(&mut self.buffer).map_err(too_large)? {
+                return parse_json(&frame[5..]).map(Some);
             }
             match self.body.next().await {
                 Some(chunk) => self.buffer.extend_from_slice(&chunk?),

@@ -1,14 +1,13 @@
 //! Commands and terminals, as jobs of the agent.
 
 use axum::Json;
-use axum::http::StatusCode;
 use axum::response::Response;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use futures_util::{StreamExt, stream};
-use serde::Deserialize;
-use serde_json::{Value, json};
-use simmer_pool::{Error, Session};
+use serde::{Deserialize, Serialize};
+use simmer_common::Error;
+use simmer_pool::{Feed, Session};
 use simmer_protocol::services::{JobCall, JobEvent, JobLabel, NewJob, Selector, Service};
 use simmer_protocol::{Env, Exit, WindowSize};
 use simmer_runtime::agent::Piece;
@@ -17,9 +16,9 @@ use simmer_snapshotter::check_env;
 use super::connect::{Requests, respond, unary};
 use super::{check_path, named_user};
 use crate::call::Call;
-use crate::e2b::{add_data_route, context, enter};
-use crate::error::{ApiError, Result, require};
-use crate::exec::check_source;
+use crate::e2b::{Empty, add_data_route, context, enter};
+use crate::error::{ApiError, Code, Result, require};
+use crate::ops::{check_argument, check_source};
 use crate::table::Table;
 
 pub fn routes(table: &mut Table) {
@@ -42,7 +41,7 @@ struct Start {
     stdin: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 struct Config {
     cmd: String,
@@ -63,7 +62,7 @@ async fn start(mut call: Call) -> Result<Response> {
     let Start { process, pty, tag, stdin } = Requests::only(&mut call).await?;
     let Config { cmd, args, envs: env, cwd } = process;
     let (argv, working_dir) = ([vec![cmd], args].concat(), cwd.filter(|cwd| !cwd.is_empty()));
-    argv.iter().try_for_each(|word| check_source("the command", word, 127 << 10, "127 KiB"))?;
+    argv.iter().try_for_each(|word| check_argument("the command", word))?;
     tag.iter().try_for_each(|tag| check_source("the tag", tag, 256, "256 bytes"))?;
     working_dir.iter().try_for_each(|path| check_path(path))?;
     check_env("envs", &env)?;
@@ -93,9 +92,41 @@ async fn connect(mut call: Call) -> Result<Response> {
     follow(enter(&call).await?, JobCall::Follow(process)).await
 }
 
+#[derive(Serialize)]
+struct Message {
+    event: Event,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
+enum Event {
+    Start {
+        pid: u32,
+    },
+    Data(Output),
+    End {
+        exit_code: i32,
+        exited: bool,
+        status: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        error: Option<String>,
+    },
+    Keepalive {},
+}
+
+/// The text is Base64.
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Output {
+    Stdout(String),
+    Stderr(String),
+    Pty(String),
+}
+
 async fn follow(session: Session, job: JobCall) -> Result<Response> {
     let lost = || ApiError::from(Error::SandboxFailed("the process's end is unknown".into()));
-    let (JobEvent::Running { pid, terminal }, feed) = session.follow(Service::Job(job)).await?
+    let (JobEvent::Running { pid, terminal }, feed) =
+        Feed::open(session, Service::Job(job)).await?
     else {
         return Err(lost());
     };
@@ -105,58 +136,72 @@ async fn follow(session: Session, job: JobCall) -> Result<Response> {
             // Programs match on these words.
             Error::Interrupted => Error::SandboxFailed(format!(
                 "the connection to sandbox {} ended before the stream completed",
-                feed.session.sandbox_id()
+                feed.session.machine.id()
             )),
             other => other,
         });
-        let (name, data) = match next? {
-            Some(Piece::Stdout(data)) => (if terminal { "pty" } else { "stdout" }, data),
-            Some(Piece::Stderr(data)) => ("stderr", data),
+        let output = match next? {
+            Some(Piece::Stdout(data)) if terminal => Output::Pty(STANDARD.encode(data)),
+            Some(Piece::Stdout(data)) => Output::Stdout(STANDARD.encode(data)),
+            Some(Piece::Stderr(data)) => Output::Stderr(STANDARD.encode(data)),
             Some(Piece::Item(JobEvent::Ended { exit, signal })) => {
                 let end = end(exit, signal, feed.session.resources.memory_mib);
                 feed.finish().await;
-                return Ok(Some((json!({"end": end?}), None)));
+                return Ok(Some((end?, None)));
             }
             _ => return Err(lost()),
         };
-        Ok(Some((json!({"data": {name: STANDARD.encode(data)}}), Some(feed))))
+        Ok(Some((Event::Data(output), Some(feed))))
     });
-    let events = stream::iter([Ok(json!({"start": {"pid": pid}}))]).chain(rest);
-    let messages = events.map(|event| event.map(|event| json!({"event": event})));
-    Ok(respond(messages, json!({"event": {"keepalive": {}}})))
+    let events = stream::iter([Ok(Event::Start { pid })]).chain(rest);
+    let messages = events.map(|event| event.map(|event| Message { event }));
+    Ok(respond(messages, Message { event: Event::Keepalive {} }))
 }
 
-fn end(exit: Exit, signal: Option<i32>, memory_mib: u32) -> Result<Value> {
+fn end(exit: Exit, signal: Option<i32>, memory_mib: u32) -> Result<Event> {
     let (code, status) = match signal {
         _ if exit.timed_out => {
             let message = "the process was killed at its timeout";
-            return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", message));
+            return Err(ApiError::new(Code::Timeout, message));
         }
         _ if exit.out_of_memory => (-1, format!("out of memory: killed at {memory_mib} MiB")),
         Some(SIGKILL) => (-1, "signal: killed".into()),
         Some(_) => (-1, "signal: terminated".into()),
         None => (exit.code, format!("exit status {}", exit.code)),
     };
-    let mut end = json!({"exitCode": code, "exited": code != -1, "status": status});
-    if code != 0 {
-        end["error"] = status.into();
-    }
-    Ok(end)
+    let error = (code != 0).then(|| status.clone());
+    Ok(Event::End { exit_code: code, exited: code != -1, status, error })
 }
 
-async fn list(call: Call) -> Result<Json<Value>> {
+#[derive(Serialize)]
+struct Processes {
+    processes: Vec<Process>,
+}
+
+#[derive(Serialize)]
+struct Process {
+    pid: u32,
+    tag: Option<String>,
+    config: Config,
+}
+
+async fn list(call: Call) -> Result<Json<Processes>> {
     let jobs: Vec<(u32, JobLabel)> = enter(&call).await?.ask(Service::Job(JobCall::List)).await?;
     let show = |(pid, JobLabel { argv, env, working_dir, tag }): (u32, JobLabel)| {
-        let (cmd, args) = argv.split_first().unzip();
-        let config = json!({"cmd": cmd, "args": args, "envs": env, "cwd": working_dir});
-        json!({"pid": pid, "tag": tag, "config": config})
+        let mut words = argv.into_iter();
+        let cmd = words.next().unwrap_or_default();
+        Process {
+            pid,
+            tag,
+            config: Config { cmd, args: words.collect(), envs: env, cwd: working_dir },
+        }
     };
-    Ok(Json(json!({"processes": jobs.into_iter().map(show).collect::<Vec<_>>()})))
+    Ok(Json(Processes { processes: jobs.into_iter().map(show).collect() }))
 }
 
-async fn control(call: &Call, job: JobCall) -> Result<Json<Value>> {
+async fn control(call: &Call, job: JobCall) -> Result<Json<Empty>> {
     enter(call).await?.ask::<()>(Service::Job(job)).await?;
-    Ok(Json(json!({})))
+    Ok(Json(Empty {}))
 }
 
 #[derive(Deserialize)]
@@ -175,7 +220,7 @@ impl Input {
     }
 }
 
-async fn send_input(mut call: Call) -> Result<Json<Value>> {
+async fn send_input(mut call: Call) -> Result<Json<Empty>> {
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
     struct SendInput {
@@ -183,7 +228,7 @@ async fn send_input(mut call: Call) -> Result<Json<Value>> {
         input: Input,
     }
     let SendInput { process, input } = unary(&mut call).await?;
-    input.send(&call, process).await.map(|()| Json(json!({})))
+    input.send(&call, process).await.map(|()| Json(Empty {}))
 }
 
 async fn stream_input(mut call: Call) -> Result<Response> {
@@ -208,15 +253,15 @@ async fn stream_input(mut call: Call) -> Result<Response> {
             (Message::Keepalive {}, _) => {}
         }
     }
-    Ok(respond(stream::iter([Ok(json!({}))]), Value::Null))
+    Ok(respond(stream::iter([Ok(Empty {})]), Empty {}))
 }
 
-async fn close_stdin(mut call: Call) -> Result<Json<Value>> {
+async fn close_stdin(mut call: Call) -> Result<Json<Empty>> {
     let Select { process } = unary(&mut call).await?;
     control(&call, JobCall::CloseStdin(process)).await
 }
 
-async fn resize(mut call: Call) -> Result<Json<Value>> {
+async fn resize(mut call: Call) -> Result<Json<Empty>> {
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
     struct Update {
@@ -229,7 +274,7 @@ async fn resize(mut call: Call) -> Result<Json<Value>> {
 
 const SIGKILL: i32 = 9;
 
-async fn signal(mut call: Call) -> Result<Json<Value>> {
+async fn signal(mut call: Call) -> Result<Json<Empty>> {
     #[derive(Deserialize)]
     enum Signal {
         #[serde(rename = "SIGNAL_SIGKILL")]

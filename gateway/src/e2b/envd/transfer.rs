@@ -10,8 +10,8 @@ use bytes::Bytes;
 use flate2::write::GzDecoder;
 use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use serde::Serialize;
 use serde::de::IgnoredAny;
-use serde_json::{Value, json};
 use simmer_pool::Session;
 use simmer_protocol::services::FileCall;
 
@@ -56,7 +56,7 @@ fn metadata(call: &Call) -> Result<Notes> {
     Ok(notes)
 }
 
-async fn upload(mut call: Call) -> Result<Json<Vec<Value>>> {
+async fn upload(mut call: Call) -> Result<Json<Vec<Stored>>> {
     let text = |name| call.head.headers.get(name).and_then(|value| value.to_str().ok());
     let boundary = text(header::CONTENT_TYPE).and_then(Form::boundary);
     let body = match text(header::CONTENT_ENCODING) {
@@ -82,20 +82,28 @@ async fn upload(mut call: Call) -> Result<Json<Vec<Value>>> {
     require(!stored.is_empty(), "the form has no file").map(|()| Json(stored))
 }
 
+#[derive(Serialize)]
+#[serde(tag = "type", rename = "file")]
+struct Stored {
+    name: String,
+    path: String,
+    metadata: Notes,
+}
+
 async fn store(
     call: &Call,
     session: &Session,
     path: Option<String>,
     notes: &Notes,
     content: impl Stream<Item = Result<Bytes>>,
-) -> Result<Value> {
+) -> Result<Stored> {
     let path = resolve(call, session, path).await?;
     session.write_file(path.clone(), Some(user(call, session)?), content).await?;
     if !notes.is_empty() {
         let annotate = service(call, session, path.clone(), FileCall::Annotate(notes.clone()))?;
         session.ask::<IgnoredAny>(annotate).await?;
     }
-    Ok(json!({"name": file_name(&path), "path": path, "type": "file", "metadata": notes}))
+    Ok(Stored { name: file_name(&path).into(), path, metadata: notes.clone() })
 }
 
 fn gunzip(body: BoxStream<'static, Result<Bytes>>) -> impl Stream<Item = Result<Bytes>> {
@@ -109,7 +117,7 @@ fn gunzip(body: BoxStream<'static, Result<Bytes>>) -> impl Stream<Item = Result<
                 None => return Ok(Some((decoder.finish().map_err(damaged)?.into(), None))),
             }
         }
-        // A little at a time, since it can grow a thousandfold.
+        // It is inflated a little at a time, since it can grow a thousandfold.
         decoder.write_all(&unread.split_to(unread.len().min(4096))).map_err(damaged)?;
         let plain = std::mem::take(decoder.get_mut());
         match size + plain.len() as u64 {

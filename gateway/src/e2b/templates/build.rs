@@ -1,26 +1,25 @@
 //! Starting a build. The SDKs first ask for its id, then upload its files, then send its steps.
-
-use std::collections::HashMap;
-use std::time::{Duration, Instant};
+//!
+//! Nothing is kept between those calls. The id carries the sizes, and an upload's URL is signed.
 
 use axum::Json;
 use axum::http::StatusCode;
-use parking_lot::Mutex;
-use serde::Deserialize;
-use serde_json::{Value, json};
-use simmer_pool::{BuildRequest, Error};
-use simmer_snapshotter::{Settings, check_name};
+use serde::{Deserialize, Serialize};
+use simmer_common::Error;
+use simmer_protocol::unix_ms;
+use simmer_snapshotter::{BuildRequest, Settings, check_name};
+use uuid::Uuid;
 
+use super::Names;
 use super::recipe::Plan;
 use crate::call::Call;
-use crate::e2b::refuse;
 use crate::e2b::sandboxes::template_name;
+use crate::e2b::{Empty, refuse};
 use crate::error::{ApiError, Result, require};
 use crate::preview;
 use crate::table::{Table, Who};
 
-const TICKET_LIFE: Duration = Duration::from_secs(3600);
-const TICKETS_PER_TEAM: usize = 1024;
+const UPLOAD_WITHIN_MS: u64 = 3_600_000;
 
 pub fn routes(table: &mut Table) {
     table.add("POST /e2b/v3/templates", Who::Key, "", announce);
@@ -29,31 +28,23 @@ pub fn routes(table: &mut Table) {
     table.add("POST /e2b/v2/templates/{id}/builds/{build}", Who::Key, "", start);
 }
 
-enum Promise {
-    Build { name: String, sizes: Box<Settings> },
-    Upload { hash: String },
+/// Makes a UUID of version 8 whose last six bytes are the vCPUs and the memory.
+fn build_id(vcpu: u32, memory_mib: u32) -> Uuid {
+    let random = Uuid::new_v4().as_u128() >> 48 << 48;
+    let sizes = u128::from(vcpu & 0xffff) << 32 | u128::from(memory_mib);
+    uuid::Builder::from_u128(random | sizes).with_version(uuid::Version::Custom).into_uuid()
 }
 
-/// What has been promised and not yet done. Each is good once, for an hour, and not past a restart.
-#[derive(Default)]
-pub struct Tickets(Mutex<HashMap<String, (Instant, String, Promise)>>);
-
-impl Tickets {
-    fn issue(&self, team_id: String, promise: Promise) -> Result<String> {
-        let mut all = self.0.lock();
-        all.retain(|_, (issued, ..)| issued.elapsed() < TICKET_LIFE);
-        if all.values().filter(|(_, team, _)| *team == team_id).count() >= TICKETS_PER_TEAM {
-            return Err(Error::Overloaded("too many builds and uploads were never started").into());
-        }
-        let id = uuid::Uuid::new_v4().to_string();
-        all.insert(id.clone(), (Instant::now(), team_id, promise));
-        Ok(id)
-    }
-
-    fn redeem(&self, id: &str) -> Option<(String, Promise)> {
-        let (issued, team_id, promise) = self.0.lock().remove(id)?;
-        (issued.elapsed() < TICKET_LIFE).then_some((team_id, promise))
-    }
+fn sizes_in(id: &str) -> Option<Settings> {
+    let bits = Uuid::try_parse(id)
+        .ok()
+        .filter(|it| it.get_version_num() == 8 && it.to_string() == id)?
+        .as_u128();
+    Some(Settings {
+        vcpu: Some((bits >> 32) as u16 as u32),
+        memory_mib: Some(bits as u32),
+        ..Settings::default()
+    })
 }
 
 #[derive(Deserialize)]
@@ -71,7 +62,14 @@ struct Announcement {
     min_free_disk_mb: Option<u32>,
 }
 
-async fn announce(mut call: Call) -> Result<(StatusCode, Json<Value>)> {
+#[derive(Serialize)]
+struct Announced {
+    #[serde(flatten)]
+    names: Names,
+    tags: [String; 0],
+}
+
+async fn announce(mut call: Call) -> Result<(StatusCode, Json<Announced>)> {
     let new: Announcement = call.json().await?;
     let name = template_name(&new.name).to_owned();
     let is_tagged = name.contains(':') || new.tags.iter().flatten().any(|tag| tag != "default");
@@ -79,50 +77,60 @@ async fn announce(mut call: Call) -> Result<(StatusCode, Json<Value>)> {
     refuse(new.max_cpu_count.or(new.max_memory_mb).is_some(), "sandboxes that change size")?;
     refuse(new.min_free_disk_mb.is_some(), "a minimum of free disk")?;
     check_name(&name)?;
-    let sizes = call.app.engine.sized(Settings {
+    let sizes = call.app.builder.settings().sized(Settings {
         vcpu: new.cpu_count,
         memory_mib: new.memory_mb,
         ..Settings::default()
     })?;
-    let promise = Promise::Build { name: name.clone(), sizes: sizes.into() };
-    let id = call.app.tickets.issue(call.team_id(), promise)?;
-    let reply = json!({
-        "templateID": name, "buildID": id, "public": false, "names": [name], "aliases": [name], "tags": [],
-    });
-    Ok((StatusCode::ACCEPTED, Json(reply)))
+    let id = build_id(sizes.resources().vcpu, sizes.resources().memory_mib).to_string();
+    Ok((StatusCode::ACCEPTED, Json(Announced { names: Names::new(&name, &id, false), tags: [] })))
 }
 
-async fn offer_upload(call: Call) -> Result<(StatusCode, Json<Value>)> {
-    let hash = call.params[1].clone();
-    require(hash.len() <= 128, "the hash is longer than 128 bytes")?;
-    let ticket = call.app.tickets.issue(call.team_id(), Promise::Upload { hash })?;
-    let url = format!("{}/e2b/uploads/{ticket}", preview::origin(&call.app, &call.head.headers));
-    // Never taken as present: what is there could be collected before the build starts.
-    Ok((StatusCode::CREATED, Json(json!({"present": false, "url": url}))))
+#[derive(Serialize)]
+struct Offer {
+    present: bool,
+    url: String,
+}
+
+async fn offer_upload(call: Call) -> Result<(StatusCode, Json<Offer>)> {
+    require(call.params[1].len() <= 128, "the hash is longer than 128 bytes")?;
+    let upload = hex::encode(format!("{} {}", call.owner.team_id, call.params[1]));
+    let token = call
+        .app
+        .access
+        .signer
+        .sign_until(&format!("upload:{upload}"), Some(unix_ms() + UPLOAD_WITHIN_MS));
+    let url =
+        format!("{}/e2b/uploads/{upload}.{token}", preview::origin(&call.app, &call.head.headers));
+    // An earlier upload is never taken as present, since it could be collected before the build starts.
+    Ok((StatusCode::CREATED, Json(Offer { present: false, url })))
 }
 
 async fn upload(mut call: Call) -> Result<StatusCode> {
-    let Some((team_id, Promise::Upload { hash })) = call.app.tickets.redeem(call.subject()) else {
-        let message = "this upload URL is unknown, used or expired";
-        return Err(ApiError::auth_failed(message));
+    let signed = || {
+        let (upload, token) = call.subject().split_once('.')?;
+        let is_good =
+            call.app.access.signer.verifies_at(token, &format!("upload:{upload}"), unix_ms());
+        let text = String::from_utf8(hex::decode(upload).ok().filter(|_| is_good)?).ok()?;
+        text.split_once(' ').map(|(team_id, hash)| (team_id.to_owned(), hash.to_owned()))
     };
+    let (team_id, hash) =
+        signed().ok_or_else(|| ApiError::auth_failed("this upload URL is wrong or expired"))?;
     let archive = call.upload()?;
-    call.app.engine.store_context(&team_id, Some(hash), archive).await?;
+    call.app.builder.store_context(&team_id, Some(hash), archive).await?;
     Ok(StatusCode::OK)
 }
 
-async fn start(mut call: Call) -> Result<(StatusCode, Json<Value>)> {
+async fn start(mut call: Call) -> Result<(StatusCode, Json<Empty>)> {
     let (plan, id) = (call.json::<Plan>().await?, call.params[1].clone());
-    let (engine, team_id) = (&call.app.engine, &call.owner.team_id);
-    let (name, sizes) = match call.app.tickets.redeem(&id) {
-        Some((team, Promise::Build { name, sizes })) if team == *team_id => (name, sizes),
-        _ => return Err(Error::no_such("build that is yet to start,", &id).into()),
-    };
-    let request = BuildRequest { id: Some(id), ..plan.request(&call, *sizes)? };
-    if !engine.template(team_id, &name).is_ok_and(|template| template.team_id.is_some()) {
-        engine.create_template(team_id, &name, request).await?;
-    } else if !engine.build_template(team_id, &name, request).await?.1 {
+    let (app, team_id, name) = (&call.app, &call.owner.team_id, template_name(call.subject()));
+    let sizes = sizes_in(&id).ok_or_else(|| Error::no_such("build that is yet to start,", &id))?;
+    let sizes = app.builder.settings().sized(sizes)?;
+    let request = BuildRequest { id: Some(id), ..plan.request(&call, sizes)? };
+    if !app.templates.get(team_id, name).is_ok_and(|template| template.team_id.is_some()) {
+        app.builder.create(team_id, name, request).await?;
+    } else if !app.builder.build(team_id, name, request).await?.1 {
         return Err(Error::Conflict("the same build of the template is running".into()).into());
     }
-    Ok((StatusCode::ACCEPTED, Json(json!({}))))
+    Ok((StatusCode::ACCEPTED, Json(Empty {})))
 }

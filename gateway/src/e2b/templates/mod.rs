@@ -6,10 +6,9 @@ mod recipe;
 use axum::Json;
 use axum::http::StatusCode;
 use futures_util::{FutureExt, StreamExt};
-use serde_json::{Value, json};
-use simmer_pool::{BuildRecord, BuildStatus, Error, LogLine, TemplateView, shown_name};
+use serde::Serialize;
+use simmer_snapshotter::{BuildRecord, BuildStatus, LogLine, TemplateView, shown_name};
 
-pub use self::build::Tickets;
 use super::info::{Page, page};
 use super::sandboxes::template_name;
 use super::{ENVD_VERSION, refuse, snapshots};
@@ -37,7 +36,7 @@ pub fn routes(table: &mut Table) {
 }
 
 fn find(call: &Call) -> Result<TemplateView> {
-    Ok(call.app.engine.template(&call.owner.team_id, template_name(call.subject()))?)
+    Ok(call.app.templates.get(&call.owner.team_id, template_name(call.subject()))?)
 }
 
 fn status_name(status: BuildStatus) -> &'static str {
@@ -49,24 +48,86 @@ fn status_name(status: BuildStatus) -> &'static str {
     }
 }
 
-fn describe_build(template: &TemplateView, build: &BuildRecord) -> Value {
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct BuildReply {
+    #[serde(rename = "buildID")]
+    id: String,
+    status: &'static str,
+    created_at: String,
+    updated_at: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    finished_at: Option<String>,
+    cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    memory_mib: u32,
+    tags: [String; 0],
+}
+
+fn describe_build(template: &TemplateView, build: &BuildRecord) -> BuildReply {
     let created_ms = build.created_us / 1000;
-    let mut reply = json!({
-        "buildID": build.id,
-        "status": status_name(build.status),
-        "createdAt": timestamp(created_ms),
-        "updatedAt": timestamp(build.finished_ms.or(build.started_ms).unwrap_or(created_ms)),
-        "cpuCount": template.resources.vcpu,
-        "memoryMB": template.resources.memory_mib,
-        "tags": [],
-    });
-    build.finished_ms.inspect(|at| reply["finishedAt"] = timestamp(*at).into());
-    reply
+    BuildReply {
+        id: build.id.clone(),
+        status: status_name(build.status),
+        created_at: timestamp(created_ms),
+        updated_at: timestamp(build.finished_ms.or(build.started_ms).unwrap_or(created_ms)),
+        finished_at: build.finished_ms.map(timestamp),
+        cpu_count: template.resources.vcpu,
+        memory_mib: template.resources.memory_mib,
+        tags: [],
+    }
+}
+
+/// The fields by which every reply names a template and one of its builds.
+#[derive(Serialize)]
+struct Names {
+    #[serde(rename = "templateID")]
+    id: String,
+    #[serde(rename = "buildID")]
+    build_id: String,
+    names: [String; 1],
+    aliases: [String; 1],
+    public: bool,
+}
+
+impl Names {
+    fn new(name: &str, build_id: &str, public: bool) -> Self {
+        Self {
+            id: name.into(),
+            build_id: build_id.into(),
+            names: [name.into()],
+            aliases: [name.into()],
+            public,
+        }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct TemplateReply {
+    #[serde(flatten)]
+    names: Names,
+    is_default: bool,
+    build_status: &'static str,
+    build_count: usize,
+    cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    memory_mib: u32,
+    #[serde(rename = "diskSizeMB")]
+    disk_mib: u32,
+    envd_version: &'static str,
+    created_at: String,
+    updated_at: String,
+    created_by: (),
+    spawn_count: usize,
+    last_spawned_at: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    default_build: Option<BuildReply>,
 }
 
 /// `spawned` has the template and the time of each sandbox that exists.
-fn describe(call: &Call, template: &TemplateView, spawned: &[(String, u64)]) -> Value {
-    let builds = call.app.engine.builds(&call.owner.team_id, &template.id).unwrap_or_default();
+fn describe(call: &Call, template: &TemplateView, spawned: &[(String, u64)]) -> TemplateReply {
+    let builds = call.app.templates.builds(&call.owner.team_id, &template.id).unwrap_or_default();
     let serving =
         builds.iter().map(|build| build.view()).find(|it| it.status == BuildStatus::Ready);
     let latest = template.latest_build.as_ref();
@@ -75,87 +136,113 @@ fn describe(call: &Call, template: &TemplateView, spawned: &[(String, u64)]) -> 
         None => latest.map_or(BuildStatus::Pending, |build| build.status),
     };
     let own = spawned.iter().filter(|(name, _)| *name == template.name);
-    let mut reply = json!({
-        "templateID": template.name,
-        "names": [template.name],
-        "aliases": [template.name],
-        "public": template.team_id.is_none(),
-        "isDefault": template.team_id.is_none(),
-        "buildID": serving.as_ref().or(latest).map_or("", |build| &build.id),
-        "buildStatus": status_name(status),
-        "buildCount": builds.len(),
-        "cpuCount": template.resources.vcpu,
-        "memoryMB": template.resources.memory_mib,
-        "diskSizeMB": template.resources.disk_mib,
-        "envdVersion": ENVD_VERSION,
-        "createdAt": timestamp(template.created_ms),
-        "updatedAt": timestamp(latest.map_or(template.created_ms, |it| it.created_us / 1000)),
-        "createdBy": null,
-        "spawnCount": own.clone().count(),
-        "lastSpawnedAt": own.map(|(_, at_ms)| *at_ms).max().map(timestamp),
-    });
-    serving.inspect(|build| reply["defaultBuild"] = describe_build(template, build));
-    reply
+    let (build_id, is_shared) =
+        (serving.as_ref().or(latest).map_or("", |it| &it.id), template.team_id.is_none());
+    TemplateReply {
+        names: Names::new(&template.name, build_id, is_shared),
+        is_default: is_shared,
+        build_status: status_name(status),
+        build_count: builds.len(),
+        cpu_count: template.resources.vcpu,
+        memory_mib: template.resources.memory_mib,
+        disk_mib: template.resources.disk_mib,
+        envd_version: ENVD_VERSION,
+        created_at: timestamp(template.created_ms),
+        updated_at: timestamp(latest.map_or(template.created_ms, |it| it.created_us / 1000)),
+        created_by: (),
+        spawn_count: own.clone().count(),
+        last_spawned_at: own.map(|(_, at_ms)| *at_ms).max().map(timestamp),
+        default_build: serving.map(|build| describe_build(template, &build)),
+    }
 }
 
 async fn spawned(call: &Call) -> Result<Vec<(String, u64)>> {
-    let all = call.app.engine.survey(&call.owner.team_id, "").await?;
+    let all = call.app.directory.survey(&call.owner.team_id, "").await?;
     Ok(all
         .iter()
-        .map(|it| it.judge(|it, _| (shown_name(&it.pin.template).into(), it.created_us / 1000)))
+        .map(|it| it.read(|it, _| (shown_name(&it.template.key).into(), it.created_us / 1000)))
         .collect())
 }
 
-async fn list(call: Call) -> Result<Page> {
-    let (all, spawned) = (call.app.engine.templates(&call.owner.team_id), spawned(&call).await?);
+async fn list(call: Call) -> Result<Page<TemplateReply>> {
+    let (all, spawned) = (call.app.templates.list(&call.owner.team_id), spawned(&call).await?);
     page(&call, all, true, |template| (0, &template.name), |it| describe(&call, it, &spawned))
 }
 
-async fn get(call: Call) -> Result<Json<Value>> {
+async fn get(call: Call) -> Result<Json<TemplateReply>> {
     Ok(Json(describe(&call, &find(&call)?, &spawned(&call).await?)))
 }
 
 async fn delete(call: Call) -> Result<StatusCode> {
-    let (engine, name) = (&call.app.engine, template_name(call.subject()));
+    let (app, name) = (&call.app, template_name(call.subject()));
     match snapshots::find(&call, name) {
-        Some(snapshot) => engine.delete_snapshot(call.team_id(), snapshot.id).await?,
-        None => engine.delete_template(&call.owner.team_id, name, call.is_admin).await?,
+        Some(snapshot) => app.snapshots.delete(call.team_id(), snapshot.id).await?,
+        None => crate::ops::delete_template(&call, name).await?,
     }
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn builds(call: Call) -> Result<Page> {
+async fn builds(call: Call) -> Result<Page<BuildReply>> {
     refuse(call.query::<String>("tags")?.is_some(), "template tags")?;
     let (template, wanted) = (find(&call)?, call.query::<String>("statuses")?);
     let is_wanted = |build: &BuildRecord| {
         wanted.as_ref().is_none_or(|all| all.split(',').any(|it| it == status_name(build.status)))
     };
-    let all = call.app.engine.builds(&call.owner.team_id, &template.id)?;
+    let all = call.app.templates.builds(&call.owner.team_id, &template.id)?;
     let all = all.iter().map(|build| build.view()).filter(is_wanted);
     page(&call, all, false, |it| (it.created_us, &it.id), |it| describe_build(&template, it))
 }
 
-async fn status(call: Call) -> Result<Json<Value>> {
-    let (template, id) = (find(&call)?, &call.params[1]);
-    let all = call.app.engine.builds(&call.owner.team_id, &template.id)?;
-    let build = all.iter().find(|build| build.view().id == *id);
-    let build = build.ok_or_else(|| Error::no_such("build", id))?;
-    call.app.engine.fetch_log(build).await?;
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Progress {
+    #[serde(rename = "templateID")]
+    template: String,
+    #[serde(rename = "buildID")]
+    id: String,
+    status: &'static str,
+    logs: [String; 0],
+    log_entries: Vec<LogEntry>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<Reason>,
+}
+
+#[derive(Serialize)]
+struct LogEntry {
+    timestamp: String,
+    level: &'static str,
+    message: String,
+}
+
+#[derive(Serialize)]
+struct Reason {
+    message: String,
+}
+
+async fn status(call: Call) -> Result<Json<Progress>> {
+    let template = find(&call)?;
+    let build = call.app.templates.build(&call.owner.team_id, &template.id, &call.params[1])?;
+    call.app.builder.fetch_log(&build).await?;
     let record = build.view();
     let lines = build.log.follow().skip(call.query("logsOffset")?.unwrap_or(0));
     let mut lines = std::pin::pin!(lines.take(call.limit(LINES_AT_ONCE)?));
-    // Only what is there now: the client polls.
+    // The client polls, so this takes only what is there now.
     let entries = std::iter::from_fn(|| lines.next().now_or_never().flatten());
-    let entry = |LogLine { at_ms, text, .. }| json!({"timestamp": timestamp(at_ms), "level": "info", "message": text.trim_end()});
-    let mut reply = json!({
-        "templateID": template.name,
-        "buildID": id,
-        "status": status_name(record.status),
-        "logs": [],
-        "logEntries": entries.map(entry).collect::<Vec<_>>(),
-    });
-    if reply["status"] == "error" {
-        reply["reason"] = json!({"message": record.error.as_deref().unwrap_or("cancelled")});
-    }
-    Ok(Json(reply))
+    let entry = |LogLine { at_ms, text, .. }| LogEntry {
+        timestamp: timestamp(at_ms),
+        level: "info",
+        message: text.trim_end().into(),
+    };
+    let (status, message) =
+        (status_name(record.status), record.error.unwrap_or("cancelled".into()));
+    let (log_entries, reason) =
+        (entries.map(entry).collect(), (status == "error").then_some(Reason { message }));
+    Ok(Json(Progress {
+        template: template.name,
+        id: record.id,
+        status,
+        logs: [],
+        log_entries,
+        reason,
+    }))
 }

@@ -1,9 +1,8 @@
 //! E2B's build steps, as Simmer's.
 
 use serde::Deserialize;
-use simmer_pool::{BuildRequest, Recipe};
 use simmer_snapshotter::oci::Credentials;
-use simmer_snapshotter::{BuildSpec, Settings, Step};
+use simmer_snapshotter::{BuildRequest, BuildSpec, Recipe, Settings, Step};
 
 use crate::call::Call;
 use crate::e2b::refuse;
@@ -110,7 +109,7 @@ impl Plan {
             _ => return Err(ApiError::bad_request("give either fromImage or fromTemplate")),
         };
         let inherited =
-            parent.and_then(|name| call.app.engine.template(&call.owner.team_id, name).ok());
+            parent.and_then(|name| call.app.templates.get(&call.owner.team_id, name).ok());
         let inherited =
             inherited.and_then(|it| Some(it.current?.image.prestart.context.user.clone()));
         let mut user = inherited.filter(|user| user != "root").unwrap_or_else(|| "user".into());

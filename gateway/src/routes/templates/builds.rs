@@ -10,7 +10,8 @@ use axum::response::sse::{Event, KeepAlive, Sse};
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serde_json::json;
-use simmer_pool::{Build, BuildRecord, BuildRequest, BuildStatus, Error, LogStream};
+use simmer_common::Error;
+use simmer_snapshotter::{Build, BuildRecord, BuildRequest, BuildStatus, LogStream};
 use utoipa::ToSchema;
 
 use super::request::Rebuild;
@@ -68,31 +69,26 @@ impl From<BuildRecord> for BuildReply {
 }
 
 fn named(call: &Call) -> Result<Arc<Build>> {
-    let (builds, id) =
-        (call.app.engine.builds(&call.owner.team_id, call.subject())?, &call.params[1]);
-    Ok(builds
-        .into_iter()
-        .find(|build| build.view().id == *id)
-        .ok_or_else(|| Error::no_such("build", id))?)
+    Ok(call.app.templates.build(&call.owner.team_id, call.subject(), &call.params[1])?)
 }
 
 async fn start(mut call: Call) -> Result<(StatusCode, Json<BuildReply>)> {
     let request: Rebuild = call.json().await?;
-    let (engine, team_id, name) = (&call.app.engine, &call.owner.team_id, call.subject());
+    let (app, team_id, name) = (&call.app, &call.owner.team_id, call.subject());
     let imported = || Error::Conflict(format!("the template {name:?} was imported, not built"));
-    let stored = engine.template(team_id, name)?.recipe.ok_or_else(imported)?;
+    let stored = app.templates.get(team_id, name)?.recipe.ok_or_else(imported)?;
     let request = BuildRequest {
         no_cache: request.no_cache.unwrap_or(false),
         ..request.for_build(&call, stored)?
     };
-    let (build, is_new) = engine.build_template(team_id, name, request).await?;
+    let (build, is_new) = app.builder.build(team_id, name, request).await?;
     Ok((if is_new { StatusCode::CREATED } else { StatusCode::OK }, Json(build.view().into())))
 }
 
 async fn list(call: Call) -> Result<Json<Vec<BuildReply>>> {
     call.page(
         call.app
-            .engine
+            .templates
             .builds(&call.owner.team_id, call.subject())?
             .iter()
             .map(|build| build.view()),
@@ -115,7 +111,7 @@ async fn cancel(call: Call) -> Result<StatusCode> {
 
 async fn logs(call: Call) -> Result<impl IntoResponse> {
     let build = named(&call)?;
-    call.app.engine.fetch_log(&build).await?;
+    call.app.builder.fetch_log(&build).await?;
     let lines = build.log.follow().map(|line| json!({"timestamp": timestamp(line.at_ms), "stream": line.stream, "text": line.text}));
     let end = stream::once(async move {
         let BuildRecord { status, finished_ms, error, .. } = build.view();

@@ -43,6 +43,6 @@ pub async fn import(mut call: Call) -> Result<Created<TemplateReply>> {
         preload,
         ..Settings::default()
     };
-    let template = call.app.engine.import_template(name.clone(), path.into(), settings).await?;
+    let template = call.app.builder.import(name.clone(), path.into(), settings).await?;
     Ok(created(name, TemplateReply::new(template)))
 }

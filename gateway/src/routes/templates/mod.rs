@@ -7,7 +7,7 @@ pub mod request;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use serde::Serialize;
-use simmer_pool::{BuildStatus, Recipe, TemplateView};
+use simmer_snapshotter::{BuildStatus, Recipe, TemplateView};
 use utoipa::ToSchema;
 
 use self::request::CreateTemplate;
@@ -27,9 +27,12 @@ pub fn routes(table: &mut Table) {
         .query(&["name_prefix"])
         .gives_list::<TemplateReply>("200");
     // Some clients leave the slash in a system template's name as it is.
-    for line in ["GET /templates/{name}", "GET /templates/superserve/{name}"] {
-        table.add(line, Who::Key, "Get a template", get).gives::<TemplateReply>("200");
-    }
+    table
+        .add("GET /templates/superserve/{name}", Who::Key, "Get a template", get_system)
+        .gives::<TemplateReply>("200");
+    table
+        .add("GET /templates/{name}", Who::Key, "Get a template", get)
+        .gives::<TemplateReply>("200");
     table
         .add("DELETE /templates/{name}", Who::Key, "Delete a template", delete)
         .gives_nothing("204");
@@ -111,39 +114,38 @@ struct BuildContext {
 
 async fn create(mut call: Call) -> Result<Created<TemplateReply>> {
     let request: CreateTemplate = call.json().await?;
-    let (engine, team_id, name) = (&call.app.engine, &call.owner.team_id, request.name.clone());
+    let (app, team_id, name) = (&call.app, &call.owner.team_id, request.name.clone());
     let build = request.for_build(&call, Recipe::default())?;
-    let build = engine.create_template(team_id, &name, build).await?;
+    let build = app.builder.create(team_id, &name, build).await?;
     let reply = TemplateReply {
         build_id: Some(build.view().id),
-        ..TemplateReply::new(engine.template(team_id, &name)?)
+        ..TemplateReply::new(app.templates.get(team_id, &name)?)
     };
     Ok((StatusCode::ACCEPTED, Extension(Made(name)), Json(reply)))
 }
 
 async fn list(call: Call) -> Result<Json<Vec<TemplateReply>>> {
     let prefix: String = call.query("name_prefix")?.unwrap_or_default();
-    let all = call.app.engine.templates(&call.owner.team_id).into_iter();
+    let all = call.app.templates.list(&call.owner.team_id).into_iter();
     Ok(Json(all.filter(|view| view.name.starts_with(&prefix)).map(TemplateReply::new).collect()))
 }
 
 async fn get(call: Call) -> Result<Json<TemplateReply>> {
-    let is_system = call.head.uri.path().starts_with("/templates/superserve/");
-    let name = format!(
-        "{}{}",
-        if is_system { simmer_snapshotter::SYSTEM_PREFIX } else { "" },
-        call.subject()
-    );
-    Ok(Json(TemplateReply::new(call.app.engine.template(&call.owner.team_id, &name)?)))
+    Ok(Json(TemplateReply::new(call.app.templates.get(&call.owner.team_id, call.subject())?)))
+}
+
+async fn get_system(mut call: Call) -> Result<Json<TemplateReply>> {
+    call.params = vec![format!("{}{}", simmer_snapshotter::SYSTEM_PREFIX, call.subject())];
+    get(call).await
 }
 
 async fn delete(call: Call) -> Result<StatusCode> {
-    call.app.engine.delete_template(&call.owner.team_id, call.subject(), call.is_admin).await?;
+    crate::ops::delete_template(&call, call.subject()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn upload(mut call: Call) -> Result<Created<BuildContext>> {
     let archive = call.upload()?;
-    let id = call.app.engine.store_context(&call.owner.team_id, None, archive).await?;
+    let id = call.app.builder.store_context(&call.owner.team_id, None, archive).await?;
     Ok(created(id.clone(), BuildContext { id }))
 }

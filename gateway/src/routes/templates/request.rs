@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use simmer_pool::{BuildRequest, Dockerfile, Recipe};
 use simmer_protocol::Language;
 use simmer_snapshotter::oci::Credentials;
 use simmer_snapshotter::plan::Op;
-use simmer_snapshotter::{BuildSpec, Settings};
+use simmer_snapshotter::{BuildRequest, BuildSpec, Dockerfile, Recipe, Settings};
 use utoipa::ToSchema;
 
 use crate::call::Call;
@@ -65,7 +64,7 @@ macro_rules! request_with_recipe {
                     dockerfile.target =
                         self.target.or(dockerfile.target.take()).filter(|it| !it.is_empty());
                 }
-                recipe.settings = call.app.engine.sized(given.over(recipe.settings))?;
+                recipe.settings = call.app.builder.settings().sized(given.over(recipe.settings))?;
                 recipe.context = self.context.or(recipe.context);
                 recipe.network = self.network.map_or(Ok(recipe.network), |rules| rules.policy())?;
                 let recipe = Some(recipe).filter(|recipe| recipe.hash() != before);

@@ -15,11 +15,11 @@ use simmer_protocol::Request;
 use simmer_protocol::launch::Job;
 
 use super::Vm;
+use crate::bulk_throttle::BULK_RATE;
 use crate::firecracker::jail::{BASE, Jail, LOADED, VSOCK};
 use crate::firecracker::kernel::{INITRAMFS, KERNEL};
 use crate::firecracker::{Firecracker, pages, template};
 use crate::network::TAP;
-use crate::right_of_way::BULK_RATE;
 use crate::saved::{DISK, MANIFEST, MEMORY, SHARED_MEMORY, STATE, WORKSPACE};
 use crate::{Control, Image, Process, Resources, Sandboxes, blocking, disk};
 

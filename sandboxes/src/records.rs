@@ -1,0 +1,25 @@
+//! Writing records, with their variables encrypted.
+
+use std::sync::Arc;
+
+use simmer_common::Result;
+use simmer_egress::Egress;
+use simmer_egress::secrets::Variables;
+use simmer_store::Store;
+
+use crate::ownership::Ownership;
+
+pub struct Records {
+    pub store: Store,
+    pub egress: Arc<Egress>,
+    pub ownership: Arc<dyn Ownership>,
+}
+
+impl Records {
+    pub async fn seal(&self, team_id: &str, variables: &mut Variables) -> Result<()> {
+        if variables.needs_sealing() && self.ownership.may_seal() {
+            self.egress.vault.seal_variables(team_id, variables).await?;
+        }
+        Ok(())
+    }
+}
