@@ -10,7 +10,7 @@ use crate::files::read_config;
 
 static ONLY_ROOT: AtomicBool = AtomicBool::new(false);
 
-/// For a user namespace that maps no other user or group.
+/// Call this for a user namespace that maps no other user or group.
 pub fn allow_only_root() {
     ONLY_ROOT.store(true, Relaxed);
 }

@@ -1,11 +1,13 @@
 //! The clock, randomness and names that clones of one snapshot must not share.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::time::Duration;
 
 use rustix::time::{ClockId, Timespec, clock_settime};
 use simmer_protocol::Renewal;
 
+use crate::boot::{DEVICES, LINKS};
 use crate::failure::{Explain, Result};
 use crate::files::{read_config, write_config};
 
@@ -31,6 +33,25 @@ pub fn renew(renewal: &Renewal, own_kernel: bool) -> Result<()> {
         let _ = replace(path, &text);
     }
     Ok(())
+}
+
+/// Whether a renewal would change no file, and `/dev` has only what a new sandbox's does.
+pub fn is_untouched(renewal: &Renewal) -> bool {
+    let is_ours = |name: &OsStr| {
+        let (devices, links) = (DEVICES.map(|it| it.0), LINKS.map(|it| it.0));
+        [&devices[..], &links, &["pts", "shm", ".boot_id"]]
+            .concat()
+            .iter()
+            .any(|ours| name == *ours)
+    };
+    let holds_only = |folder, test: &dyn Fn(&OsStr) -> bool| {
+        fs::read_dir(folder)
+            .is_ok_and(|mut all| all.all(|it| it.is_ok_and(|it| test(&it.file_name()))))
+    };
+    let mut names = files(renewal, Some(&read_config("/etc/hosts"))).into_iter();
+    names.all(|(path, text)| read_config(path) == text)
+        && holds_only("/dev", &is_ours)
+        && holds_only("/dev/shm", &|_| false)
 }
 
 /// The files that hold a sandbox's names, given what its `/etc/hosts` says now.

@@ -37,7 +37,9 @@ pub fn serve(world: World) -> anyhow::Result<Infallible> {
             match if is_passed { receive(&socket).await } else { accept(&socket).await } {
                 Ok(stream)
                     if own_kernel && !simmer_sys::net::vsock_peer_is_host(stream.as_fd()) => {}
-                Ok(stream) => drop(spawn_local(converse(stream, processes.clone(), own_kernel))),
+                Ok(stream) => {
+                    drop(spawn_local(serve_connection(stream, processes.clone(), own_kernel)))
+                }
                 Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(error)?,
                 // Out of memory or descriptors, which passes when a program ends.
                 Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
@@ -61,7 +63,7 @@ async fn accept(listener: &AsyncFd<File>) -> io::Result<UnixStream> {
     UnixStream::from_std(listener.async_io(Interest::READABLE, accept).await?.into())
 }
 
-async fn converse(stream: UnixStream, processes: Rc<Processes>, own_kernel: bool) {
+async fn serve_connection(stream: UnixStream, processes: Rc<Processes>, own_kernel: bool) {
     let (reader, writer) = stream.into_split();
     let (mut reader, mut writer) = (Reader::new(reader, MAX_REQUEST), Writer::new(writer));
     while let Ok(Some(frame)) = reader.next().await {
@@ -97,10 +99,15 @@ async fn answer(
             if own_kernel {
                 identity::follow_clock(exec.unix_ms);
             }
-            exec.context.trust.iter().for_each(|pem| trust::install(pem));
+            if let Some(pem) = &exec.context.trust {
+                trust::install(pem);
+            }
             return processes.run(exec, reader, writer).await.map(Reply::Exited);
         }
         Request::Usage => return processes.usage().map(Reply::Usage),
+        Request::IsBare(names) => {
+            return Ok(Reply::Bare(processes.is_empty() && identity::is_untouched(&names)));
+        }
         Request::Renew(renewal) => {
             let renewed = identity::renew(&renewal, own_kernel);
             // A guest's root can unmount the cgroups, and then nothing was held.

@@ -11,7 +11,7 @@ const OTHER_BUNDLES: [&str; 2] = ["/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/
 /// `update-ca-certificates` puts what it finds here back into the bundle.
 const EXTRA: &str = "/usr/local/share/ca-certificates/simmer.crt";
 
-/// For clients that bring authorities of their own.
+/// These variables are for clients that bring authorities of their own.
 pub const VARIABLES: [(&str, &str); 4] = [
     ("SSL_CERT_FILE", BUNDLE),
     ("REQUESTS_CA_BUNDLE", BUNDLE),

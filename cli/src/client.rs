@@ -9,7 +9,7 @@ use tokio_tungstenite::tungstenite::handshake::client::generate_key;
 
 use crate::config::Location;
 
-/// In the data folder.
+/// These files are in the data folder.
 pub const URL_FILE: &str = "url";
 pub const KEY_FILE: &str = "admin.key";
 
@@ -32,7 +32,7 @@ pub struct Args {
 }
 
 impl Args {
-    /// Its URL, and the key.
+    /// Gives the gateway's URL, and the key.
     pub fn gateway(&self) -> Result<(String, String)> {
         let data_dir = self.location.load()?.data_dir;
         let url = self.url.clone().or_else(|| stored(&data_dir, URL_FILE));
@@ -110,7 +110,7 @@ async fn answer(request: RequestBuilder) -> Result<Response> {
     bail!("{}{advice}", reply["error"]["message"].as_str().unwrap_or(status.as_str()))
 }
 
-/// For one part of a path or a query.
+/// Escapes one part of a path or a query.
 pub fn escaped(text: &str) -> String {
     percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
 }

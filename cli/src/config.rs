@@ -170,7 +170,7 @@ impl Location {
     }
 }
 
-/// From this process's environment, trimmed. A blank one counts as unset.
+/// Reads a variable of this process's environment, and trims it. A blank one counts as unset.
 pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }

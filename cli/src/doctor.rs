@@ -143,7 +143,8 @@ async fn trial(config: &Config) -> Result<Result<()>> {
         allowed.trim() != "0",
         "user namespaces are off: run `sysctl user.max_user_namespaces=65536`"
     );
-    // On the data folder's file system, which must be able to map ids and run programs.
+    // The trial runs on the data folder's file system, which must be able to map ids and run
+    // programs.
     let data_dir = std::path::absolute(&config.data_dir)?;
     let folder =
         tempfile::tempdir_in(data_dir.ancestors().find(|path| path.is_dir()).unwrap_or(&data_dir))?;

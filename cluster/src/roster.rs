@@ -46,7 +46,7 @@ pub struct Peer {
     pub beat: i64,
     pub silence: Duration,
     lease: Duration,
-    /// Since when this host has watched the beat stand still.
+    /// This host has watched the heartbeat stand still since this time.
     still_since: Instant,
     watched: Duration,
     /// It has turned work away since it last reported.

@@ -29,10 +29,10 @@ pub(crate) const CLOSED: &str = "closed address";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
-    /// By this rule.
+    /// This has the rule that blocked it.
     #[error("it is blocked: {0}")]
     Blocked(String),
-    /// With a code for the log.
+    /// This has a code for the log.
     #[error("{0}: {1}")]
     Failed(&'static str, String),
 }
@@ -118,7 +118,7 @@ impl Dialer {
                 && !(port == Some(self.own_port) && self.is_own(address)))
     }
 
-    /// Only for an address that it admits.
+    /// Call this only for an address that it admits.
     pub(crate) async fn connect(&self, to: SocketAddr) -> Result<TcpStream, Refusal> {
         let attempt = async {
             let stream = match self.proxy.as_ref().filter(|_| !self.is_private(to.ip())) {

@@ -9,7 +9,7 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use simmer_protocol::unix_ms;
-use simmer_runtime::{Landing, Machine};
+use simmer_runtime::{EgressSockets, Machine};
 use simmer_store::NetworkEntry;
 use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::watch;
@@ -29,7 +29,7 @@ const LOG_PER_SECOND: f64 = 100.0;
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rules {
     pub policy: Policy,
-    /// By variable.
+    /// Each is under the name of its variable.
     pub secrets: BTreeMap<String, Binding>,
 }
 
@@ -70,7 +70,7 @@ impl Gate {
         })
     }
 
-    /// Also cuts the connections that they forbid.
+    /// This also cuts the connections that they forbid.
     pub fn set_rules(&self, rules: &Rules) {
         if *self.rules() != *rules {
             self.rules.send_replace(rules.clone().into());
@@ -88,7 +88,7 @@ impl Gate {
 
     /// Serves the machine until it ends.
     pub async fn open(self: &Arc<Self>, machine: &Arc<dyn Machine>) -> Result<()> {
-        let Landing { connections, dns, steering } = machine.open_network().await?;
+        let EgressSockets { connections, dns, steering } = machine.open_network().await?;
         let _carriers = CARRIERS.enter();
         let connections = TcpListener::from_std(connections)?;
         let dns = dns.map(UdpSocket::from_std).transpose()?;
@@ -180,7 +180,7 @@ impl Gate {
         for address in addresses {
             let target = Target { name: name.map(Into::into), is_vouched, address };
             let is_open = dialer.admits(name.filter(|_| is_vouched), address, Some(dialled.port()));
-            match if is_open { rules.policy.judge(&target) } else { Err(CLOSED.into()) } {
+            match if is_open { rules.policy.verdict(&target) } else { Err(CLOSED.into()) } {
                 Ok(rule) => routes.push(Route { target, rule }),
                 Err(rule) => refusal = rule,
             }

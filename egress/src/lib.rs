@@ -60,7 +60,7 @@ impl Egress {
         own_port: u16,
     ) -> Result<Arc<Self>> {
         let vault = Vault::open(store.clone(), settings.key_file(data_dir)).await?;
-        // So that no claim waits for them to start.
+        // They are started now, so that no claim waits for them.
         LazyLock::force(&threads::CARRIERS);
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(1 << 20);
         Ok(Arc::new(Self {

@@ -164,7 +164,7 @@ impl Policy {
         }
     }
 
-    pub(crate) fn judge(&self, target: &Target) -> Judgement {
+    pub(crate) fn verdict(&self, target: &Target) -> Judgement {
         let name = target.name.as_deref();
         self.decide(name.filter(|_| target.is_vouched), name, Some(target.address))
     }
@@ -193,7 +193,7 @@ mod tests {
 
     fn reaches(policy: &Policy, name: Option<&str>, is_vouched: bool, address: &str) -> bool {
         let (name, address) = (name.map(Into::into), address.parse().unwrap());
-        policy.judge(&Target { name, is_vouched, address }).is_ok()
+        policy.verdict(&Target { name, is_vouched, address }).is_ok()
     }
 
     #[test]

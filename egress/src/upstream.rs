@@ -39,7 +39,8 @@ impl Proxy {
         reqwest::Proxy::all(self.url.clone())
     }
 
-    /// With no final dot, since the operator's name for it may rely on a search domain.
+    /// The name is looked up with no final dot, since the operator's name for it may rely on a
+    /// search domain.
     pub async fn addresses(&self, resolver: &TokioResolver) -> io::Result<Vec<SocketAddr>> {
         let found = resolver.lookup_ip(self.host.as_str()).await.map_err(io::Error::other)?;
         Ok(found.iter().map(|address| (address, self.url.port().unwrap_or(80)).into()).collect())

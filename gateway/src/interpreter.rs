@@ -19,7 +19,7 @@ use crate::ops::check_source;
 
 /// The media type of a table's columns, by name.
 pub const TABLE: &str = "application/vnd.simmer.table+json";
-/// For all the results of a buffered cell, as JSON.
+/// This limit is for all the results of a buffered cell, as JSON.
 const MAX_RESULTS: usize = 32 << 20;
 
 pub struct Code {
@@ -120,7 +120,7 @@ pub struct CellResult {
 pub struct Shown {
     /// Whether it is the value of the last expression.
     pub main: bool,
-    /// By media type. Images are in base64.
+    /// The value, by media type. Images are in base64.
     #[schema(value_type = std::collections::BTreeMap<String, serde_json::Value>)]
     pub formats: simmer_protocol::services::Formats,
 }

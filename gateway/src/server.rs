@@ -161,7 +161,7 @@ impl Connections {
         Self { most, tasks, draining, cut }
     }
 
-    /// Never returns. Connections of a `link` may stay idle, since only hosts can open them.
+    /// This never returns. Connections of a `link` may stay idle, since only hosts can open them.
     async fn accept(
         &self,
         listener: TcpListener,

@@ -112,7 +112,7 @@ impl Table {
         self.routes.last_mut().expect("just pushed")
     }
 
-    /// Each route's method and path.
+    /// Gives each route's method and path.
     pub fn lines(&self) -> Vec<String> {
         self.routes.iter().map(|route| format!("{} {}", route.method, route.path)).collect()
     }

@@ -28,7 +28,7 @@ pub async fn answer(router: Router, request: Request<Incoming>) -> Result<Respon
     // Reading would invite a body that has just been refused.
     let awaits_leave = request.headers().contains_key(header::EXPECT);
     let (back, mut left) = oneshot::channel();
-    let mut response = router.oneshot(request.map(|body| Lent(Some((body, back))))).await?;
+    let mut response = router.oneshot(request.map(|body| ReturnedBody(Some((body, back))))).await?;
     if let Ok(rest) = left.try_recv()
         && response.status() != StatusCode::SWITCHING_PROTOCOLS
         && (awaits_leave || !drain(rest).await)
@@ -46,9 +46,9 @@ async fn drain(rest: Incoming) -> bool {
 }
 
 /// A body that goes back to its lender if it is dropped before its end.
-struct Lent(Option<(Incoming, oneshot::Sender<Incoming>)>);
+struct ReturnedBody(Option<(Incoming, oneshot::Sender<Incoming>)>);
 
-impl Body for Lent {
+impl Body for ReturnedBody {
     type Data = Bytes;
     type Error = hyper::Error;
 
@@ -73,7 +73,7 @@ impl Body for Lent {
     }
 }
 
-impl Drop for Lent {
+impl Drop for ReturnedBody {
     fn drop(&mut self) {
         if let Some((body, back)) = self.0.take_if(|(body, _)| !body.is_end_stream()) {
             let _ = back.send(body);

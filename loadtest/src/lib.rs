@@ -38,7 +38,7 @@ pub fn run(args: Args) -> LocalBoxFuture<'static, anyhow::Result<ExitCode>> {
     Box::pin(run_with_output(args, std::io::stdout()))
 }
 
-/// Like [`run`], but prints to `out`.
+/// This is like [`run`], but prints to `out`.
 pub async fn run_with_output(args: Args, mut out: impl Write) -> anyhow::Result<ExitCode> {
     match &args.command {
         Some(args::Command::Compare(compare)) => {

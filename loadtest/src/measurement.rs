@@ -17,7 +17,8 @@ pub struct Measurement {
     pub elapsed_s: f64,
     pub requests: u64,
     pub ok: u64,
-    /// From when a request was due to its checked answer. Failures have their own, in `errors`.
+    /// The time from when a request was due to its checked answer. Failures have their own, in
+    /// `errors`.
     pub latency: Option<Summary>,
     pub latency_by_source: BTreeMap<String, Summary>,
     /// The gateway's `activation.ms`.
@@ -75,7 +76,8 @@ pub struct Recorder {
     steps: BTreeMap<&'static str, Histogram>,
     send_delay: Histogram,
     errors: BTreeMap<String, (String, Histogram)>,
-    /// Kept singly, because the timeline's intervals depend on how long the run turns out to be.
+    /// Samples are kept singly, because the timeline's intervals depend on how long the run turns
+    /// out to be.
     samples: Vec<Sample>,
 }
 

@@ -23,7 +23,7 @@ pub enum Scale {
     /// Starts at zero.
     Linear,
     Log,
-    /// For quantiles from 0 to 1: p90, p99 and p99.9 are evenly spaced.
+    /// This is for quantiles from 0 to 1: p90, p99 and p99.9 are evenly spaced.
     Percentile,
 }
 

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::outcome::Failure;
 
-/// In the working directory, since `/tmp` need not survive a fork or a wake from disk.
+/// This is in the working directory, since `/tmp` need not survive a fork or a wake from disk.
 const MARKER_FILE: &str = "loadtest.marker";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -57,7 +57,8 @@ impl Program {
         Self { language: Language::Sh, code, expected: String::new() }
     }
 
-    /// Also prints the sandbox's marker, to prove that it is the right sandbox with its files.
+    /// The program also prints the sandbox's marker, to prove that it is the right sandbox with its
+    /// files.
     pub(crate) fn expecting_marker(mut self, marker: &str) -> Self {
         let read = match self.language {
             Language::Sh | Language::Bash => {

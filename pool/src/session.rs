@@ -173,7 +173,7 @@ pub struct Execution {
 }
 
 impl Execution {
-    /// Safe to cancel.
+    /// This is safe to cancel.
     pub async fn next(&mut self) -> Result<Event> {
         let Self { running, session, printed, exit, span } = self;
         if *printed > BULK {

@@ -13,7 +13,8 @@ use crate::{Prestart, Renewal};
 /// How many user and group ids a namespace sandbox owns.
 pub const ID_RANGE: u32 = 65536;
 
-/// For each sandbox. The host's kernel has one table of them, with 3,072 places by default.
+/// This limit is for each sandbox. The host's kernel has one table of them, with 3,072 places by
+/// default.
 pub const MAX_TERMINALS: u32 = 32;
 
 /// The host group that may start a process in a slot's cgroup. Only zygotes are in it.
@@ -53,7 +54,7 @@ pub enum Job {
 pub struct Users {
     /// The user to whom the kernel charges the namespace's quotas, as the parent namespace sees it.
     pub owner: u32,
-    /// For users and groups alike, in the format of `uid_map`.
+    /// The map is for users and groups alike, in the format of `uid_map`.
     pub map: String,
     /// How many namespaces share the owner's quotas with this one. It gets an equal part.
     pub shared_by: u32,
@@ -139,5 +140,6 @@ pub enum Report {
     Device(PathBuf),
     /// Comes with a descriptor for the agent's process.
     Ready,
-    Failed(String),
+    /// This has the `errno` too, if a system call was the cause.
+    Failed { message: String, errno: Option<i32> },
 }

@@ -28,7 +28,7 @@ pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(169, 254, 0, 22);
 /// What every `/etc/hosts` has.
 pub const HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n";
 
-/// For a template that sets none.
+/// This is the `PATH` for a template that sets none.
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// An upload that must reach the disk is sent on its way in pieces of this size, so that the flush

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 pub type Env = BTreeMap<String, String>;
 
-/// In the answer to [`Request::LendFreeBlocks`].
+/// This limit applies in the answer to [`Request::LendFreeBlocks`].
 pub const MAX_FREE_RANGES: usize = 1 << 16;
 
 /// Every request ends with [`Reply::Done`] or [`Reply::Failed`] unless it says otherwise.
@@ -18,11 +18,12 @@ pub enum Request {
     Prestart(Prestart),
     /// Ends unused pre-started processes and returns their memory.
     DropSpares,
-    /// Answered by `Started`, output frames, then `Exited`. Losing the connection ends nothing.
+    /// The agent answers with `Started`, output frames, then `Exited`. Losing the connection ends
+    /// nothing.
     Exec(Exec),
-    /// During an exec.
+    /// This is sent during an exec.
     CloseStdin,
-    /// During an exec on a terminal.
+    /// This is sent during an exec on a terminal.
     Resize(WindowSize),
     /// Signals the process group of a running exec.
     Signal {
@@ -33,14 +34,14 @@ pub enum Request {
     Kill {
         exec: u64,
     },
-    /// Followed by data frames and `EndOfFile`. The file is replaced only once it is whole.
+    /// It is followed by data frames and `EndOfFile`. The file is replaced only once it is whole.
     WriteFile(WriteFile),
     EndOfFile,
-    /// Answered by `Reading`, data frames, then `Done`.
+    /// The agent answers with `Reading`, data frames, then `Done`.
     ReadFile {
         path: String,
     },
-    /// Answered by items and output. `unix_ms` is as for an exec.
+    /// The agent answers with items and output. `unix_ms` is as for an exec.
     Service {
         service: crate::services::Service,
         unix_ms: u64,
@@ -49,7 +50,10 @@ pub enum Request {
     Sync,
     /// Fails if either has lost a write.
     ProbeDisks,
-    /// Answered by `Usage`.
+    /// Asks whether a start from the disks, with these names, would find all as it is now.
+    /// Answered by `Bare`.
+    IsBare(Renewal),
+    /// The agent answers with `Usage`.
     Usage,
     /// Lets each of a microVM's disks take only this many more bytes, or any. Answered by `Used`.
     LimitDisks {
@@ -63,8 +67,8 @@ pub enum Request {
     HoldPrograms(bool),
     /// Mounts a microVM's third drive.
     MountWorkspace,
-    /// Answered by `Connected`. The host then sends one byte, so that the agent knows that it has
-    /// stopped reading frames, and from there on the connection is the port's.
+    /// The agent answers with `Connected`. The host then sends one byte, so that the agent knows
+    /// that it has stopped reading frames, and from there on the connection is the port's.
     Dial {
         port: u16,
     },
@@ -81,11 +85,12 @@ pub enum Reply {
     Exited(Exit),
     Reading,
     Connected,
-    /// Followed by this many bytes of JSON, as data.
+    /// It is followed by this many bytes of JSON, as data.
     Item {
         length: usize,
     },
     Usage(Usage),
+    Bare(bool),
     Used {
         bytes: u64,
     },
@@ -147,8 +152,9 @@ pub struct Exec {
     pub stdin: bool,
     pub terminal: Option<WindowSize>,
     pub timeout_ms: Option<u64>,
-    /// Not the user's own, so it leaves pre-started processes alone.
-    pub rehearsal: bool,
+    /// The exec is the gateway's own, so it leaves pre-started processes alone.
+    #[serde(rename = "rehearsal")]
+    pub is_internal: bool,
     /// The host's clock, by which a microVM corrects its drift.
     pub unix_ms: u64,
     #[serde(default)]
@@ -206,7 +212,7 @@ pub struct CopyTask {
     /// A folder, which is created if need be, or else the new name of the one file.
     pub destination: String,
     pub is_one_file: bool,
-    /// In place of those in the archive.
+    /// This owner is used in place of those in the archive.
     pub owner: Option<String>,
     pub mode: Option<u32>,
 }
@@ -229,7 +235,7 @@ pub struct WindowSize {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Exit {
-    /// As a shell reports it: 128 plus the signal's number for a killed process.
+    /// This is the code that a shell reports, so 128 plus the signal's number for a killed process.
     pub code: i32,
     pub timed_out: bool,
     /// Whether the program, or a process that it started, was killed for memory.
@@ -269,7 +275,7 @@ pub struct Failure {
 #[serde(rename_all = "snake_case")]
 pub enum FailureKind {
     NotFound,
-    /// Only for an upload that must not replace anything.
+    /// This is only for an upload that must not replace anything.
     Exists,
     DiskFull,
     /// A disk may have lost a write.

@@ -17,7 +17,7 @@ fn stand_in(byte: &u8) -> char {
     char::from_u32(FIRST + u32::from(*byte)).unwrap_or_default()
 }
 
-/// For bytes from a client, whose stand-ins stay as they are.
+/// Reads bytes from a client, whose substitute characters stay as they are.
 pub fn from_bytes(bytes: &[u8]) -> String {
     let chunks = bytes.utf8_chunks();
     chunks

@@ -43,7 +43,7 @@ pub enum JobCall {
     Follow(Selector),
     /// Gives the pid and [`JobLabel`] of each running job.
     List,
-    /// Followed by data frames and `EndOfFile`.
+    /// It is followed by data frames and `EndOfFile`.
     Input(Selector),
     CloseStdin(Selector),
     Resize(Selector, WindowSize),
@@ -102,7 +102,7 @@ pub enum FileCall {
     /// Gives the new folder's entry, or none if there was a folder already.
     MakeDir,
     Move(String),
-    /// With all that it holds. A missing path is no error.
+    /// A folder is removed with all that it holds. A missing path is no error.
     Remove,
     Annotate(BTreeMap<String, String>),
     /// Gives lists of [`Change`]s, the first one empty, until the connection ends.
@@ -120,7 +120,7 @@ pub struct Watch {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Entry {
     pub path: String,
-    /// Of what a link leads to. `None` for a broken link or a special file.
+    /// This is the kind of what a link leads to. `None` for a broken link or a special file.
     pub kind: Option<EntryKind>,
     pub link: Option<String>,
     pub size: u64,
@@ -189,7 +189,7 @@ pub struct Cell {
     pub id: u64,
     pub kernel: KernelChoice,
     pub code: String,
-    /// For a kernel that has to be started. Its variables also apply to a running one.
+    /// This is for a kernel that has to be started. Its variables also apply to a running one.
     pub context: Context,
     /// Variables for this cell alone.
     pub env: Env,
@@ -228,7 +228,7 @@ pub enum CellEvent {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Measure {
     pub cpu_us: u64,
-    /// Bytes in use and bytes of page cache, if the kernel is the sandbox's own.
+    /// The bytes in use and bytes of page cache, if the kernel is the sandbox's own.
     pub memory: Option<(u64, u64)>,
     pub disk_used: u64,
     pub disk_total: u64,

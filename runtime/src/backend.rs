@@ -68,7 +68,7 @@ pub struct Started {
 }
 
 impl Started {
-    /// For a machine that has started again from files alone.
+    /// Describes a machine that has started again from files alone.
     pub(crate) async fn from_files(machine: Arc<dyn Machine>, image: &Image) -> Self {
         let (service, context) = (&image.service, &image.prestart.context);
         // Its owner must still get to the files, if only to mend them.
@@ -168,7 +168,7 @@ pub trait Backend: Sandboxes {
     /// Takes over a sandbox that an earlier gateway left running.
     async fn adopt(&self, id: &str) -> Result<Option<Arc<dyn Machine>>>;
 
-    /// Its work in the background. This one may be cancelled.
+    /// Does its work in the background. This one may be cancelled.
     async fn tend(&self) {}
 
     /// Ends what its templates keep running. Their machines must have been destroyed.

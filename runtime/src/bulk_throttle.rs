@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 /// Most short calls are over by then.
 const HEAD_START: Duration = Duration::from_millis(5);
 
-/// Bytes a second, for a sandbox's network and again for its disks.
+/// A sandbox gets this many bytes a second for its network, and as many for its disks.
 pub(crate) const BULK_RATE: u64 = 200_000_000;
 
 static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);

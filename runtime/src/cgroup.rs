@@ -21,7 +21,7 @@ use simmer_sys::procfs::Stat;
 
 use crate::Resources;
 
-const NOTE: &str = "cgroups.json";
+const MACHINE_FILE: &str = "cgroups.json";
 const PERIOD_US: u32 = 100_000;
 
 /// The same cgroup in each hierarchy.
@@ -91,7 +91,7 @@ impl Cgroup {
         let folder = rustix::fs::stat(data_dir)?;
         let name = format!("simmer-{:x}-{:x}", folder.st_dev, folder.st_ino);
         // The last gateway's sandboxes are still where it put them, whatever our settings say.
-        let (note, earlier) = (data_dir.join(NOTE), Self::noted(data_dir));
+        let (note, earlier) = (data_dir.join(MACHINE_FILE), Self::noted(data_dir));
         let root = match earlier.filter(|root| root.unified.ends_with(&name) && root.exists()) {
             Some(root) => root,
             None => {
@@ -127,7 +127,7 @@ impl Cgroup {
 
     /// The root that the folder's last gateway used.
     pub fn noted(data_dir: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(data_dir.join(NOTE)).ok()?).ok()
+        serde_json::from_slice(&fs::read(data_dir.join(MACHINE_FILE)).ok()?).ok()
     }
 
     fn delegate(&self) -> Result<()> {
@@ -294,12 +294,12 @@ impl Cgroup {
         };
     }
 
-    /// Bytes in use, less page cache that the kernel can drop.
+    /// Gives the bytes in use, less page cache that the kernel can drop.
     pub fn memory_used(&self) -> Option<u64> {
         self.memory().map(|(used, _)| used)
     }
 
-    /// Bytes in use, and bytes of such page cache.
+    /// Gives the bytes in use, and bytes of such page cache.
     pub fn memory(&self) -> Option<(u64, u64)> {
         let (folder, usage, prefix) = match &self.legacy {
             Some(legacy) => (&legacy.memory, "memory.usage_in_bytes", "total_"),
@@ -316,7 +316,7 @@ impl Cgroup {
         Some((usage.saturating_sub(cached), cached))
     }
 
-    /// Zero once it is gone.
+    /// This is zero once it is gone.
     pub fn cpu_time(&self) -> Duration {
         let stat = fs::read_to_string(self.unified.join("cpu.stat")).unwrap_or_default();
         let us = stat.lines().find_map(|line| line.strip_prefix("usage_usec ")?.parse().ok());

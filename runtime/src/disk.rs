@@ -46,7 +46,7 @@ pub fn scan(file: &File, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>) ->
     }
 }
 
-/// Like `scan`, for bytes that belong at `offset` in a file.
+/// This is like `scan`, for bytes that belong at `offset` in a file.
 pub fn scan_bytes(
     mut offset: u64,
     mut rest: &[u8],
@@ -126,7 +126,7 @@ pub fn commit(draft: &Path, path: &Path) -> Result<()> {
     path.parent().map_or(Ok(()), sync)
 }
 
-/// For a folder that never changes. If another has put it there meanwhile, that one stays.
+/// This is for a folder that never changes. If another has put it there meanwhile, that one stays.
 pub fn commit_once(draft: &Path, path: &Path) -> Result<()> {
     commit(draft, path).or_else(|error| if path.exists() { Ok(()) } else { Err(error) })
 }
@@ -204,7 +204,7 @@ pub fn is_full(error: &anyhow::Error) -> bool {
     error.is::<Full>() || error.chain().filter_map(kind).any(means_full)
 }
 
-/// For the failure of another program that was writing to `path`, and gives only words.
+/// Explains the failure of another program, which was writing to `path` and gives only words.
 pub(crate) fn blame_if_full(error: anyhow::Error, path: &Path) -> anyhow::Error {
     if is_nearly_full(path) { error.context(Full) } else { error }
 }

@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 use crate::agent::Endpoint;
 use crate::saved::{self, Manifest};
 use crate::{
-    Agent, Backend, Control, Image, Landing, Lifetime, Machine, Prepared, Sandboxes, Scratch,
+    Agent, Backend, Control, EgressSockets, Image, Lifetime, Machine, Prepared, Sandboxes, Scratch,
     Spawn, Started, disk,
 };
 
@@ -57,7 +57,15 @@ impl Fake {
         tokio::spawn(ended.clone().run_until_cancelled_owned(serve(theirs)));
         let agent = Agent::new(Endpoint::Passing(simmer_sys::watch(ours)?));
         let frozen = AtomicBool::new(false);
-        let machine = Arc::new(FakeMachine { id: id.into(), lifetime, dir, agent, frozen, ended });
+        let machine = Arc::new(FakeMachine {
+            id: id.into(),
+            lifetime,
+            dir,
+            agent,
+            frozen,
+            is_bare: false.into(),
+            ended,
+        });
         self.machines.lock().push(machine.clone());
         Ok(machine)
     }
@@ -175,6 +183,8 @@ impl Prepared for Fake {
 
 pub struct FakeMachine {
     pub lifetime: Lifetime,
+    /// Whether a test says that it runs nothing.
+    pub is_bare: AtomicBool,
     id: String,
     dir: PathBuf,
     agent: Arc<Agent>,
@@ -228,7 +238,7 @@ impl Control for FakeMachine {
         Ok(())
     }
 
-    async fn open_network(&self) -> Result<Landing> {
+    async fn open_network(&self) -> Result<EgressSockets> {
         bail!("a fake has no network")
     }
 
@@ -264,6 +274,10 @@ impl Machine for FakeMachine {
 
     async fn flush(&self) -> Result<()> {
         self.check_lasting()
+    }
+
+    async fn is_bare(&self) -> bool {
+        self.is_bare.load(Relaxed)
     }
 
     async fn hibernate(&self) -> Result<()> {

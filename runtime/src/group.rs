@@ -10,7 +10,7 @@ use crate::rootless::tree::Tree;
 #[derive(Debug, Clone)]
 pub enum Group {
     Cgroup(Cgroup),
-    /// For a gateway that has no root.
+    /// This is for a gateway that has no root.
     Tree(Tree),
 }
 

@@ -14,7 +14,7 @@ use crate::disk;
 
 #[derive(Default)]
 pub struct Outcome {
-    /// Set even after a failure, since the child must still be reaped.
+    /// This is set even after a failure, since the child must still be reaped.
     pub pid: Option<i32>,
     pub view_pid: Option<i32>,
     pub device: Option<PathBuf>,
@@ -50,7 +50,9 @@ pub fn run(agent: &Path, job: &Job, given: &[OwnedFd]) -> Result<Outcome> {
             Report::ViewPid(pid) => outcome.view_pid = Some(pid),
             Report::Device(device) => outcome.device = Some(device),
             Report::Ready => {}
-            Report::Failed(message) => drop(outcome.failure.get_or_insert(anyhow!(message))),
+            Report::Failed { message, errno } => {
+                outcome.failure.get_or_insert(failure(message, errno));
+            }
         }
     }
     if !status.success() {
@@ -63,4 +65,11 @@ pub fn run(agent: &Path, job: &Job, given: &[OwnedFd]) -> Result<Outcome> {
     // The agent is installed in the data folder.
     outcome.failure = outcome.failure.map(|error| disk::blame_if_full(error, agent));
     Ok(outcome)
+}
+
+/// Turns a helper's report into an error that a caller can tell a full disk by.
+pub fn failure(message: String, errno: Option<i32>) -> anyhow::Error {
+    let is_full =
+        errno.is_some_and(|errno| disk::is_full(&std::io::Error::from_raw_os_error(errno).into()));
+    if is_full { anyhow!(message).context(disk::Full) } else { anyhow!(message) }
 }

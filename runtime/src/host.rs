@@ -39,11 +39,11 @@ pub struct Host {
     sandboxes: PathBuf,
     residents: PathBuf,
     scratch: PathBuf,
-    powers: Powers,
+    privileges: Privileges,
     blanks: Mutex<HashMap<u32, Blank>>,
 }
 
-enum Powers {
+enum Privileges {
     Root {
         cgroups: Cgroup,
         ids: Ids,
@@ -73,15 +73,15 @@ impl Host {
             disk::write_atomically(&agent, agent_binary)?;
         }
         fs::set_permissions(&agent, fs::Permissions::from_mode(0o700))?;
-        let (agent, powers) = if rootless::is_entered() {
+        let (agent, privileges) = if rootless::is_entered() {
             let mount = rootless::read_only(&agent)?;
             (
                 format!("/proc/self/fd/{}", mount.as_raw_fd()).into(),
-                Powers::Rootless { _agent: mount },
+                Privileges::Rootless { _agent: mount },
             )
         } else {
             let (cgroups, ids) = (Cgroup::open_root(data_dir, cgroup_parent)?, Ids::open()?);
-            (agent, Powers::Root { cgroups, ids })
+            (agent, Privileges::Root { cgroups, ids })
         };
         let (space, blanks) = (Space::new(data_dir)?, Mutex::default());
         Ok(Arc::new(Self {
@@ -91,16 +91,16 @@ impl Host {
             sandboxes,
             residents,
             scratch,
-            powers,
+            privileges,
             blanks,
         }))
     }
 
     /// The parent of every sandbox's cgroup. `None` without root.
     pub(crate) fn cgroups(&self) -> Option<&Cgroup> {
-        match &self.powers {
-            Powers::Root { cgroups, .. } => Some(cgroups),
-            Powers::Rootless { .. } => None,
+        match &self.privileges {
+            Privileges::Root { cgroups, .. } => Some(cgroups),
+            Privileges::Rootless { .. } => None,
         }
     }
 
@@ -113,8 +113,10 @@ impl Host {
 
     /// The first id of each of `count` ranges, which are `id`'s until it is cleared.
     pub(crate) fn lease_ids(self: &Arc<Self>, id: &str, count: usize) -> Result<Vec<u32>> {
-        let Powers::Root { ids, .. } = &self.powers else { bail!(NeedsRoot("this backend")) };
-        (0..count).map(|index| ids.lease(&self.dir(id), index)).collect()
+        let Privileges::Root { ids, .. } = &self.privileges else {
+            bail!(NeedsRoot("this backend"))
+        };
+        (0..count).map(|index| ids.reserve(&self.dir(id), index)).collect()
     }
 
     pub(crate) fn create_cgroup(
@@ -253,8 +255,8 @@ fn clear(host: &Arc<Host>, id: &str) -> Result<()> {
         group.kill();
         std::thread::sleep(Duration::from_millis(2));
     }
-    if let Powers::Root { ids, .. } = &host.powers {
+    if let Privileges::Root { ids, .. } = &host.privileges {
         ids.release(&dir);
     }
-    [process::NOTE, SOCKET, JAIL].iter().try_for_each(|name| disk::remove(&dir.join(name)))
+    [process::MACHINE_FILE, SOCKET, JAIL].iter().try_for_each(|name| disk::remove(&dir.join(name)))
 }

@@ -1,6 +1,6 @@
 //! Ranges of host user ids, unique among all the gateways of a host.
 //!
-//! A lease is a symbolic link from the range's number to its sandbox's folder, and one back.
+//! A reservation is a symbolic link from the range's number to its sandbox's folder, and one back.
 //! Creating a link is atomic, and it outlives a gateway that crashes, as the sandbox does.
 
 use std::fs;
@@ -35,18 +35,18 @@ impl Ids {
     }
 
     /// The first id of a range that now belongs to the sandbox in `dir`.
-    pub fn lease(&self, dir: &Path, index: usize) -> Result<u32> {
+    pub fn reserve(&self, dir: &Path, index: usize) -> Result<u32> {
         for _ in 0..RANGES {
             let number = self.next.fetch_add(1, Ordering::Relaxed) % RANGES;
-            let lease = Path::new(LEASES).join(number.to_string());
-            // The way back comes first, so that a crash leaves no lease that cannot be found.
-            symlink(&lease, back_link(dir, index))?;
-            match symlink(dir, &lease) {
+            let reservation = Path::new(LEASES).join(number.to_string());
+            // The way back comes first, so that a crash leaves no reservation that cannot be found.
+            symlink(&reservation, back_link(dir, index))?;
+            match symlink(dir, &reservation) {
                 Ok(()) => return Ok(FIRST_ID + number * ID_RANGE),
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                     fs::remove_file(back_link(dir, index))?;
                 }
-                Err(error) => return Err(error).context("cannot lease user ids"),
+                Err(error) => return Err(error).context("cannot reservation user ids"),
             }
         }
         bail!("all {RANGES} ranges of user ids are in use")
@@ -54,10 +54,10 @@ impl Ids {
 
     pub fn release(&self, dir: &Path) {
         let leases: Vec<_> = (0..).map_while(|at| fs::read_link(back_link(dir, at)).ok()).collect();
-        for (index, lease) in leases.iter().enumerate().rev() {
+        for (index, reservation) in leases.iter().enumerate().rev() {
             // After a reboot the number may be another sandbox's.
-            if fs::read_link(lease).is_ok_and(|owner| owner == dir) {
-                let _ = fs::remove_file(lease);
+            if fs::read_link(reservation).is_ok_and(|owner| owner == dir) {
+                let _ = fs::remove_file(reservation);
             }
             let _ = fs::remove_file(back_link(dir, index));
         }

@@ -47,7 +47,7 @@ pub use crate::bulk_throttle::cores;
 pub use crate::cgroup::check_cgroups;
 use crate::host::Host;
 pub use crate::machine::{Control, Machine};
-pub use crate::network::Landing;
+pub use crate::network::EgressSockets;
 use crate::process::Process;
 pub use crate::scratch::Scratch;
 pub use crate::spans::Phases;
@@ -73,7 +73,8 @@ pub fn open(
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    // Boxed, so that tokio's task is compiled once for each kind of result and not for each caller.
+    // This is boxed, so that tokio's task is compiled once for each kind of result and not for each
+    // caller.
     let work: Box<dyn FnOnce() -> Result<T> + Send> = Box::new(work);
     tokio::task::spawn_blocking(work).await?
 }

@@ -49,7 +49,7 @@ pub fn open_mounted(image: &Path, device: &Path) -> Result<OwnedFd> {
 }
 
 pub struct LoopDisks {
-    /// Each image, and its device.
+    /// Each image is listed with its device.
     disks: Vec<(PathBuf, PathBuf)>,
     may_be_limited: AtomicBool,
 }

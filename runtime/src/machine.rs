@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::Result;
 use async_trait::async_trait;
 
-use crate::{Agent, Landing};
+use crate::{Agent, EgressSockets};
 
 /// A sandbox's processes, as one.
 #[async_trait]
@@ -29,7 +29,7 @@ pub trait Control: Send + Sync {
     /// A background sandbox gets the CPU only when no other sandbox wants it.
     fn set_background(&self, background: bool) -> Result<()>;
 
-    /// Bytes that the host has given it, and bytes of page cache beyond those.
+    /// Gives the bytes that the host has given it, and bytes of page cache beyond those.
     fn memory(&self) -> Option<(u64, u64)>;
 
     /// If so, only a flush tells whether what it has written since was kept.
@@ -40,8 +40,8 @@ pub trait Control: Send + Sync {
     /// Does the slow part of `open_network` ahead of a claim.
     async fn prepare_network(&self) -> Result<()>;
 
-    /// Once for each gateway.
-    async fn open_network(&self) -> Result<Landing>;
+    /// Call this once for each gateway.
+    async fn open_network(&self) -> Result<EgressSockets>;
 
     /// Starts writing out its disks, and drops the host's copy of what is written already.
     async fn release_disk_cache(&self) -> Result<()>;

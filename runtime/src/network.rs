@@ -1,4 +1,4 @@
-//! Landing a sandbox's traffic on sockets that the gateway holds.
+//! EgressSockets a sandbox's traffic on sockets that the gateway holds.
 //!
 //! The sandbox's network namespace, or its VMM's, has no link to the host. In it every address is
 //! local, and TCP to any of them is steered to one listener. When the gateway goes, so do the
@@ -22,15 +22,15 @@ pub(crate) const TAP: &str = "tap0";
 const TAP_HARDWARE_ADDRESS: [u8; 6] = [6, 0, 169, 254, 0, 22];
 const NO_TPROXY: &str = "without root, the network needs the kernel's nft_tproxy module";
 
-/// The slow part of a [`Landing`]. Nothing reaches its sockets yet.
-pub(crate) struct Wiring {
+/// The slow part of a [`EgressSockets`]. Nothing reaches its sockets yet.
+pub(crate) struct UnboundSockets {
     steering: Steering,
     connections: OwnedFd,
     dns: OwnedFd,
 }
 
 /// Both sockets are non-blocking. An accepted connection's local address is its destination.
-pub struct Landing {
+pub struct EgressSockets {
     pub connections: TcpListener,
     /// `None` if a program in the sandbox has taken the port.
     pub dns: Option<UdpSocket>,
@@ -46,7 +46,7 @@ pub enum Steering {
 }
 
 impl Steering {
-    /// For the calling thread's network namespace.
+    /// Attaches the program to the calling thread's network namespace.
     fn attach() -> Result<Self> {
         if rootless::is_entered() {
             return Ok(Self::Tproxy(Tproxy::open().context(NO_TPROXY)?));
@@ -70,25 +70,25 @@ impl Steering {
 impl Process {
     /// Readies the network ahead of a claim.
     pub(crate) async fn wire(&self) -> Result<()> {
-        let wiring = self.in_network(wire).await?;
-        *self.wiring.lock() = Some(wiring);
+        let unbound = self.in_network(wire).await?;
+        *self.unbound.lock() = Some(unbound);
         Ok(())
     }
 
-    pub(crate) async fn land(&self) -> Result<Landing> {
-        let ready = self.wiring.lock().take();
-        let Wiring { steering, connections, dns } = match ready {
-            Some(wiring) => wiring,
+    pub(crate) async fn land(&self) -> Result<EgressSockets> {
+        let ready = self.unbound.lock().take();
+        let UnboundSockets { steering, connections, dns } = match ready {
+            Some(unbound) => unbound,
             None => self.in_network(wire).await?,
         };
         steering.steer_to(&connections).context("cannot steer connections")?;
         let dns = net::bind(&dns, &SocketAddrV4::new(RESOLVER, 53)).ok().map(|()| dns.into());
-        Ok(Landing { connections: connections.into(), dns, steering })
+        Ok(EgressSockets { connections: connections.into(), dns, steering })
     }
 
     /// Gives a VMM's namespace the far end of its guest's network card.
     pub(crate) async fn add_tap(&self) -> Result<()> {
-        let owner = self.note.lock().id_base;
+        let owner = self.file.lock().id_base;
         self.in_network(move || {
             simmer_sys::net::create_tap(TAP, owner).context("cannot create a tap")?;
             // The kernel would answer a ping to any address, as if that had been reached.
@@ -105,7 +105,7 @@ impl Process {
     }
 }
 
-fn wire() -> Result<Wiring> {
+fn wire() -> Result<UnboundSockets> {
     let netlink = Netlink::open()?;
     // With no tap, the sandbox's own programs are in this namespace.
     if netlink.index(TAP).is_err() {
@@ -115,7 +115,7 @@ fn wire() -> Result<Wiring> {
     let open = |kind| {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = net::socket_with(AddressFamily::INET, kind, flags, None)?;
-        // So that our use of a port does not keep a program in the sandbox from listening on it.
+        // Our use of a port must not keep a program in the sandbox from listening on it.
         sockopt::set_socket_reuseaddr(&socket, true)?;
         simmer_sys::net::set_transparent(socket.as_fd())?;
         anyhow::Ok(socket)
@@ -124,5 +124,5 @@ fn wire() -> Result<Wiring> {
     sockopt::set_tcp_nodelay(&connections, true)?;
     net::bind(&connections, &SocketAddrV4::new(RESOLVER, 0))?;
     net::listen(&connections, 1024)?;
-    Ok(Wiring { steering: Steering::attach()?, connections, dns })
+    Ok(UnboundSockets { steering: Steering::attach()?, connections, dns })
 }

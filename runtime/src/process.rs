@@ -22,16 +22,16 @@ use tokio::io::unix::AsyncFd;
 use crate::group::Group;
 use crate::loop_disk::LoopDisks;
 use crate::machine::and_stopped;
-use crate::network::Wiring;
+use crate::network::UnboundSockets;
 use crate::saved::{DISK, WORKSPACE};
 use crate::space::{Volumes, Writer};
-use crate::{Control, Host, Landing, Sandboxes, blocking, helper};
+use crate::{Control, EgressSockets, Host, Sandboxes, blocking, helper};
 
 /// Names a running sandbox for the next gateway. It need not survive a reboot.
-pub const NOTE: &str = "machine.json";
+pub const MACHINE_FILE: &str = "machine.json";
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Note {
+pub struct MachineFile {
     pub pid: i32,
     /// The server of a namespace sandbox's view of `/proc` and `/sys`. Neither outlives the other.
     pub view_pid: Option<i32>,
@@ -39,16 +39,16 @@ pub struct Note {
     /// The loop device under each of its mounted images.
     pub disk: Option<PathBuf>,
     pub workspace: Option<PathBuf>,
-    /// Of a VMM, which may be older than the one that is installed now.
+    /// The fingerprint of a VMM, which may be older than the one that is installed now.
     pub fingerprint: Option<String>,
 }
 
-impl Note {
+impl MachineFile {
     pub fn read(dir: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(dir.join(NOTE)).ok()?).ok()
+        serde_json::from_slice(&fs::read(dir.join(MACHINE_FILE)).ok()?).ok()
     }
 
-    /// Each image in `dir` that is mounted, and its loop device.
+    /// Gives each image in `dir` that is mounted, and its loop device.
     pub fn loop_disks(self, dir: &Path) -> Vec<(PathBuf, PathBuf)> {
         let all = [(DISK, self.disk), (WORKSPACE, self.workspace)];
         all.into_iter().filter_map(|(name, device)| Some((dir.join(name), device?))).collect()
@@ -57,8 +57,8 @@ impl Note {
     pub fn write(&self, dir: &Path) -> Result<()> {
         let draft = dir.join("machine.draft");
         fs::write(&draft, serde_json::to_vec(self)?)
-            .and_then(|()| fs::rename(&draft, dir.join(NOTE)))
-            .with_context(|| format!("cannot write {NOTE}"))
+            .and_then(|()| fs::rename(&draft, dir.join(MACHINE_FILE)))
+            .with_context(|| format!("cannot write {MACHINE_FILE}"))
     }
 }
 
@@ -67,8 +67,8 @@ pub struct Process {
     pub(crate) id: String,
     pub(crate) dir: PathBuf,
     pub(crate) group: Group,
-    pub(crate) note: parking_lot::Mutex<Note>,
-    pub(crate) wiring: parking_lot::Mutex<Option<Wiring>>,
+    pub(crate) file: parking_lot::Mutex<MachineFile>,
+    pub(crate) unbound: parking_lot::Mutex<Option<UnboundSockets>>,
     was_network_entered: AtomicBool,
     writer: parking_lot::Mutex<Option<Arc<Writer>>>,
     pidfd: AsyncFd<File>,
@@ -80,7 +80,7 @@ fn open_pidfd(pid: i32) -> Result<OwnedFd> {
 }
 
 impl Process {
-    fn open(host: &Arc<Host>, id: &str, note: Note) -> Result<Self> {
+    fn open(host: &Arc<Host>, id: &str, note: MachineFile) -> Result<Self> {
         let view = note.view_pid.map(open_pidfd).transpose()?.map(simmer_sys::watch).transpose()?;
         let pidfd = open_pidfd(note.pid)?;
         Ok(Self { view, ..Self::new(host, id, note, pidfd)? })
@@ -90,16 +90,16 @@ impl Process {
         [&self.pidfd].into_iter().chain(&self.view)
     }
 
-    fn new(host: &Arc<Host>, id: &str, note: Note, pidfd: OwnedFd) -> Result<Self> {
+    fn new(host: &Arc<Host>, id: &str, note: MachineFile, pidfd: OwnedFd) -> Result<Self> {
         let (dir, group, pidfd) = (host.dir(id), host.group(id), simmer_sys::watch(pidfd)?);
-        let (host, note, wiring) = (host.clone(), note.into(), None.into());
+        let (host, note, unbound) = (host.clone(), note.into(), None.into());
         Ok(Self {
             host,
             id: id.into(),
             dir,
             group,
-            note,
-            wiring,
+            file: note,
+            unbound,
             was_network_entered: false.into(),
             writer: None.into(),
             pidfd,
@@ -109,7 +109,10 @@ impl Process {
 
     /// The sandbox `id`, which this process has started in its own folder and cgroup.
     pub(crate) fn child(&self, id: &str, pidfd: OwnedFd) -> Result<Self> {
-        Ok(Self { id: id.into(), ..Self::new(&self.host, &self.id, Note::default(), pidfd)? })
+        Ok(Self {
+            id: id.into(),
+            ..Self::new(&self.host, &self.id, MachineFile::default(), pidfd)?
+        })
     }
 
     /// Runs a job that starts the sandbox `id`.
@@ -123,7 +126,7 @@ impl Process {
         let agent = host.agent.clone();
         let outcome = blocking(move || helper::run(&agent, &job, &given)).await?;
         let (view_pid, disk) = (outcome.view_pid, outcome.device);
-        let note = |pid| Note { pid, view_pid, id_base, disk, ..Note::default() };
+        let note = |pid| MachineFile { pid, view_pid, id_base, disk, ..MachineFile::default() };
         let process = outcome.pid.map(|pid| Self::open(host, id, note(pid))).transpose()?;
         match (process, outcome.failure) {
             (Some(process), None) => Ok(process),
@@ -133,7 +136,7 @@ impl Process {
     }
 
     pub(crate) fn adopt(host: &Arc<Host>, id: &str) -> Option<Self> {
-        let note = Note::read(&host.dir(id))?;
+        let note = MachineFile::read(&host.dir(id))?;
         let (pid, view_pid) = (note.pid, note.view_pid);
         // Checked after opening, so that a recycled process id cannot slip in between.
         let process = Self::open(host, id, note).ok().filter(|it| it.group.holds(pid))?;
@@ -142,8 +145,8 @@ impl Process {
     }
 
     /// From here on the next gateway adopts this sandbox, if it has a record, and does not kill it.
-    pub(crate) async fn announce(&self) -> Result<()> {
-        let (note, dir) = (self.note.lock().clone(), self.dir.clone());
+    pub(crate) async fn write_machine_file(&self) -> Result<()> {
+        let (note, dir) = (self.file.lock().clone(), self.dir.clone());
         blocking(move || note.write(&dir)).await
     }
 
@@ -154,7 +157,7 @@ impl Process {
 
     /// The same, for the images that its note says are mounted.
     pub(crate) fn limit_loop_disks(&self) {
-        let disks = self.note.lock().clone().loop_disks(&self.dir);
+        let disks = self.file.lock().clone().loop_disks(&self.dir);
         self.limit_writes(Arc::new(LoopDisks::new(disks)));
     }
 
@@ -196,9 +199,9 @@ impl Process {
     /// Kills this process alone. If it is an agent, the kernel then kills the rest of its sandbox.
     pub(crate) async fn kill(&self) -> Result<()> {
         let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
-        let Some(wiring) = self.wiring.lock().take() else { return Ok(()) };
+        let Some(unbound) = self.unbound.lock().take() else { return Ok(()) };
         // Detaching a BPF program waits for an RCU grace period.
-        Ok(tokio::task::spawn_blocking(|| drop(wiring)).await?)
+        Ok(tokio::task::spawn_blocking(|| drop(unbound)).await?)
     }
 
     /// Stops a sandbox that failed to start, and hands back the cause.
@@ -215,11 +218,11 @@ pub trait InProcess: Send + Sync {
     /// Ends the sandbox, and gives back all that it holds but perhaps its files.
     async fn release(&self, keep_files: bool) -> Result<()> {
         let process = self.process();
-        let (wiring, group) = (process.wiring.lock().take(), process.group.clone());
+        let (unbound, group) = (process.unbound.lock().take(), process.group.clone());
         *process.writer.lock() = None;
         blocking(move || {
             group.kill();
-            drop(wiring);
+            drop(unbound);
             Ok(())
         })
         .await?;
@@ -269,7 +272,9 @@ impl<T: InProcess> Control for T {
 
     fn set_frozen(&self, frozen: bool) -> Result<()> {
         let Process { host, group, writer, .. } = self.process();
-        writer.lock().iter().for_each(|writer| host.space.set_frozen(writer, frozen));
+        if let Some(writer) = &*writer.lock() {
+            host.space.set_frozen(writer, frozen);
+        }
         group.set_frozen(frozen)
     }
 
@@ -307,7 +312,7 @@ impl<T: InProcess> Control for T {
         self.process().wire().await
     }
 
-    async fn open_network(&self) -> Result<Landing> {
+    async fn open_network(&self) -> Result<EgressSockets> {
         self.process().land().await
     }
 

@@ -115,7 +115,7 @@ pub(crate) fn disks_in(to: &Path) -> Vec<NamedFile> {
     [DISK, WORKSPACE].map(|name| (name, to.join(name))).into()
 }
 
-/// Like `copy_files`, with a path for each.
+/// This is like `copy_files`, with a path for each.
 pub(crate) fn copy_to(from: &Path, targets: &[(&str, PathBuf)]) -> Result<()> {
     let mut present = targets.iter().filter(|(name, _)| from.join(name).exists());
     present.try_for_each(|(name, to)| disk::copy(&from.join(name), to))

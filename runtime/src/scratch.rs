@@ -7,22 +7,27 @@ use anyhow::Result;
 use crate::disk;
 
 /// A path whose file or folder goes when this does, or at the next start.
-pub struct Scratch(PathBuf);
+pub struct Scratch {
+    path: PathBuf,
+    /// Its first path, which nothing else will ever use.
+    draft: PathBuf,
+}
 
 impl Scratch {
     pub(crate) fn within(folder: &Path) -> Self {
-        Self(folder.join(uuid::Uuid::new_v4().to_string()))
+        let draft = folder.join(uuid::Uuid::new_v4().to_string());
+        Self { path: draft.clone(), draft }
     }
 
     /// Moves it to `path`, durably. It still goes when dropped, unless it is kept.
     pub fn commit(mut self, path: PathBuf) -> Result<Self> {
-        disk::commit(&self.0, &path)?;
-        self.0 = path;
+        disk::commit(&self.path, &path)?;
+        self.path = path;
         Ok(self)
     }
 
     pub fn keep(mut self) {
-        self.0.clear();
+        self.path.clear();
     }
 }
 
@@ -30,12 +35,21 @@ impl std::ops::Deref for Scratch {
     type Target = Path;
 
     fn deref(&self) -> &Path {
-        &self.0
+        &self.path
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        let _ = disk::remove(&self.0);
+        // The name is freed at once, but removing a disk's image can take a while.
+        if std::fs::rename(&self.path, &self.draft).is_err() {
+            let _ = disk::remove(&self.path);
+            return;
+        }
+        let draft = std::mem::take(&mut self.draft);
+        match tokio::runtime::Handle::try_current() {
+            Ok(runtime) => drop(runtime.spawn_blocking(move || disk::remove(&draft))),
+            Err(_) => drop(disk::remove(&draft)),
+        }
     }
 }

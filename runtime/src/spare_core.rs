@@ -13,7 +13,8 @@ use crate::blocking;
 use crate::cgroup::Cgroup;
 
 const TICK: Duration = Duration::from_millis(200);
-/// Of a core. On a crowded host a sandbox gets less, and so has every core again.
+/// A sandbox is busy at this share of a core. On a crowded host a sandbox gets less, and so has
+/// every core again.
 const BUSY: f64 = 0.8;
 /// The watch rests this many times as long as it worked, however many sandboxes there are.
 const REST: u32 = 100;

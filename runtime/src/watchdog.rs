@@ -71,7 +71,7 @@ impl Watchdog {
         disk::create(&self.data_dir.join(GUARDED).join(id)).map(drop)
     }
 
-    /// Only once the sandbox has stopped.
+    /// Call this only once the sandbox has stopped.
     pub fn unregister(&self, id: &str) {
         let _ = fs::remove_file(self.data_dir.join(GUARDED).join(id));
     }

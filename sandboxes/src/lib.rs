@@ -30,6 +30,8 @@ mod snapshot_index;
 mod snapshots;
 mod state;
 mod tar;
+#[cfg(test)]
+mod tests;
 mod timers;
 mod transit;
 mod upload_timers;

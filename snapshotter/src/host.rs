@@ -34,7 +34,7 @@ enum Node {
     Link(PathBuf),
 }
 
-/// Sorted, so that a folder comes before what it holds.
+/// This is sorted, so that a folder comes before what it holds.
 #[derive(Hash)]
 pub struct Skeleton(BTreeMap<PathBuf, Node>);
 

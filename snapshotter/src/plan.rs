@@ -20,7 +20,7 @@ pub struct Plan {
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Stage {
-    /// In lower case.
+    /// This is in lower case.
     pub name: Option<String>,
     pub from: String,
     pub tasks: Vec<Task>,
@@ -28,7 +28,7 @@ pub struct Stage {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Task {
-    /// For the log. It has the line, if there is one.
+    /// This is for the log. It has the line, if there is one.
     pub title: String,
     pub op: Op,
 }
@@ -56,7 +56,7 @@ pub enum Op {
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Command {
-    /// For the stage's shell.
+    /// This is for the stage's shell.
     Text(String),
     Exec(Vec<String>),
 }
@@ -102,14 +102,14 @@ pub struct Copy {
     pub documents: Vec<(String, String)>,
     pub destination: String,
     pub owner: Option<String>,
-    /// In octal.
+    /// This is in octal.
     pub mode: Option<String>,
     pub keeps_links: bool,
     pub keeps_parents: bool,
     pub excluded: Vec<String>,
     /// Whether it takes URLs, and unpacks archives.
     pub is_add: bool,
-    /// In place of the rule that only local archives are unpacked.
+    /// This is in place of the rule that only local archives are unpacked.
     pub unpacks: Option<bool>,
     pub checksum: Option<String>,
 }
@@ -198,7 +198,7 @@ impl From<Step> for Task {
 
 /// What an image or a stage says about how commands are run, and hands down.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Habits {
+pub struct Inherited {
     pub shell: Option<Vec<String>>,
     pub entrypoint: Vec<String>,
     pub cmd: Vec<String>,
@@ -207,7 +207,7 @@ pub struct Habits {
     pub names_a_process: bool,
 }
 
-impl Habits {
+impl Inherited {
     pub fn arguments(&self, command: &Command) -> Vec<String> {
         match command {
             Command::Exec(arguments) => arguments.clone(),
@@ -218,7 +218,7 @@ impl Habits {
         }
     }
 
-    /// For `sh -c`.
+    /// Gives the command as a script for `sh -c`.
     pub fn start_cmd(&self) -> Option<String> {
         match &[&self.entrypoint[..], &self.cmd].concat()[..] {
             [] => None,

@@ -41,7 +41,7 @@ pub fn import(source: &Path, root: &Path, workdir: &str) -> Result<()> {
     attempt().map_err(|error| Invalid(format!("cannot import {source:?}: {error:#}")).into())
 }
 
-/// Only for a thread that is confined to the root.
+/// The calling thread must be confined to the root.
 pub fn complete(workdir: &str) -> Result<()> {
     let holds_programs =
         |folder: &Path| ["bin", "usr"].iter().all(|name| folder.join(name).exists());

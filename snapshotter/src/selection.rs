@@ -19,7 +19,7 @@ pub struct Wanted {
     /// What `paths` are in: a context, or a stage's layers.
     pub stack: Stack,
     pub paths: Vec<String>,
-    pub files: Vec<Loose>,
+    pub files: Vec<InlineFile>,
     pub keeps_owners: bool,
     pub keeps_links: bool,
     pub keeps_parents: bool,
@@ -30,7 +30,7 @@ pub struct Wanted {
 }
 
 /// A file that is in no layer.
-pub struct Loose {
+pub struct InlineFile {
     pub name: String,
     pub file: File,
     pub mode: u32,
@@ -40,12 +40,12 @@ pub struct Loose {
 pub struct Selection {
     /// A tar archive, at its start. A folder's contents are at the top, as is each file.
     pub archive: File,
-    /// Of names, owners, modes and contents, but not of times.
+    /// This covers names, owners, modes and contents, but not times.
     pub digest: String,
     pub is_one_file: bool,
 }
 
-impl Loose {
+impl InlineFile {
     pub fn of_text(layers: &Layers, name: &str, text: &str, mode: u32) -> Result<Self> {
         let mut file = layers.scratch_file()?;
         file.write_all(text.as_bytes())?;
@@ -68,7 +68,7 @@ pub fn select(layers: &Layers, wanted: &Wanted) -> Result<Selection> {
     };
     // For each source, whether it is a single file.
     let mut singles = Vec::new();
-    for Loose { name, file, mode, unpacks } in &wanted.files {
+    for InlineFile { name, file, mode, unpacks } in &wanted.files {
         let is_unpacked = *unpacks && packer.unpack(file)?;
         singles.push(!is_unpacked);
         if !is_unpacked {

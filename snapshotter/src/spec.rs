@@ -63,7 +63,8 @@ pub enum Step {
 }
 
 impl BuildSpec {
-    /// For a spec whose writer meant its text as it stands. A variable may still extend itself.
+    /// This is for a spec whose writer meant its text as it stands. A variable may still extend
+    /// itself.
     pub fn taken_literally(mut self) -> Self {
         let plain = |text: &mut String| *text = plain_but_for("", text);
         for step in &mut self.steps {

@@ -19,7 +19,7 @@ const BATCH: usize = 1000;
 const PRUNE_EVERY: Duration = Duration::from_secs(20);
 /// Rows that one statement may delete, so that a backlog never holds the database for long.
 pub const PRUNE_BATCH: i64 = 2000;
-/// Between statements, while a backlog lasts.
+/// Pruning waits this long between statements, while a backlog lasts.
 const PRUNE_AGAIN: Duration = Duration::from_millis(100);
 /// Rows that wait in memory for a full disk to have room again.
 const MAX_HELD: usize = 20 * BATCH;

@@ -20,7 +20,7 @@ pub struct Change {
 }
 
 impl Store {
-    /// Called after every write to a shared record, before that returns.
+    /// This is called after every write to a shared record, before that returns.
     pub fn announce_with(&self, announce: Announce) {
         let _ = self.announce.set(announce);
     }
@@ -39,7 +39,7 @@ impl Store {
         Ok(rows.first().and_then(|row| row.number(0)).unwrap_or(0))
     }
 
-    /// Oldest first.
+    /// The oldest is first.
     pub async fn changes_after(&self, tick: i64) -> Result<Vec<Change>> {
         let query = sql!("SELECT kind, id, tick FROM changes WHERE tick > $1 ORDER BY tick", tick);
         let rows = self.run_now(&[query]).await?;

@@ -64,7 +64,7 @@ impl Store {
         self.change(statement).await.with_context(|| format!("cannot write to {}", D::TABLE))
     }
 
-    /// Like `put`, but a record that has been deleted stays so.
+    /// This is like `put`, but a record that has been deleted stays so.
     pub async fn replace<D: Document>(&self, document: &D) -> Result<()> {
         let text = format!(
             "UPDATE {} SET name = $3, record = $4 WHERE id = $1 AND team_id = $2",

@@ -23,7 +23,7 @@ pub struct HostRow {
     pub lease: Duration,
     /// Grows with each renewal.
     pub beat: i64,
-    /// Since the last, by the database's clock.
+    /// The time since its last heartbeat, by the database's clock.
     pub silence: Duration,
     /// Grows whenever another host takes something from it.
     pub losses: i64,

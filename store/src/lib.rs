@@ -72,7 +72,7 @@ enum Database {
 pub struct Store {
     database: Arc<Database>,
     data_dir: PathBuf,
-    /// Empty on SQLite.
+    /// This is empty on SQLite.
     host_id: String,
     /// Numbers writes to owned records.
     written: Arc<AtomicI64>,
@@ -161,17 +161,17 @@ impl Store {
         postgres.context("this needs PostgreSQL")
     }
 
-    /// As one transaction, which may be run twice. Gives the last statement's rows.
+    /// Runs statements as one transaction, which may be run twice. Gives the last statement's rows.
     async fn run(&self, statements: &[Statement]) -> Result<Vec<Row>> {
         self.run_within(statements, self.postgres().map_or(Duration::ZERO, |it| it.patience)).await
     }
 
-    /// Like `run`, for a caller that has something better to do than wait out an outage.
+    /// This is like `run`, for a caller that has something better to do than wait out an outage.
     async fn run_now(&self, statements: &[Statement]) -> Result<Vec<Row>> {
         self.run_within(statements, Duration::ZERO).await
     }
 
-    /// Boxed, or every crate that awaits a query would compile both database drivers again.
+    /// This is boxed, or every crate that awaits a query would compile both database drivers again.
     fn run_within<'a>(
         &'a self,
         statements: &'a [Statement],

@@ -14,7 +14,7 @@ use crate::sql::{Statement, Value, sql};
 
 pub const COLUMNS: &str = "at_ms, sandbox_id, secret_id, verdict, status, entry";
 const RETENTION: Duration = Duration::from_secs(30 * 86_400);
-/// For each sandbox: connections, and requests.
+/// This many connections, and as many requests, are kept for each sandbox.
 pub const KEPT_OF_A_KIND: i64 = 10_000;
 const KEPT_IN_ALL: i64 = 5_000_000;
 
@@ -96,7 +96,7 @@ impl NetworkLog {
         self.batches.flush().await
     }
 
-    /// Newest first, each with its id.
+    /// Gives entries with their ids, newest first.
     pub async fn read(&self, query: NetworkQuery) -> Result<Vec<(i64, NetworkEntry)>> {
         // What has been written must stay readable on a full disk.
         let _ = self.flush().await;

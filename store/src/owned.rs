@@ -69,7 +69,8 @@ pub struct Search<'a> {
     pub limit: Option<usize>,
 }
 
-/// As an array's text. They are hashed because an index entry has a size limit and a tag has none.
+/// Gives the tags as an array's text. They are hashed because an index entry has a size limit and a
+/// tag has none.
 fn hashed(tags: &[String]) -> Value {
     let hash = |tag| Sha256::digest(tag).first_chunk().copied().map_or(0, i64::from_le_bytes);
     let numbers: Vec<_> = tags.iter().map(|tag| hash(tag).to_string()).collect();

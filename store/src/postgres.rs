@@ -88,7 +88,7 @@ fn is_passing(error: &sqlx::Error) -> bool {
 
 pub struct Postgres {
     pub connections: Connections,
-    /// For the lease alone, so that no load can starve it.
+    /// These are for the lease alone, so that no load can starve it.
     pub heartbeat: Connections,
     /// How long a write is tried.
     pub patience: Duration,

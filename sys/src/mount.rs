@@ -49,7 +49,8 @@ pub fn probe(folder: BorrowedFd) -> io::Result<()> {
     Ok(rustix::fs::syncfs(folder)?)
 }
 
-/// Like [`probe`], but flushes nothing, and so sees only failures that have already happened.
+/// This is like [`probe`], but flushes nothing, and so sees only failures that have already
+/// happened.
 pub fn probe_journal(folder: BorrowedFd) -> io::Result<()> {
     // A flush may report a failure only once, perhaps to another program. But a journal that has
     // given up refuses every transaction, even one that finds nothing to remove.

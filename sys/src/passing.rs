@@ -14,7 +14,7 @@ const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(32));
 const MAX_MESSAGE: usize = 4096;
 
 pub struct Message {
-    /// Empty once the other end has closed.
+    /// This is empty once the other end has closed.
     pub bytes: Vec<u8>,
     pub descriptors: Vec<OwnedFd>,
 }

@@ -82,8 +82,9 @@ pub fn run_apart<T>(cgroup: BorrowedFd, work: impl FnOnce() -> T) -> io::Result<
     }
 }
 
-/// Like [`fork`], but copies no memory: this process sleeps until `exec` has replaced the child, or
-/// has returned why not. Until then, whoever could stop or kill the child would harm this process too.
+/// This is like [`fork`], but copies no memory: this process sleeps until `exec` has replaced the
+/// child, or has returned why not. Until then, whoever could stop or kill the child would harm this
+/// process too.
 pub fn spawn<T, E>(
     descriptors: &[BorrowedFd],
     exec: fn(Vec<OwnedFd>, &T) -> E,
@@ -130,7 +131,7 @@ fn vfork(flags: u64, cgroup: i32, mut run: &mut dyn FnMut()) -> io::Result<Pid> 
     Pid::from_raw(pid.max(0) as i32).ok_or_else(|| io::Error::from_raw_os_error(-pid as i32))
 }
 
-/// Only for a forked child that never returns to the owners of its descriptors.
+/// This is only for a forked child that never returns to the owners of its descriptors.
 fn renumber(descriptors: &[BorrowedFd]) -> io::Result<Vec<OwnedFd>> {
     let count = descriptors.len() as i32;
     // A source that has the number of a target is moved out of the way first.

@@ -50,7 +50,7 @@ impl Stat {
         self.field(9) & libc::PF_KTHREAD as u64 != 0
     }
 
-    /// Its own, and that of the children that it has waited for.
+    /// Gives its own CPU time, and that of the children that it has waited for.
     pub fn cpu_us(&self) -> u64 {
         let ticks: u64 = (14..=17).map(|number| self.field(number)).sum();
         ticks * 1_000_000 / rustix::param::clock_ticks_per_second()

@@ -24,7 +24,7 @@ fn long_path(length: usize) -> String {
     format!("{folders}/{}", "f".repeat(length - folders.len() - 1))
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn malformed_requests_are_refused_before_they_cost_a_sandbox() {
     let gateway = Gateway::start().await;
     let members = gateway.sandbox_folders();
@@ -76,7 +76,7 @@ async fn malformed_requests_are_refused_before_they_cost_a_sandbox() {
     assert_eq!(gateway.sandbox_folders(), members);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn an_exec_may_reach_each_limit_and_not_pass_it() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     let shell = |length| padded("echo ok", "#", length);
@@ -113,7 +113,7 @@ async fn an_exec_may_reach_each_limit_and_not_pass_it() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn transfers_are_bounded_in_path_size_and_number() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     for (path, cause) in [

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::harness::{Census, Gateway, Scratch, eventually, host, run, simmer, skip};
 
-#[tokio::test]
+#[apply(case)]
 async fn run_passes_on_input_output_and_exit_code() {
     let gateway = Gateway::builder().no_pool().generated_key().start().await;
     let folder = Scratch::new();
@@ -27,7 +27,7 @@ async fn run_passes_on_input_output_and_exit_code() {
     run(gateway.cli().args(["run", "--template", "absent", "-c", ":"])).failure("absent");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn purge_destroys_the_sandboxes_of_a_stopped_gateway_only() {
     let folder = Scratch::new();
     let data = folder.join("data");
@@ -57,7 +57,7 @@ async fn purge_destroys_the_sandboxes_of_a_stopped_gateway_only() {
     assert_eq!(gateway.get("/templates").await.text().matches(r#""name":"test""#).count(), 1);
 }
 
-#[test]
+#[apply(case)]
 fn doctor_reports_on_both_backends() {
     let folder = Scratch::new();
     let report = run(simmer().arg("doctor").env("SIMMER_DATA_DIR", folder.join("data"))).success();
@@ -65,7 +65,7 @@ fn doctor_reports_on_both_backends() {
     assert!(report.contains("namespace") && report.contains("firecracker"), "{report}");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn firecracker_is_refused_without_hardware_virtualisation() {
     let cpu = fs::read_to_string("/proc/cpuinfo").unwrap();
     if cpu.split_whitespace().any(|flag| flag == "vmx" || flag == "svm") {
@@ -76,7 +76,7 @@ async fn firecracker_is_refused_without_hardware_virtualisation() {
     assert!(message.contains("vmx") || message.contains("virtualisation"), "{message}");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn settings_may_come_from_windows_but_may_not_have_unknown_keys() {
     let mut gateway = Gateway::builder().config("templates.test = { min = 0, max = 7 }").stopped();
     let settings = fs::read_to_string(gateway.config_file()).unwrap();

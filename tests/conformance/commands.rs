@@ -20,7 +20,7 @@ fn line(output: &mut impl BufRead) -> String {
     output.lines().next().expect("a line").unwrap()
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_program_answers_its_input_as_it_comes_and_gets_ctrl_c() {
     let gateway = Gateway::builder().no_pool().start().await;
     let script =
@@ -32,7 +32,7 @@ async fn a_program_answers_its_input_as_it_comes_and_gets_ctrl_c() {
     assert_eq!((line(&mut output), child.wait().unwrap().code()), ("caught".into(), Some(7)));
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_tenant_is_set_up_used_and_reached_from_the_command_line() {
     let (gateway, home) = (Gateway::builder().no_pool().start().await, Scratch::new());
     let cli = |words: &[&str]| run(gateway.cli().current_dir(&*home).args(words));
@@ -82,7 +82,7 @@ async fn a_tenant_is_set_up_used_and_reached_from_the_command_line() {
     cli(&["sandbox", "get", id]).failure("there is no sandbox");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn secrets_keys_and_pools_are_managed_from_the_command_line() {
     let (gateway, home) = (Gateway::builder().no_pool().start().await, Scratch::new());
     let json = |command: &mut Command| -> Value {
@@ -106,7 +106,7 @@ async fn secrets_keys_and_pools_are_managed_from_the_command_line() {
     as_acme(&["secret", "list"]).failure("revoked");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_backup_restores_tenants_into_another_folder() {
     let (mut gateway, home) = (Gateway::builder().no_pool().stopped(), Scratch::new());
     // Other tests link to the seed's files, and tar takes a new link for a change.
@@ -134,7 +134,7 @@ async fn a_backup_restores_tenants_into_another_folder() {
     assert_eq!(run(gateway.cli().args(["exec", "kept", "cat /root/file"])).success(), "precious\n");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_script_takes_arguments_and_a_sandbox_command_takes_a_tenants_key() {
     let (gateway, home) = (Gateway::start().await, Scratch::new());
     let cli = |words: &[&str]| run(gateway.cli().current_dir(&*home).args(words)).success();

@@ -101,7 +101,7 @@ fn queries_in(file: &Path) -> Vec<String> {
     queries(&serde_json::from_slice(&fs::read(file).unwrap()).unwrap())
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn every_panel_of_a_cluster_has_data() {
     let Some(dashboards) = dashboards() else { return };
     let Some(cluster) = Cluster::start("").await else { return };
@@ -118,7 +118,7 @@ async fn every_panel_of_a_cluster_has_data() {
     prometheus.answers(queries_in(&dashboards.join(OF_CLUSTER)), load).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn every_panel_has_data_under_load() {
     let Some(dashboards) = dashboards() else { return };
     let names = host::names(&dashboards);
@@ -148,7 +148,7 @@ async fn every_panel_has_data_under_load() {
     prometheus.answers(pending, load).await;
 }
 
-#[test]
+#[apply(case)]
 fn the_rules_pass_their_own_tests() {
     let Some(dashboards) = dashboards() else { return };
     let mut promtool = Command::new("promtool");

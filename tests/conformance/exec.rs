@@ -9,7 +9,7 @@ use crate::harness::{Census, Gateway, Raw, eventually, host};
 /// Leaves its process group, its session and its parent.
 const RUNAWAY: &str = "(setsid sleep 600 </dev/null >/dev/null 2>&1 &)";
 
-#[tokio::test]
+#[apply(case)]
 async fn run_uses_a_fresh_sandbox_each_time() {
     let gateway = Gateway::start().await;
     let files = json!({"data/in.txt": "relative ", "/srv/in.txt": "absolute"});
@@ -29,7 +29,7 @@ async fn run_uses_a_fresh_sandbox_each_time() {
     assert_eq!(gateway.get("/sandboxes").await.expect(200), json!([]));
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn background_children_live_on_and_orphans_are_reaped() {
     let (_gateway, sandbox) = Gateway::with_sandbox().await;
     // Had the first exec waited for its child, the second would find none.
@@ -47,7 +47,7 @@ async fn background_children_live_on_and_orphans_are_reaped() {
     sandbox.until("test ! -e /proc/$(cat /tmp/orphan)").await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn input_and_output_are_exact() {
     let (_gateway, sandbox) = Gateway::with_sandbox().await;
     assert_eq!(sandbox.sh("cat").await, "");
@@ -72,7 +72,7 @@ async fn input_and_output_are_exact() {
     assert_eq!(killed["exit_code"], 143, "{killed}");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn execs_run_side_by_side_and_keep_their_own_output() {
     let (_gateway, sandbox) = Gateway::with_sandbox().await;
     // None can end until all have started.
@@ -86,7 +86,7 @@ async fn execs_run_side_by_side_and_keep_their_own_output() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn user_folder_and_nearest_environment_apply_on_a_warm_claim() {
     let gateway = Gateway::start().await;
     let body = json!({"env_vars": {"B": "sandbox", "C": "sandbox"}});
@@ -111,7 +111,7 @@ async fn user_folder_and_nearest_environment_apply_on_a_warm_claim() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn what_is_missing_is_named() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     for (exec, name) in [
@@ -127,7 +127,7 @@ async fn what_is_missing_is_named() {
     assert!(missing.stderr().contains("no-such-program"), "{missing}");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_timeout_or_a_hang_up_ends_all_that_the_exec_started() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     sandbox.sh("tail -f /dev/null & echo $! >/tmp/bystander").await;
@@ -154,7 +154,7 @@ async fn a_timeout_or_a_hang_up_ends_all_that_the_exec_started() {
     sandbox.sh("kill -0 $(cat /tmp/bystander)").await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn hanging_up_on_run_destroys_its_sandbox() {
     let gateway = Gateway::builder().no_pool().start().await;
     let exec = json!({"command": format!("{RUNAWAY}; echo up; sleep 600"), "timeout_s": 3600});

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::harness::{Gateway, Raw, Reply};
 
-#[tokio::test]
+#[apply(case)]
 async fn files_travel_unchanged() {
     let (_gateway, sandbox) = Gateway::with_sandbox().await;
     let mut bytes = vec![0; (2 << 20) + 1];
@@ -31,7 +31,7 @@ async fn files_travel_unchanged() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_cut_off_upload_leaves_the_old_file() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     sandbox.upload("/srv/kept/file", "old").await.expect(200);
@@ -45,7 +45,7 @@ async fn a_cut_off_upload_leaves_the_old_file() {
     assert_eq!(sandbox.download("/srv/kept/file").await.text(), "old");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn any_name_and_any_depth_can_be_reached() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     let code = "import os
@@ -70,7 +70,7 @@ for _ in range(3000): os.mkdir('deep'); os.chdir('deep')";
     assert_eq!(sandbox.sh("find /srv -mindepth 1").await, "/srv/odd");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_program_that_follows_a_file_sees_each_upload() {
     let (_gateway, sandbox) = Gateway::with_sandbox().await;
     let mut text = String::from("first\n");

@@ -10,7 +10,7 @@ use simmer_runtime::compression::decompress;
 use crate::harness::disk::with_private_mounts;
 use crate::harness::{Backend, Gateway, Scratch, Seed, host, only_on, run};
 
-#[tokio::test]
+#[apply(case)]
 async fn each_vmm_has_its_own_jail_uid_cgroup_and_network() {
     if !only_on(Backend::Firecracker) {
         return;
@@ -35,7 +35,7 @@ async fn each_vmm_has_its_own_jail_uid_cgroup_and_network() {
     }
 }
 
-#[test]
+#[apply(case)]
 fn a_data_folder_that_the_jailer_cannot_use_is_refused() {
     if !only_on(Backend::Firecracker) {
         return;
@@ -60,7 +60,7 @@ fn manifests(gateway: &Gateway) -> Vec<(PathBuf, Value)> {
     paths.into_iter().filter(is_manifest).map(read).collect()
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_snapshot_that_no_longer_fits_is_rebuilt() {
     if !only_on(Backend::Firecracker) {
         return;
@@ -82,7 +82,7 @@ async fn a_snapshot_that_no_longer_fits_is_rebuilt() {
     assert!(now.iter().any(|(_, manifest)| manifest["fingerprint"] == fitting), "{now:?}");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_bare_vmlinux_boots_too() {
     if !only_on(Backend::Firecracker) {
         return;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{Gateway, Reply, Scratch, backend, eventually, host};
 
-#[tokio::test]
+#[apply(case)]
 async fn only_a_valid_key_opens_the_api_and_none_is_stored() {
     let gateway = Gateway::builder().no_pool().start().await;
     for open in ["/health", "/ready", "/metrics", "/openapi.json"] {
@@ -41,7 +41,7 @@ async fn only_a_valid_key_opens_the_api_and_none_is_stored() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_generated_key_is_private_and_lasts() {
     let mut gateway = Gateway::builder().no_pool().generated_key().start().await;
     let mode = fs::metadata(gateway.data().join("admin.key")).unwrap().permissions().mode();
@@ -52,7 +52,7 @@ async fn a_generated_key_is_private_and_lasts() {
     first.get("/pools").await.expect(200);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn tls_serves_the_api_and_nothing_in_the_clear() {
     let folder = Scratch::new();
     let identity = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
@@ -71,7 +71,7 @@ async fn tls_serves_the_api_and_nothing_in_the_clear() {
     assert_eq!(gateway.run(json!({"command": "echo secure"})).await.success(), "secure");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn it_describes_itself_in_ids_logs_and_a_schema() {
     let gateway = Gateway::builder().no_pool().start().await;
     let replies = [
@@ -115,7 +115,7 @@ async fn it_describes_itself_in_ids_logs_and_a_schema() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_sandbox_is_listed_and_measured_until_it_is_deleted() {
     let gateway = Gateway::start().await;
     let sandbox = gateway.create(json!({"name": "first"})).await;
@@ -155,7 +155,7 @@ async fn a_sandbox_is_listed_and_measured_until_it_is_deleted() {
     assert_eq!(gateway.get("/sandboxes").await.expect(200), json!([]));
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn sigterm_drains_requests_empties_the_pool_and_pauses_the_rest() {
     let mut gateway = Gateway::start().await;
     let sandbox = gateway.create(json!({})).await;
@@ -177,5 +177,6 @@ async fn sigterm_drains_requests_empties_the_pool_and_pauses_the_rest() {
 
     gateway.configure("templates.test = { min = 0, max = 0 }");
     gateway.restart().await;
-    assert_eq!(sandbox.info().await["status"], "paused");
+    let woken = sandbox.exec(json!({"command": "true"})).await;
+    assert_eq!(woken["activation"]["source"], "resume", "{woken}");
 }

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::harness::Gateway;
 
-#[tokio::test]
+#[apply(case)]
 async fn it_behaves_like_an_ordinary_machine() {
     let (_gateway, sandbox) = Gateway::with_sandbox().await;
     let localhost = sandbox.sh("getent hosts localhost").await;
@@ -22,7 +22,7 @@ async fn it_behaves_like_an_ordinary_machine() {
     assert_eq!((user.success(), user.stderr()), ("0", ""));
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn the_clock_is_right_after_a_wait_in_the_pool() {
     let gateway = Gateway::start().await;
     tokio::time::sleep(Duration::from_secs(30)).await;
@@ -35,7 +35,7 @@ async fn the_clock_is_right_after_a_wait_in_the_pool() {
     assert!(before - 1.0 <= guest && guest <= after + 1.0, "{guest} is not in {before}..{after}");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn clones_share_no_identity_or_randomness() {
     let gateway = Gateway::start().await;
     let code = "
@@ -54,7 +54,7 @@ for name in '/proc/sys/kernel/hostname', '/etc/machine-id', '/proc/sys/kernel/ra
     assert!(pairs.iter().all(|(one, other)| one != other), "{pairs:#?}");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn ping_reaches_loopback_and_nothing_else() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     let code = r"

@@ -99,22 +99,22 @@ async fn compare_programs(language: &str, kinds: &[&str]) {
     assert_eq!(lasting.sh("ls -A | grep -c simmer || true").await, "0");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn python_programs_behave_as_from_a_file() {
     compare_programs("python", &["python"]).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn javascript_programs_behave_as_from_a_file() {
     compare_programs("javascript", &["javascript", "module"]).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn bash_programs_behave_as_from_a_file() {
     compare_programs("bash", &["bash"]).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn node_starts_from_a_snapshot_that_no_program_finds() {
     if !only_on(Backend::Namespace) {
         return;
@@ -138,7 +138,7 @@ async fn node_starts_from_a_snapshot_that_no_program_finds() {
     assert_ne!(from_snapshot().await, from_snapshot().await, "they draw the same numbers");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_variable_that_is_read_at_start_gets_a_new_interpreter() {
     let gateway = Gateway::start().await;
     let code = "import sys; print(sys.path[1])";
@@ -148,7 +148,7 @@ async fn a_variable_that_is_read_at_start_gets_a_new_interpreter() {
     assert_ne!(read_at_start["activation"]["prestarted"], true);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn what_python_has_printed_comes_at_once_and_outlives_a_timeout() {
     let gateway = Gateway::start().await;
     let sandbox = gateway.create(json!({})).await;
@@ -178,7 +178,7 @@ async fn what_python_has_printed_comes_at_once_and_outlives_a_timeout() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn code_replaces_no_file_and_runs_wherever_it_is_put() {
     let (_gateway, sandbox) = Gateway::with_sandbox().await;
     let name = json!({"language": "bash", "code": "echo $0"});
@@ -194,7 +194,7 @@ async fn code_replaces_no_file_and_runs_wherever_it_is_put() {
     assert_eq!(sandbox.sh("ls -A /home/user /dev/shm | grep -c simmer || true").await, "0");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn preloaded_modules_draw_fresh_numbers_and_yield_to_local_files() {
     let settings = r#"templates.test.preload = ["numpy", "numpy.random", "random"]"#;
     let gateway = Gateway::builder().config(settings).start().await;
@@ -215,7 +215,7 @@ print(numpy.random.random(), random.random())
     assert_eq!(gateway.run(exec).await.success(), "the local one");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn javascript_cells_have_modules_and_keep_their_own_output() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     sandbox

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::harness::{Backend, Gateway, backend, host, only_on, rootfs};
 
-#[tokio::test]
+#[apply(case)]
 async fn neighbours_share_no_files_or_processes() {
     let (gateway, first) = Gateway::with_sandbox().await;
     let places = "/tmp/secret /dev/shm/secret /usr/secret /home/user/secret";
@@ -20,7 +20,7 @@ async fn neighbours_share_no_files_or_processes() {
     second.sh("test -e /etc/debian_version").await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn nothing_of_the_host_shows() {
     let gateway = Gateway::builder().no_pool().env("HOST_ONLY", "host-secret").start().await;
     let sandbox = gateway.create(json!({})).await;
@@ -43,7 +43,7 @@ async fn nothing_of_the_host_shows() {
     assert_eq!(sandbox.sh("ls /proc/$$/fd; true").await, "0\n1\n2");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn its_loopback_is_its_own() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     let devices = sandbox.sh(r"sed -n 's/^ *\([^:]*\):.*/\1/p' /proc/net/dev").await;
@@ -54,7 +54,7 @@ async fn its_loopback_is_its_own() {
     assert!(attempt.stderr().contains("Connection refused"), "{attempt}");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_shared_kernel_refuses_dangerous_calls_and_devices() {
     if !only_on(Backend::Namespace) {
         return;
@@ -80,7 +80,7 @@ async fn a_shared_kernel_refuses_dangerous_calls_and_devices() {
     sandbox.sh("test ! -w /proc/sys/kernel/core_pattern").await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn root_inside_is_an_unprivileged_range_of_its_own_outside() {
     if !only_on(Backend::Namespace) {
         return;

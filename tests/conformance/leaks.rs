@@ -31,7 +31,7 @@ async fn resize_pool(api: &Api, size: u64) {
     api.pool_settles_at(size).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn three_hundred_rounds_return_every_count_to_its_start() {
     // Counts are taken with no pool, whose members come and go, and after a first sandbox has
     // made the gateway open whatever it opens only once.

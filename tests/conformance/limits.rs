@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::harness::{Backend, Census, Gateway, Sandbox, backend, eventually, host, only_on, skip};
 
-#[tokio::test]
+#[apply(case)]
 async fn one_vcpu_is_at_most_one_core() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     let code = "TIMEFORMAT='%R %U %S'
@@ -30,7 +30,7 @@ async fn one_vcpu_is_at_most_one_core() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_busy_sandbox_leaves_a_core_to_others_until_it_rests_or_forks() {
     if !only_on(Backend::Namespace) {
         return;
@@ -71,7 +71,7 @@ async fn a_busy_sandbox_leaves_a_core_to_others_until_it_rests_or_forks() {
     busy.until(&format!("{fork}; wait; [ {cores} = {every_core} ]")).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn running_out_of_memory_ends_the_program_and_says_why() {
     let (_gateway, sandbox) = Gateway::with_sandbox().await;
     let code = "
@@ -94,7 +94,7 @@ while len(held) < 64:
     assert!(killed["exit_code"] == 137 && killed["out_of_memory"] == false, "{killed}");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_background_process_that_is_killed_for_memory_is_reported() {
     let (_gateway, sandbox) = Gateway::with_sandbox().await;
     let holder = "import time; held = b'x' * (140 << 20); open('/tmp/up', 'w'); time.sleep(900)";
@@ -111,7 +111,7 @@ async fn a_background_process_that_is_killed_for_memory_is_reported() {
     assert_eq!(sandbox.info().await["oom_kills"], 1);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn running_out_of_processes_leaves_the_agent_answering() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     let command = "mkfifo /tmp/never
@@ -141,7 +141,7 @@ async fn running_out_of_processes_leaves_the_agent_answering() {
     sandbox.until("echo alive | cat | cat").await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_full_disk_refuses_writes_until_space_is_freed() {
     let (_gateway, sandbox) = Gateway::with_sandbox().await;
     // Reserving blocks fills the disk without the cost of writing them.
@@ -156,7 +156,7 @@ async fn a_full_disk_refuses_writes_until_space_is_freed() {
     sandbox.upload("/srv/more", vec![1; 256 << 10]).await.expect(200);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_disk_that_is_written_in_bulk_leaves_the_hosts_cache_and_loses_nothing() {
     if !only_on(Backend::Namespace) {
         return;
@@ -194,7 +194,7 @@ async fn a_disk_that_is_written_in_bulk_leaves_the_hosts_cache_and_loses_nothing
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn no_program_can_open_the_way_to_the_hosts_core_pattern() {
     if !only_on(Backend::Namespace) {
         return;
@@ -212,7 +212,7 @@ print(resource.getrlimit(resource.RLIMIT_CORE), resource.getrlimit(resource.RLIM
     assert_eq!(gateway.run(exec).await.success(), "(1, 1) (99, 99)");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn the_host_gets_back_the_space_of_a_deleted_file() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     let image = gateway.data().join("sandboxes").join(&sandbox.id).join("disk");
@@ -232,7 +232,7 @@ async fn the_host_gets_back_the_space_of_a_deleted_file() {
     assert_eq!(sandbox.sh("cd /srv; md5sum kept*").await, sums);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_sandbox_gets_few_of_the_hosts_terminals() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     let code = "

@@ -11,6 +11,12 @@
 //! | `SIMMER_TEST_OLDER_BIN` | An earlier release, for the upgrade test. Default: this binary with another agent |
 //! | `SIMMER_TEST_EMULATED` | `1` under emulation, which stretches every deadline |
 
+#[macro_use(apply)]
+extern crate macro_rules_attribute;
+
+#[macro_use]
+mod harness;
+
 mod bad_input;
 mod cli;
 mod cluster;
@@ -22,7 +28,6 @@ mod firecracker_only;
 mod gateway;
 mod guards;
 mod guest;
-mod harness;
 mod images;
 mod interpreters;
 mod isolation;
@@ -42,3 +47,7 @@ mod traces;
 mod upgrades;
 mod websocket;
 mod zygote;
+
+fn main() -> std::process::ExitCode {
+    harness::runner::main()
+}

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use serde_json::json;
 
-use crate::harness::{Backend, Gateway, only_on, run, skip};
+use crate::harness::{Backend, Gateway, only_on, run, skip_part};
 
-#[tokio::test]
+#[apply(case)]
 async fn the_host_template_is_a_private_view_of_usr_and_nothing_else() {
     if !only_on(Backend::Namespace) {
         return;
@@ -41,17 +41,17 @@ async fn the_host_template_is_a_private_view_of_usr_and_nothing_else() {
             "42"
         );
     } else {
-        skip("its Java part needs a JDK on the host");
+        skip_part("its Java part needs a JDK on the host");
     }
 
     if !Path::new("/usr/bin/sudo").exists() {
-        return skip("its sudo half needs sudo on the host");
+        return skip_part("its sudo half needs sudo on the host");
     }
     let sudo = sandbox.exec(json!({"command": "id -un; sudo -n id -un", "user": "user"})).await;
     assert_eq!(sudo.success(), "user\nroot");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn every_load_test_scenario_passes_and_cleans_up() {
     if !only_on(Backend::Namespace) {
         return;

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::harness::{Gateway, Seed, eventually, host};
 use crate::lifecycle::support::{team, text};
 
-#[tokio::test]
+#[apply(case)]
 async fn an_empty_pool_starts_cold_and_a_resized_one_warm() {
     let gateway = Gateway::builder().flags(&["--pool", "test=0"]).start().await;
     let source = async || {
@@ -34,7 +34,7 @@ async fn an_empty_pool_starts_cold_and_a_resized_one_warm() {
     .await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_pools_size_lasts_until_the_settings_give_it_another() {
     let mut gateway = Gateway::builder().seed(Seed::BusyBox).no_pool().start().await;
     gateway.put("/pools/test", json!({"max": 7})).await.expect(200);
@@ -46,7 +46,7 @@ async fn a_pools_size_lasts_until_the_settings_give_it_another() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn an_admin_whose_template_has_failed_does_not_resize_another_teams_of_that_name() {
     let gateway = Gateway::builder().seed(Seed::BusyBox).no_pool().start().await;
     let (team_id, _) = team(&gateway, json!({"name": "other"})).await;
@@ -58,7 +58,7 @@ async fn an_admin_whose_template_has_failed_does_not_resize_another_teams_of_tha
     assert_eq!(gateway.pool("test").await["max"], 0);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_dead_member_is_replaced_unasked() {
     let gateway = Gateway::start().await;
     let members = gateway.sandbox_folders();
@@ -75,7 +75,7 @@ async fn a_dead_member_is_replaced_unasked() {
     assert_eq!(result["activation"]["source"], "warm");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_failing_template_shows_its_error_and_backs_off() {
     let settings = r#"templates.test.preload = ["no_such_module"]"#;
     let mut gateway = Gateway::builder().config(settings).stopped();
@@ -97,7 +97,7 @@ async fn a_failing_template_shows_its_error_and_backs_off() {
     assert!(matches!(failures, Some(1..=12)), "{failures:?} failures");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn what_a_start_cmd_prints_does_not_choose_the_status() {
     let settings = r#"
         [templates.test]
@@ -110,7 +110,7 @@ async fn what_a_start_cmd_prints_does_not_choose_the_status() {
     assert!(message.contains("No space left"), "the cause is hidden: {message}");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_full_host_refuses_until_memory_is_freed() {
     // Room for one sandbox of 256 MiB, and not for two.
     let settings = "memory = { budget_mib = 450, overcommit = 1.0 }";

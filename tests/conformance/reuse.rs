@@ -33,7 +33,7 @@ const TRACES: [&str; 23] = [
     "a deeper tree",
 ];
 
-#[tokio::test]
+#[apply(case)]
 async fn no_run_finds_what_an_earlier_one_left() {
     let gateway = Gateway::builder().config("templates.test = { min = 2, max = 2 }").start().await;
     let (code, rounds) = (include_str!("programs/leftovers.py"), rounds(300, 24));
@@ -46,7 +46,7 @@ async fn no_run_finds_what_an_earlier_one_left() {
     stream::iter(0..rounds).for_each_concurrent(if rounds < 300 { 1 } else { 2 }, run).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn slots_serve_many_runs_and_go_when_idle() {
     if !only_on(Backend::Namespace) {
         return;
@@ -67,7 +67,7 @@ async fn slots_serve_many_runs_and_go_when_idle() {
     .await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_run_keeps_its_limits_and_spares_the_next() {
     let gateway = Gateway::builder().no_pool().start().await;
     let python = async |code: &str| gateway.run(json!({"language": "python", "code": code})).await;
@@ -96,7 +96,7 @@ except BlockingIOError:
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn runs_at_once_have_ids_of_their_own_and_a_share_of_the_hosts_watchers() {
     if !only_on(Backend::Namespace) {
         return;

@@ -36,7 +36,7 @@ fn states(agent: u32) -> Vec<String> {
     pids.filter_map(|pid| host::status(pid, "State")).collect()
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn it_runs_code_from_a_pool_and_says_what_it_does_not_limit() {
     if !only_on(Backend::Namespace) {
         return;
@@ -60,7 +60,7 @@ async fn it_runs_code_from_a_pool_and_says_what_it_does_not_limit() {
     assert!(!gateway.sandbox_folders().contains(&id));
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn processes_are_limited_for_each_sandbox_apart() {
     if !only_on(Backend::Namespace) {
         return;
@@ -75,7 +75,7 @@ async fn processes_are_limited_for_each_sandbox_apart() {
     assert!(states(gateway.machine_pid(&first.id)).len() <= 24);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn the_users_own_files_and_processes_are_out_of_reach() {
     if !only_on(Backend::Namespace) {
         return;
@@ -110,7 +110,7 @@ async fn the_users_own_files_and_processes_are_out_of_reach() {
     assert_eq!(fs::read_to_string(gateway.data().join("admin.key")).unwrap().trim(), gateway.key());
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn sandboxes_pause_outlive_the_gateway_and_are_purged() {
     if !only_on(Backend::Namespace) {
         return;
@@ -161,7 +161,7 @@ async fn sandboxes_pause_outlive_the_gateway_and_are_purged() {
     assert!(!host::is_alive(agent) && gateway.sandbox_folders().is_empty());
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn snapshots_and_backups_keep_files_and_their_removal() {
     if !only_on(Backend::Namespace) {
         return;
@@ -190,7 +190,7 @@ async fn snapshots_and_backups_keep_files_and_their_removal() {
     assert_eq!(sandbox.sh(look).await, "first");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn the_network_goes_through_the_proxy_also_after_a_restart() {
     if !only_on(Backend::Namespace) {
         return;
@@ -212,7 +212,7 @@ async fn the_network_goes_through_the_proxy_also_after_a_restart() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn what_needs_root_is_refused_by_name() {
     if !only_on(Backend::Namespace) {
         return;
@@ -241,7 +241,7 @@ async fn what_needs_root_is_refused_by_name() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn it_listens_beyond_loopback_only_when_told_to() {
     if !only_on(Backend::Namespace) {
         return;
@@ -254,7 +254,7 @@ async fn it_listens_beyond_loopback_only_when_told_to() {
     assert!(gateway.url().starts_with("http://0.0.0.0:"), "{}", gateway.url());
 }
 
-#[test]
+#[apply(case)]
 fn doctor_tries_a_sandbox_and_names_what_is_missing() {
     if !only_on(Backend::Namespace) {
         return;

@@ -24,7 +24,7 @@ fn assert_own_size(result: &Exec) {
     assert!(memory.values().all(|bytes| (least * MIB..=256 * MIB).contains(bytes)), "{memory:?}");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn every_way_of_asking_finds_it() {
     let (mut gateway, sandbox) = Gateway::with_sandbox().await;
     let ask = python(include_str!("programs/size.py"));
@@ -43,7 +43,7 @@ async fn every_way_of_asking_finds_it() {
     assert_own_size(&sandbox.exec(ask).await);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn its_use_shows_at_once_and_a_neighbours_never() {
     let (gateway, neighbour) = Gateway::with_sandbox().await;
     let hog = "python3 -c \"held = b'x' * (130 << 20); open('/tmp/up', 'w')\nwhile 1: pass\"";
@@ -82,7 +82,7 @@ print(rested - start, busy() - rested)";
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn node_sizes_its_heap_to_fit() {
     let gateway = Gateway::start().await;
     let code = "console.log(require('v8').getHeapStatistics().heap_size_limit / 2 ** 20 | 0)";
@@ -91,7 +91,7 @@ async fn node_sizes_its_heap_to_fit() {
     assert!(result.success().parse::<u32>().unwrap() < 300, "{result}");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn the_jvm_sizes_its_heap_to_fit() {
     if !only_on(Backend::Namespace) {
         return;
@@ -107,7 +107,7 @@ async fn the_jvm_sizes_its_heap_to_fit() {
     assert_eq!(gateway.run(exec).await.success(), "1");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn asking_for_its_own_cpus_pins_it_to_no_core() {
     if !only_on(Backend::Namespace) {
         return;
@@ -119,7 +119,7 @@ async fn asking_for_its_own_cpus_pins_it_to_no_core() {
     assert_eq!(before, after);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_sandbox_whose_view_is_killed_starts_again_from_its_files() {
     if !only_on(Backend::Namespace) {
         return;

@@ -9,7 +9,7 @@ use crate::harness::{Gateway, host, patience};
 
 const MIB: usize = 1 << 20;
 
-#[tokio::test]
+#[apply(case)]
 async fn events_arrive_live_and_split_no_character() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     let command = r"printf '\360\237'; sleep 0.3; printf '\246\200'; echo oops >&2; exit 3";
@@ -28,7 +28,7 @@ async fn events_arrive_live_and_split_no_character() {
     assert_eq!(bytes, [255, 0, 254]);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_stream_says_so_when_its_sandbox_is_lost() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     let mut events = sandbox.stream(json!({"command": "echo up; sleep 600"})).await;
@@ -38,7 +38,7 @@ async fn a_stream_says_so_when_its_sandbox_is_lost() {
     assert!(last["exit_code"] == -1 && !last["error"].is_null(), "{last}");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_flood_is_streamed_whole_in_flat_memory_and_truncated_when_buffered() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     let line = format!("{}\n", "x".repeat(1023));

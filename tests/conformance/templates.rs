@@ -30,7 +30,7 @@ fn shell_root() -> Scratch {
     root
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_folder_or_an_archive_becomes_a_version_that_its_sandboxes_keep() {
     let gateway = Gateway::builder().no_pool().start().await;
     let (root, folder) = (shell_root(), Scratch::new());
@@ -56,7 +56,7 @@ async fn a_folder_or_an_archive_becomes_a_version_that_its_sandboxes_keep() {
     run(&mut import(&gateway, "../tiny", &root)).failure("name");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_root_without_a_shell_serves_files_and_names_what_it_lacks() {
     let gateway = Gateway::builder().no_pool().start().await;
     let root = Scratch::new();
@@ -87,7 +87,7 @@ fn write_archive(path: &Path, entries: &[(EntryType, &str, &str)]) {
     archive.finish().unwrap();
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn an_archive_cannot_write_outside_its_template() {
     let gateway = Gateway::builder().no_pool().start().await;
     let (outside, folder) = (Scratch::new(), Scratch::new());

@@ -24,7 +24,13 @@ fn fixtures() -> PathBuf {
 fn includes(now: &Value, then: &Value) -> bool {
     match (now, then) {
         (Value::Object(now), Value::Object(then)) => {
-            then.iter().all(|(name, then)| now.get(name).is_some_and(|now| includes(now, then)))
+            // A start resumes the sandboxes that the shutdown paused.
+            let may_differ = |name: &str| {
+                then.contains_key("paused_in") && ["status", "paused_in"].contains(&name)
+            };
+            then.iter().all(|(name, then)| {
+                now.get(name).is_some_and(|now| may_differ(name) || includes(now, then))
+            })
         }
         (Value::Array(now), Value::Array(then)) => {
             now.len() == then.len() && now.iter().zip(then).all(|(now, then)| includes(now, then))
@@ -51,7 +57,7 @@ fn database_has(gateway: &Gateway, text: &str) -> bool {
     files.into_iter().any(|bytes| memmem::find(&bytes, text.as_bytes()).is_some())
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn env_vars_are_never_stored_plain_and_outlive_a_new_key() {
     let mut gateway = Gateway::builder().seed(Seed::BusyBox).no_pool().start().await;
     let sandbox = gateway.create(json!({"env_vars": {"FIRST": "hush-1"}})).await;
@@ -67,7 +73,7 @@ async fn env_vars_are_never_stored_plain_and_outlive_a_new_key() {
     assert_eq!(gateway.get("/secrets").await.expect(200), json!([]));
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn every_stored_format_opens_whole() {
     if !only_on(Backend::Namespace) {
         return;
@@ -121,7 +127,7 @@ fn context_with(name: &str, content: &str) -> io::Result<Vec<u8>> {
     archive.into_inner()
 }
 
-#[tokio::test]
+#[apply(case)]
 #[ignore = "writes the fixture of a new format"]
 async fn write_fixture() {
     let scratch = Scratch::new();
@@ -207,7 +213,7 @@ fn with_another_agent(gateway: &Gateway, to: &Path) {
     run(Command::new("cp").arg(draft).arg(to)).success();
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_tenant_that_was_paused_under_an_older_agent_wakes() {
     let (mut gateway, scratch) = (Gateway::builder().no_pool().start().await, Scratch::new());
     gateway.terminate().await;

@@ -8,7 +8,7 @@ use tokio_tungstenite::tungstenite::Message;
 
 use crate::harness::{Gateway, patience};
 
-#[tokio::test]
+#[apply(case)]
 async fn input_is_live_and_exact() {
     let (_gateway, sandbox) = Gateway::with_sandbox().await;
     let mut held_open = sandbox.connect(json!({"command": "echo ok"})).await;
@@ -27,7 +27,7 @@ async fn input_is_live_and_exact() {
     assert_eq!(cat.stderr, b"closed\n");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn signals_and_hang_ups_reach_the_program() {
     let (_gateway, sandbox) = Gateway::with_sandbox().await;
     let command = "trap 'echo caught' USR1; echo up; while :; do sleep 0.2; done";
@@ -44,7 +44,7 @@ async fn signals_and_hang_ups_reach_the_program() {
     sandbox.until("! pgrep -x tail").await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_terminal_has_a_size_and_takes_control_keys() {
     let (_gateway, sandbox) = Gateway::with_sandbox().await;
     let command = "trap 'stty size' WINCH; tty; stty size; while :; do sleep 0.2; done";
@@ -58,7 +58,7 @@ async fn a_terminal_has_a_size_and_takes_control_keys() {
     assert_eq!(terminal.finish().await["exit_code"], 130);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn an_oversized_message_ends_the_socket_and_reaches_nobody() {
     let (_gateway, sandbox) = Gateway::with_sandbox().await;
     let mut socket = sandbox.connect(json!({"command": "exec 3>/tmp/in; echo up; cat >&3"})).await;

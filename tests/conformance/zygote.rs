@@ -23,7 +23,7 @@ async fn forked(gateway: &Gateway, exec: &Value) -> Exec {
     .await
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn its_child_is_confined_exactly_as_a_new_process_is() {
     if !only_on(Backend::Namespace) {
         return;
@@ -58,7 +58,7 @@ print({libc.setns(os.open(f'/proc/self/ns/{n}', 0), 0) for n in os.listdir('/pro
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn it_has_no_rights_on_the_host_and_sees_no_request() {
     if !only_on(Backend::Namespace) {
         return;
@@ -92,7 +92,7 @@ async fn it_has_no_rights_on_the_host_and_sees_no_request() {
     assert!(has_driver, "the search is blind");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn its_children_have_the_imports_and_draw_their_own_numbers() {
     if !only_on(Backend::Namespace) {
         return;
@@ -112,7 +112,7 @@ print(numpy.random.random(), random.random(), ssl.RAND_bytes(8).hex())";
     assert_eq!(gateway.pool("test").await["no_zygote"], Value::Null);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn calls_go_on_when_it_or_a_launcher_is_killed() {
     if !only_on(Backend::Namespace) {
         return;
@@ -134,7 +134,7 @@ async fn calls_go_on_when_it_or_a_launcher_is_killed() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_preload_that_cannot_be_forked_starts_in_each_sandbox_and_says_why() {
     if !only_on(Backend::Namespace) {
         return;

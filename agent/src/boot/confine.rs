@@ -10,7 +10,7 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType};
 
 use super::seccomp::{self, Setns};
 
-/// Enough to manage the sandbox's own files, users and processes, and no more.
+/// These are enough to manage the sandbox's own files, users and processes, and no more.
 pub const KEPT: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::DAC_OVERRIDE)
     .union(CapabilitySet::FOWNER)
@@ -104,7 +104,7 @@ pub fn drop_privileges(kept: CapabilitySet, setns: Setns) -> Result<()> {
         if !kept.contains(capability) {
             match thread::remove_capability_from_bounding_set(capability) {
                 Ok(()) => {}
-                // Past the last one that this kernel knows.
+                // This is past the last one that this kernel knows.
                 Err(rustix::io::Errno::INVAL) if bit > 37 => break,
                 Err(error) => return Err(error).context("cannot drop a capability"),
             }

@@ -50,7 +50,15 @@ pub fn exactly<const N: usize>(descriptors: Vec<OwnedFd>) -> Result<[OwnedFd; N]
 }
 
 pub fn report_failure(error: &anyhow::Error) {
-    report(&Report::Failed(format!("{error:#}")));
+    report(&failure(error));
+}
+
+pub fn failure(error: &anyhow::Error) -> Report {
+    let errno = error.chain().find_map(|cause| match cause.downcast_ref::<rustix::io::Errno>() {
+        Some(errno) => Some(errno.raw_os_error()),
+        None => cause.downcast_ref::<io::Error>()?.raw_os_error(),
+    });
+    Report::Failed { message: format!("{error:#}"), errno }
 }
 
 pub fn report(report: &Report) {

@@ -12,6 +12,7 @@ mod users;
 mod view;
 mod zygote;
 
+pub use self::mounts::{DEVICES, LINKS};
 use std::os::fd::OwnedFd;
 
 use crate::exec::{Groups, Shortcuts};

@@ -70,7 +70,7 @@ pub fn launch(sandbox: &Sandbox) -> Result<()> {
     let init = |descriptors, sandbox: &Sandbox| serve(enter_root(descriptors, sandbox));
     let pid = fork(options, init, sandbox).context("cannot create namespaces")?;
     report(&Report::Pid(pid.as_raw_pid()));
-    // After the fork, so that the sandbox does not inherit it.
+    // This comes after the fork, so that the sandbox does not inherit it.
     if sandbox.cgroup.background {
         rustix::process::setpriority_process(None, 19)?;
     }
@@ -151,7 +151,7 @@ fn enter_root(descriptors: Vec<OwnedFd>, sandbox: &Sandbox) -> Result<Option<Wor
     // A fresh mount has no ".." that leads to the host.
     let folder = mounts::detached("cgroup2", Path::new("cgroup2"), &[])?;
     pivot("root")?;
-    shut_in(Setns::Denied)?;
+    confine_to_root(Setns::Denied)?;
     let groups = Groups::cgroups(folder, oom_counter.into());
     let listener = Listener::Accepting(listener);
     Ok(Some(World { listener, groups, shortcuts: None, own_kernel: false }))
@@ -201,7 +201,7 @@ pub fn pivot(folder: &str) -> Result<()> {
 }
 
 /// Leaves all privileges behind, once the root is the sandbox's.
-pub fn shut_in(setns: Setns) -> Result<()> {
+pub fn confine_to_root(setns: Setns) -> Result<()> {
     confine::drop_privileges(confine::KEPT, setns)?;
 
     // Closing the report pipe tells the gateway that the sandbox is up.

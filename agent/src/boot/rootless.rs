@@ -85,7 +85,7 @@ fn enter_root(descriptors: Vec<OwnedFd>, sandbox: &Rootless) -> Result<Option<Wo
     setrlimit(Resource::Nproc, Rlimit { current: most, maximum: most })?;
     crate::account::allow_only_root();
     namespace::pivot("root")?;
-    namespace::shut_in(Setns::Denied)?;
+    namespace::confine_to_root(Setns::Denied)?;
     let (listener, groups) = (Listener::Accepting(listener), Groups::marks());
     Ok(Some(World { listener, groups, shortcuts: None, own_kernel: false }))
 }

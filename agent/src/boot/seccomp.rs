@@ -110,7 +110,8 @@ fn ranges(setns: Setns) -> Vec<(c_long, c_long)> {
     numbers.chunk_by(|a, b| a + 1 == *b).map(|run| (run[0], run[run.len() - 1])).collect()
 }
 
-/// Only common socket kinds: rare ones are where kernel bugs live, and vsock reaches the host.
+/// Allows only common socket kinds: rare ones are where kernel bugs live, and vsock reaches the
+/// host.
 fn sockets() -> Vec<sock_filter> {
     let allow_if = |values: &[c_int]| -> Vec<_> {
         values.iter().flat_map(|value| [jump(BPF_JEQ, *value, 0, 1), ALLOW]).collect()

@@ -31,7 +31,7 @@ pub struct Job {
     signalled: Cell<Option<i32>>,
     ended: Cell<bool>,
     followers: RefCell<Vec<mpsc::Sender<Note>>>,
-    /// With its weight.
+    /// The output that nobody has read, and its size.
     backlog: RefCell<(VecDeque<Note>, usize)>,
 }
 
@@ -159,12 +159,23 @@ impl Processes {
     /// The caller must follow it before it yields, or the first output can go to the backlog.
     async fn start_job(self: &Rc<Self>, new: NewJob) -> Result<Rc<Job>> {
         let NewJob { label, context, stdin, terminal, timeout_ms } = new;
-        context.trust.iter().for_each(|pem| crate::trust::install(pem));
+        if let Some(pem) = &context.trust {
+            crate::trust::install(pem);
+        }
         offer_workspace(&context.user);
         let program = Program::Argv(label.argv.clone());
-        let (id, rehearsal, unix_ms, manner) = (0, false, 0, Default::default());
-        let exec =
-            Exec { id, program, context, stdin, terminal, timeout_ms, rehearsal, unix_ms, manner };
+        let (id, is_internal, unix_ms, manner) = (0, false, 0, Default::default());
+        let exec = Exec {
+            id,
+            program,
+            context,
+            stdin,
+            terminal,
+            timeout_ms,
+            is_internal,
+            unix_ms,
+            manner,
+        };
         let kills_before = self.groups.oom_kills();
         let mut child = self.start(&exec, Vec::new()).await?.child;
         let job = Rc::new(Job {

@@ -25,7 +25,7 @@ use crate::failure::{Explain, Result};
 use crate::files::write_config;
 
 const PYTHON_DRIVER: &str = include_str!("../drivers/python.py");
-/// In a file, since `node -e` adds globals and hands its code down to workers.
+/// The driver is in a file, since `node -e` adds globals and hands its code down to workers.
 const NODE_DRIVER: &str = "/dev/.driver.cjs";
 
 #[derive(Serialize, Deserialize)]
@@ -75,7 +75,8 @@ pub fn arguments(exec: &Exec) -> &[String] {
     if let Program::Code { args, .. } = &exec.program { args } else { &[] }
 }
 
-/// For a driver: `i` if the input is a file, `t` on a terminal, and `w` if the output is watched.
+/// Gives a driver's flags: `i` if the input is a file, `t` on a terminal, and `w` if the output is
+/// watched.
 pub fn flags(exec: &Exec) -> String {
     let (manner, terminal) = (exec.manner, exec.terminal.is_some());
     let all = [('i', manner.has_whole_input), ('t', terminal), ('w', manner.is_watched)];
@@ -260,7 +261,7 @@ fn settle(launch: &Launch, files: &[OwnedFd]) -> Result<()> {
     let (uid, gid) = (Uid::from_raw(*uid), Gid::from_raw(*gid));
     let switch = || {
         if !uid.is_root() {
-            // So that the user can reopen them, as /dev/stdout for example.
+            // This lets the user reopen them, as /dev/stdout for example.
             for stream in [stdio::stdin(), stdio::stdout(), stdio::stderr()] {
                 rustix::fs::fchown(stream, Some(uid), None)?;
             }

@@ -194,6 +194,15 @@ impl Processes {
         self.groups.collect();
     }
 
+    /// Whether it keeps nothing for a later call: no exec, job, context or watcher.
+    pub fn is_empty(&self) -> bool {
+        let is_idle = self.starting.borrow().is_empty() && self.running.borrow().is_empty();
+        is_idle
+            && self.jobs.borrow().is_empty()
+            && self.kernels.is_empty()
+            && self.watches.is_empty()
+    }
+
     pub fn file_changed(&self, path: &str) {
         self.spares.file_changed(path);
     }

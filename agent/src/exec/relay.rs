@@ -12,7 +12,7 @@ use crate::server::{Reader, Writer};
 
 /// What a pipe holds by default.
 const PIPE: usize = 64 * 1024;
-/// More than the kernel buffers for a terminal.
+/// This is more than the kernel buffers for a terminal.
 const TERMINAL_BACKLOG: u64 = 128 * 1024;
 
 #[derive(Clone, Copy)]
@@ -32,7 +32,7 @@ pub async fn run(child: &mut Child, reader: &mut Reader, writer: &mut Writer) ->
     }
 }
 
-/// Never returns.
+/// This never returns.
 async fn feed(mut stdin: Option<Port>, terminal: bool, reader: &mut Reader) -> i32 {
     while let Ok(Some(frame)) = reader.next().await {
         let Some(port) = &stdin else { continue };

@@ -18,7 +18,7 @@ use crate::account::Account;
 /// How its name starts.
 pub const SCRIPT: &str = ".simmer-code-";
 const STICKY: u32 = 0o1000;
-/// For a working directory that is full or read-only.
+/// These are tried if the working directory is full or read-only.
 const ELSEWHERE: [&str; 2] = ["/dev/shm", "/tmp"];
 
 /// The numbers in the names of running programs.

@@ -81,7 +81,8 @@ pub enum Offer {
 pub struct Spares {
     blank: RefCell<Option<Child>>,
     interpreters: RefCell<Vec<Interpreter>>,
-    /// Given up at the first exec, so that no program runs beside an agent that can reach them.
+    /// These are given up at the first exec, so that no program runs beside an agent that can reach
+    /// them.
     shortcuts: RefCell<Option<Shortcuts>>,
     stale: Cell<bool>,
 }
@@ -115,7 +116,9 @@ impl Spares {
                 self.interpreters.borrow_mut().push(Interpreter { language, launch, child });
                 continue;
             }
-            snapshot.iter().for_each(|_| launch.use_node_snapshot());
+            if snapshot.is_some() {
+                launch.use_node_snapshot();
+            }
             let mut child = fork(snapshot)?;
             match child.start(&launch).await {
                 Ok(()) => {

@@ -62,7 +62,7 @@ impl Processes {
                 input,
             });
         }
-        let offer = match exec.rehearsal {
+        let offer = match exec.is_internal {
             true => None,
             false => self.spares.serve(exec, &launch, code.as_ref(), &self.reaper).await,
         };
@@ -98,7 +98,9 @@ impl Processes {
             None => {}
         }
         let (input, is_plain) = (code.map_or(&[][..], |code| &code.input), exec.terminal.is_none());
-        snapshot.iter().for_each(|_| launch.use_node_snapshot());
+        if snapshot.is_some() {
+            launch.use_node_snapshot();
+        }
         if self.is_unused.replace(false)
             && is_plain
             && launch.is_program()
@@ -106,7 +108,7 @@ impl Processes {
         {
             return Child::spawn(&launch, input, &self.reaper, snapshot);
         }
-        let may_be_blank = is_plain && !exec.rehearsal && snapshot.is_none();
+        let may_be_blank = is_plain && !exec.is_internal && snapshot.is_none();
         let mut child = match may_be_blank.then(|| self.spares.take_blank()).flatten() {
             Some(child) => child,
             None => Child::fork(&self.groups, &self.reaper, exec.terminal, snapshot)

@@ -44,7 +44,7 @@ impl Zygote {
     ) -> io::Result<Child> {
         let (theirs, mut ours) = Ends::open(None)?;
         self.order(theirs, account, rehearse)?;
-        // Its process id in eight digits, and then the driver's `R`.
+        // The child sends its process id in eight digits, and then the driver's `R`.
         let mut answer = [0; 9];
         tokio::time::timeout(FORK_WITHIN, ours.channel.read_exact(&mut answer)).await??;
         let pid = str::from_utf8(&answer[..8]).ok().and_then(|digits| digits.parse().ok());

@@ -77,7 +77,7 @@ pub fn annotate(path: &str, notes: &BTreeMap<String, String>) -> Result<Entry> {
     stat(path)
 }
 
-/// In the order of their paths.
+/// Lists entries in the order of their paths.
 pub async fn list(path: &str, depth: u32) -> Result<Vec<Entry>> {
     let (names, mut entries) = (Names::read(), Vec::new());
     let mut folders = vec![(to_path(path), 1)];
@@ -139,7 +139,8 @@ async fn remove_tree(path: &Path) -> io::Result<()> {
     let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(()) };
     let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
     let (mut folder, mut visited) = (rustix::fs::open(parent, flags, Mode::empty())?, 0);
-    // For each folder on the way down: its inode, and what is left in it. The last of that is being emptied.
+    // Each level has a folder's inode, and what is left in that folder. The last of that is being
+    // emptied.
     let mut levels =
         vec![(rustix::fs::fstat(&folder)?.st_ino, vec![CString::new(name.as_bytes())?])];
     while let Some((_, names)) = levels.last_mut() {

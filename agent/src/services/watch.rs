@@ -79,7 +79,7 @@ impl Watcher {
         Ok(())
     }
 
-    /// Safe to cancel.
+    /// This is safe to cancel.
     async fn next(&mut self) -> Result<Vec<Change>> {
         let read = |file: &File| {
             let mut buffer = [MaybeUninit::uninit(); 16 << 10];
@@ -196,6 +196,10 @@ pub struct Watches {
 }
 
 impl Watches {
+    pub fn is_empty(&self) -> bool {
+        self.open.borrow().is_empty()
+    }
+
     pub fn start(&self, path: &str, options: Watch) -> Result<u64> {
         if self.open.borrow().len() >= MAX_WATCHES {
             return Err(exhausted(format!("the sandbox has {MAX_WATCHES} watchers: stop one")));

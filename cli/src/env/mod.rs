@@ -89,7 +89,8 @@ fn prepended(name: &'static str, ours: String, separator: &str) -> (&'static str
     }
 }
 
-/// Not under a cache folder: Node does not start at all once its preload has been cleaned away.
+/// They are not put in a cache folder, since Node does not start once its preload has been cleaned
+/// away.
 fn write_preloads() -> Result<String> {
     let variable =
         |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());

@@ -45,7 +45,7 @@ pub enum Secret {
     RotateKey,
 }
 
-/// Never from an argument, which other users and the shell's history could see.
+/// A value never comes from an argument, which other users and the shell's history could see.
 fn read_value() -> Result<String> {
     let (input, mut value) = (std::io::stdin(), String::new());
     if input.is_terminal() {

@@ -44,7 +44,7 @@ impl Call {
         Self { method, path: path.into(), body: None, columns }
     }
 
-    /// Less the fields that are null.
+    /// Adds its fields to the body, except those that are null.
     pub fn with(self, mut body: Value) -> Self {
         body.as_object_mut()
             .into_iter()

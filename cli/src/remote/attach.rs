@@ -55,7 +55,7 @@ fn control(message: Value) -> Message {
     Message::text(message.to_string())
 }
 
-/// On a thread, since a read of a terminal or a pipe cannot be cancelled.
+/// This reads on a thread, since a read of a terminal or a pipe cannot be cancelled.
 fn read_ahead(mut input: impl Read + Send + 'static, queue: mpsc::Sender<Message>) {
     std::thread::spawn(move || {
         let mut frame = vec![0; 32 << 10];

@@ -13,7 +13,7 @@ pub fn route(name: &str) -> String {
     format!("/{kind}/{}", escaped(name))
 }
 
-/// As one word for `sh`.
+/// Quotes text as one word for `sh`.
 fn quoted(word: &str) -> String {
     format!("'{}'", word.replace('\'', r"'\''"))
 }

@@ -96,7 +96,7 @@ pub async fn run(args: Args) -> Result<()> {
         args.file.clone().or_else(|| Some(args.context.as_ref()?.join("Dockerfile")))
     {
         let text = read_text(&file).with_context(|| format!("cannot read {file:?}"))?;
-        // Before the upload, which can be long.
+        // It is parsed before the upload, which can be long.
         simmer_snapshotter::dockerfile::parse(&text, &arguments, args.target.as_deref())
             .with_context(|| format!("in {file:?}"))?;
         request["dockerfile"] = text.into();

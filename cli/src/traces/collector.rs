@@ -17,7 +17,7 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub struct Collector {
     exporter: opentelemetry_otlp::SpanExporter,
-    /// For the log, since the whole URL may hold a password.
+    /// This is for the log, since the whole URL may hold a password.
     origin: String,
     is_failing: AtomicBool,
 }

@@ -23,7 +23,7 @@ use crate::message::{Answer, Ask};
 use crate::roster::Peer;
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(2);
-/// For each host.
+/// This many idle connections are kept for each host.
 const MAX_IDLE: usize = 64;
 const MAX_ANSWER: usize = 64 << 10;
 
@@ -39,7 +39,7 @@ pub enum Failure {
 pub struct Link {
     pub acceptor: TlsAcceptor,
     connector: TlsConnector,
-    /// By address.
+    /// They are kept by address.
     idle: Arc<Mutex<HashMap<String, Vec<SendRequest<Body>>>>>,
     /// A connection that carries nothing through for this long is closed.
     patience: Duration,

@@ -39,7 +39,7 @@ pub struct Membership {
 
 #[derive(Debug, Clone, Copy, Default)]
 struct LeaseState {
-    /// Until when sandboxes may run, by the watchdog's clock.
+    /// Sandboxes may run until this time, by the watchdog's clock.
     deadline: Duration,
     /// This grows whenever something may have been taken from this host.
     alarms: u64,

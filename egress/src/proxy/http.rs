@@ -43,7 +43,8 @@ struct Exchanges<'a> {
     /// The name for which we have ended TLS.
     tls_name: Option<String>,
     server: Option<Server>,
-    /// Of every secret that this server may have been given, also one since changed or unbound.
+    /// This hides every secret that this server may have been given, even one since changed or
+    /// unbound.
     mask: Mask,
     upgrade: Option<(OnUpgrade, OnUpgrade)>,
     refusal: Option<Refusal>,

@@ -49,7 +49,7 @@ struct Connection {
     entry: Mutex<NetworkEntry>,
     /// Where it really goes, once that is decided.
     target: Mutex<Option<Target>>,
-    /// Made before the sandbox had said anything.
+    /// This connection was made before the sandbox had said anything.
     early: Mutex<Option<(SocketAddr, TcpStream)>>,
 }
 
@@ -109,7 +109,7 @@ impl Refusal {
 impl Connection {
     fn still_allowed(&self) -> Result<(), Refusal> {
         let judged =
-            self.target.lock().as_ref().map(|target| self.gate.rules().policy.judge(target));
+            self.target.lock().as_ref().map(|target| self.gate.rules().policy.verdict(target));
         judged.transpose().map(drop).map_err(Refusal::Blocked)
     }
 

@@ -13,7 +13,7 @@ const METHODS: [&str; 9] =
 #[derive(Debug, PartialEq)]
 pub enum Opening {
     Tls(Option<String>),
-    /// With the host, if the whole head has come.
+    /// This has the host, if the whole head has come.
     Http(Option<String>),
     Other,
     /// It starts as TLS or HTTP does, and is neither.

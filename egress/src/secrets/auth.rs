@@ -40,7 +40,7 @@ pub struct Auth {
     headers: Option<BTreeMap<String, String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     per_host: Option<Vec<Auth>>,
-    /// Only within `per_host`.
+    /// This is only within `per_host`.
     #[serde(skip_serializing_if = "Option::is_none")]
     hosts: Option<Vec<Domain>>,
 }

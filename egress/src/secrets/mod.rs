@@ -112,7 +112,7 @@ struct Index {
 pub struct Vault {
     store: Store,
     index: RwLock<Index>,
-    /// Held for every change.
+    /// This is held for every change.
     keyring: tokio::sync::Mutex<Keyring>,
 }
 
@@ -186,7 +186,7 @@ impl Vault {
         found.ok_or_else(|| Error::NotFound(name[..name.floor_char_boundary(256)].into()))
     }
 
-    /// By name.
+    /// They are sorted by name.
     pub fn list(&self, team_id: &str) -> Vec<Arc<Secret>> {
         self.index
             .read()
@@ -275,8 +275,10 @@ impl Vault {
         let index = &mut *self.index.write();
         let team =
             index.by_id.remove(id).and_then(|gone| index.by_team.get_mut(&gone.record.team_id));
-        // By id, since another host may have given its name to a new one.
-        team.into_iter().for_each(|team| team.retain(|_, secret| secret.record.id != id));
+        // It is found by id, since another host may have given its name to a new one.
+        if let Some(team) = team {
+            team.retain(|_, secret| secret.record.id != id);
+        }
     }
 
     /// Reads again a secret that some host has changed.
@@ -291,7 +293,7 @@ impl Vault {
         Ok(())
     }
 
-    /// With a new stand-in.
+    /// Gives a binding with a new placeholder.
     pub fn bind(&self, team_id: &str, name: &str) -> Result<Binding> {
         let secret = self.get(team_id, name)?;
         let preset = secret.record.provider.as_deref().and_then(provider);

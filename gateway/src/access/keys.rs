@@ -67,7 +67,7 @@ impl Access {
         self.keys.read().get(&key.lookup()).is_some_and(|key| !key.revoked)
     }
 
-    /// Oldest first.
+    /// The oldest is first.
     pub fn keys(&self) -> Vec<Key> {
         let mut keys: Vec<_> = self.keys.read().values().cloned().collect();
         keys.sort_by(|a, b| (a.created_ms, &a.id).cmp(&(b.created_ms, &b.id)));

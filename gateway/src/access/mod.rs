@@ -19,7 +19,7 @@ pub use self::teams::{DEFAULT_TEAM, Team};
 pub struct Access {
     pub(crate) store: Store,
     teams: RwLock<HashMap<String, teams::Live>>,
-    /// By the first half of their hash.
+    /// They are kept by the first half of their hash.
     keys: RwLock<HashMap<String, Key>>,
     /// Serialises changes, which read before they write.
     changing: tokio::sync::Mutex<()>,
@@ -52,7 +52,9 @@ impl Access {
     pub(crate) async fn refresh(&self, Change { kind, id, .. }: &Change) -> anyhow::Result<()> {
         if kind == Key::TABLE {
             let _changing = self.changing.lock().await;
-            self.store.get(id).await?.inspect(|key| self.index_key(key));
+            if let Some(key) = self.store.get(id).await? {
+                self.index_key(&key);
+            }
         } else if kind == Team::TABLE {
             let _changing = self.changing.lock().await;
             let team = self.store.get::<Team>(id).await?;

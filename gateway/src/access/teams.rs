@@ -56,7 +56,7 @@ impl Access {
             .ok_or_else(|| Error::no_such("team", id))
     }
 
-    /// By name.
+    /// They are sorted by name.
     pub fn teams(&self) -> Vec<Team> {
         let mut teams: Vec<_> = self.teams.read().values().map(|live| live.team.clone()).collect();
         teams.sort_by(|a, b| a.name.cmp(&b.name));

@@ -65,7 +65,7 @@ pub struct Sample {
     pub ready: usize,
     pub target: usize,
     pub refused: u64,
-    /// By template and source.
+    /// They are kept by template and source.
     activations: Vec<((String, String), Histogram)>,
 }
 
@@ -83,7 +83,7 @@ pub fn sum(samples: &[Sample], wanted: impl Fn(&str, &str) -> bool) -> Histogram
 #[derive(Default)]
 pub struct History {
     samples: VecDeque<Sample>,
-    /// Since the gateway started, as of the last sample.
+    /// These are the totals since the gateway started, as of the last sample.
     activations: HashMap<(String, String), Histogram>,
     refused: u64,
 }
@@ -117,7 +117,7 @@ impl History {
         self.samples.push_back(sample);
     }
 
-    /// Oldest first.
+    /// The oldest is first.
     pub fn last(&mut self, seconds: usize) -> &[Sample] {
         let all = self.samples.make_contiguous();
         &all[all.len().saturating_sub(seconds / STEP_SECONDS)..]

@@ -37,7 +37,7 @@ struct Overview {
     refused: u64,
     sandboxes: BTreeMap<String, u64>,
     tenants: BTreeMap<String, u64>,
-    /// Bytes.
+    /// Each figure is in bytes.
     memory: BTreeMap<String, u64>,
 }
 
@@ -73,7 +73,7 @@ struct Point {
     ready: usize,
     target: usize,
     cold: u64,
-    /// Of the `source` that was asked for, or of all.
+    /// The latency of the `source` that was asked for, or of all.
     #[serde(flatten)]
     spread: Spread,
 }

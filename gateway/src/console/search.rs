@@ -75,7 +75,7 @@ fn find(call: &Call, text: &str, all: Vec<simmer_sandboxes::Found>) -> Result<Fo
     Ok(Found { sandboxes, total: found.len(), states })
 }
 
-/// On a thread of its own, since it reads every record of the team.
+/// The search runs on a thread of its own, since it reads every record of the team.
 async fn search(call: Call) -> Result<Json<Found>> {
     let text: String = call.query("q")?.unwrap_or_default();
     let all = call.app.directory.survey(&call.owner.team_id, &text).await?;

@@ -25,7 +25,7 @@ impl<T: AsRef<str>> Halves<T> {
     }
 }
 
-/// Each with its key, and when it ends.
+/// Each session is kept with its key, and when it ends.
 #[derive(Default)]
 pub struct Sessions(HashMap<String, (Key, Instant)>);
 

@@ -34,7 +34,7 @@ pub fn routes(table: &mut Table) {
 
 #[derive(Serialize, ToSchema)]
 struct Proof {
-    /// To send with the cookie, as `X-Simmer-Console` or as the subprotocol `console.PROOF`.
+    /// Send this with the cookie, as `X-Simmer-Console` or as the subprotocol `console.PROOF`.
     proof: String,
 }
 

@@ -27,7 +27,7 @@ use crate::error::{ApiError, Result};
 pub struct ActivationReply {
     /// `warm`, `cold`, `resume` or `active`.
     source: &'static str,
-    /// From the request's arrival to a ready sandbox.
+    /// The time from the request's arrival to a ready sandbox.
     ms: f64,
     /// `memory`, `disk` or `storage`.
     #[serde(skip_serializing_if = "Option::is_none")]

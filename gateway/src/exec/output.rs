@@ -5,7 +5,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 use utoipa::ToSchema;
 
-/// For both streams together, as they appear in the reply.
+/// This limit is for both streams together, as they appear in the reply.
 const LIMIT: usize = 8 << 20;
 /// What standard error may keep however much standard output there is.
 const STDERR_SHARE: usize = 1 << 20;
@@ -19,7 +19,8 @@ pub enum Encoding {
 }
 
 impl Encoding {
-    /// As much of `data` as fits `room` in JSON: the text, its size there, and whether it was cut.
+    /// Gives as much of `data` as fits `room` in JSON: the text, its size there, and whether it was
+    /// cut.
     fn fit(self, data: &[u8], room: usize) -> (String, usize, bool) {
         if let Self::Base64 = self {
             let kept = data.len().min(room / 4 * 3);
@@ -34,7 +35,9 @@ impl Encoding {
             };
             size > room
         });
-        overflow.inspect(|at| text.truncate(text.floor_char_boundary(*at)));
+        if let Some(at) = overflow {
+            text.truncate(text.floor_char_boundary(at));
+        }
         (text, size.min(room), overflow.is_some())
     }
 }

@@ -25,12 +25,12 @@ use crate::ops::{
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ExecRequest {
-    /// For `sh -c`.
+    /// A script for `sh -c`.
     command: Option<String>,
-    /// With `code`, in place of `command`.
+    /// Give this with `code`, in place of `command`.
     language: Option<LanguageName>,
     code: Option<String>,
-    /// For `code`.
+    /// Arguments for `code`.
     args: Option<Vec<String>>,
     stdin: Option<String>,
     env: Option<BTreeMap<String, String>>,
@@ -38,15 +38,15 @@ pub struct ExecRequest {
     user: Option<String>,
     timeout_s: Option<f64>,
     pub output_encoding: Option<Encoding>,
-    /// Only for `/run` and tenants.
+    /// This is only for `/run` and tenants.
     pub template: Option<String>,
-    /// Only for `/run`: paths, and the text to write there first.
+    /// Paths, and the text to write there first. Only `/run` takes this.
     files: Option<BTreeMap<String, String>>,
-    /// Only for `/run`.
+    /// This is only for `/run`.
     network: Option<Network>,
-    /// Only for `/run`: variables, and the name of the secret that each stands in for.
+    /// Variables, and the name of the secret that each stands in for. Only `/run` takes this.
     secrets: Option<BTreeMap<String, String>>,
-    /// Only over a WebSocket.
+    /// This is only over a WebSocket.
     pty: Option<Size>,
 }
 

@@ -21,7 +21,7 @@ use crate::ops::open_session;
 /// Linux's names, in the order of their numbers from 1.
 const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT \
     CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
-const PATIENCE: Duration = Duration::from_secs(30);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
@@ -51,12 +51,12 @@ pub async fn connect(mut call: Call) -> Result<Response> {
         .max_frame_size(MAX_JSON);
     Ok(upgrade.on_upgrade(move |socket| async move {
         let (mut outgoing, mut incoming) = socket.split();
-        let outcome = converse(&call, session, &mut outgoing, &mut incoming).await;
+        let outcome = run_exec(&call, session, &mut outgoing, &mut incoming).await;
         let farewell = async {
             outgoing.send(Message::text(finished(outcome))).await?;
             outgoing.close().await
         };
-        let _ = tokio::time::timeout(PATIENCE, farewell).await;
+        let _ = tokio::time::timeout(CLIENT_TIMEOUT, farewell).await;
     }))
 }
 
@@ -64,13 +64,14 @@ fn gone() -> ApiError {
     ApiError::bad_request("the connection closed")
 }
 
-async fn converse(
+async fn run_exec(
     call: &Call,
     session: Option<Session>,
     outgoing: &mut Outgoing,
     incoming: &mut Incoming,
 ) -> Result<Outcome> {
-    let Ok(Ok(Message::Text(first))) = tokio::time::timeout(PATIENCE, receive(incoming)).await
+    let Ok(Ok(Message::Text(first))) =
+        tokio::time::timeout(CLIENT_TIMEOUT, receive(incoming)).await
     else {
         return Err(ApiError::bad_request(
             "the first message must be the exec, as text, within 30 s",
@@ -139,7 +140,7 @@ async fn take_input(
 async fn send_output(execution: &mut Execution, outgoing: &mut Outgoing) -> Result<Outcome> {
     let tagged = |stream: u8, data: &[u8]| Message::binary([&[stream], data].concat());
     loop {
-        let message = match tokio::time::timeout(PATIENCE, execution.next()).await {
+        let message = match tokio::time::timeout(CLIENT_TIMEOUT, execution.next()).await {
             // A client that has vanished would otherwise keep the sandbox awake for good.
             Err(_) => Message::Ping(Default::default()),
             Ok(event) => match event? {

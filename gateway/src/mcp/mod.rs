@@ -136,7 +136,8 @@ where
             let refusal = |_| format!("the gateway refused the call: {}", answer["error"]);
             let result: CallToolResult =
                 serde_json::from_value(answer["result"].clone()).map_err(refusal)?;
-            // Made anew, since the two ends may speak different versions of the protocol.
+            // The result is made anew, since the two ends may speak different versions of the
+            // protocol.
             let anew = if result.is_error == Some(true) {
                 CallToolResult::error
             } else {
@@ -148,7 +149,7 @@ where
     serve_stdio(server).await
 }
 
-/// Boxed, so that the library's server is not compiled again in the caller's crate.
+/// This is boxed, so that the library's server is not compiled again in the caller's crate.
 fn serve_stdio(server: Server) -> BoxFuture<'static, anyhow::Result<()>> {
     Box::pin(async {
         server.serve(rmcp::transport::stdio()).await?.waiting().await?;

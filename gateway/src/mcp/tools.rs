@@ -23,7 +23,7 @@ pub const MAX_TEXT: usize = 100_000;
 #[serde(deny_unknown_fields)]
 struct Bash {
     command: String,
-    /// Seconds, 30 by default.
+    /// The time limit in seconds, 30 by default.
     timeout_s: Option<f64>,
 }
 
@@ -43,7 +43,7 @@ struct Grep {
     pattern: String,
     /// The file or folder to search, by default the working directory.
     path: Option<String>,
-    /// Only files whose names match this, such as `*.py`.
+    /// Search only files whose names match this, such as `*.py`.
     glob: Option<String>,
     #[serde(default)]
     ignore_case: bool,
@@ -56,7 +56,7 @@ struct RunCode {
     /// `python` (the default), `javascript` or `bash`.
     #[schemars(with = "Option<String>")]
     language: Option<LanguageName>,
-    /// Seconds, 30 by default.
+    /// The time limit in seconds, 30 by default.
     timeout_s: Option<f64>,
 }
 

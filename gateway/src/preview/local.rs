@@ -12,7 +12,7 @@ use axum::response::Response;
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 
-/// Of Vite, webpack, Django, Rails, Sinatra and Starlette.
+/// These are the refusals of Vite, webpack, Django, Rails, Sinatra and Starlette.
 const REFUSALS: [&str; 7] = [
     "Blocked request. This host",
     "Invalid Host header",
@@ -85,13 +85,17 @@ impl Disguise {
         );
         headers.insert("x-forwarded-proto", HeaderValue::from_static("http"));
         for name in [header::ORIGIN, header::REFERER] {
-            headers.get_mut(name).into_iter().for_each(|url| swap(url, &self.real, &self.local));
+            if let Some(url) = headers.get_mut(name) {
+                swap(url, &self.real, &self.local);
+            }
         }
     }
 
     pub fn take_off(&self, response: &mut Response) {
         let location = response.headers_mut().get_mut(header::LOCATION);
-        location.into_iter().for_each(|url| swap(url, &self.local, &self.real));
+        if let Some(url) = location {
+            swap(url, &self.local, &self.real);
+        }
     }
 }
 

@@ -42,12 +42,12 @@ pub fn origin(app: &App, headers: &HeaderMap) -> String {
     format!("{}://{}", scheme(app, headers), host(headers))
 }
 
-/// As reached by the client that sent `headers`.
+/// Gives a preview's URL as reached by the client that sent `headers`.
 pub fn url(app: &App, headers: &HeaderMap, number: u16, label: &str) -> String {
     format!("{}://{number}-{label}.{}", scheme(app, headers), domain(app, headers))
 }
 
-/// With the port that the client that sent `headers` used.
+/// Gives the preview domain with the port that the client that sent `headers` used.
 pub fn domain(app: &App, headers: &HeaderMap) -> String {
     let port = host(headers).rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
     let port = port.map(|port| format!(":{port}")).unwrap_or_default();

@@ -75,7 +75,7 @@ struct KeyReply {
     admin: bool,
     revoked: bool,
     created_at: String,
-    /// Only when it is created.
+    /// The key is shown only when it is created.
     #[serde(skip_serializing_if = "Option::is_none")]
     key: Option<String>,
 }

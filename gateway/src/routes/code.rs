@@ -46,14 +46,14 @@ pub fn routes(table: &mut Table) {
 #[serde(deny_unknown_fields)]
 struct CellRequest {
     code: String,
-    /// For its default context. Without it or `context`, Python.
+    /// The cell runs in this language's default context. Without it or `context`, Python.
     language: Option<LanguageName>,
     context: Option<String>,
-    /// For this cell alone.
+    /// Variables for this cell alone.
     #[schema(value_type = Option<std::collections::BTreeMap<String, String>>)]
     env: Option<Env>,
     timeout_s: Option<f64>,
-    /// Only for a tenant that this call creates.
+    /// This is only for a tenant that this call creates.
     template: Option<String>,
 }
 
@@ -122,7 +122,7 @@ struct NewContext {
     language: Option<LanguageName>,
     user: Option<String>,
     working_dir: Option<String>,
-    /// Only for a tenant that this call creates.
+    /// This is only for a tenant that this call creates.
     template: Option<String>,
 }
 

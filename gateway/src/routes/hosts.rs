@@ -42,7 +42,7 @@ struct Host {
     /// The lasting ones that it owns.
     sandboxes: usize,
     warm: usize,
-    /// Bytes.
+    /// These two are in bytes.
     memory_used: u64,
     memory_budget: u64,
     seen_ms_ago: u64,

@@ -81,7 +81,7 @@ struct PortReply {
     token_version: u32,
     url: String,
     tenant_url: Option<String>,
-    /// At `tenant_url`, which is private unless `public` was asked for.
+    /// The access at `tenant_url`, which is private unless `public` was asked for.
     tenant_access: Option<Access>,
 }
 

@@ -79,7 +79,7 @@ fn secret(call: &Call) -> Result<Arc<Secret>> {
 struct CreateSecret {
     name: String,
     value: String,
-    /// In place of `hosts` and `auth`.
+    /// Give this in place of `hosts` and `auth`.
     provider: Option<String>,
     #[schema(value_type = Option<Vec<String>>)]
     hosts: Option<Vec<Domain>>,

@@ -31,7 +31,7 @@ macro_rules! request_with_settings {
             network: Option<Network>,
             /// Variables, and the name of the secret that each stands in for. Replaced whole.
             secrets: Option<BTreeMap<String, String>>,
-            /// For ports that are published without saying.
+            /// The access for ports that are published without saying.
             preview_access: Option<Access>,
             #[serde(default, deserialize_with = "nullable")]
             idle_pause_seconds: Option<Option<f64>>,

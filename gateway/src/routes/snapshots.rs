@@ -48,7 +48,8 @@ struct SnapshotReply {
     sandbox_id: String,
     name: Option<String>,
     status: &'static str,
-    /// Always `mem+fs`, as Superserve's SDK knows no other. `memory_preserved` says what it holds.
+    /// This is always `mem+fs`, as Superserve's SDK knows no other. `memory_preserved` says what it
+    /// holds.
     kind: &'static str,
     template_id: String,
     size_bytes: u64,
@@ -88,7 +89,7 @@ impl From<Snapshot> for SnapshotReply {
 struct TakeSnapshot {
     name: Option<String>,
     idempotency_key: Option<String>,
-    /// Only `mem+fs`.
+    /// This may only be `mem+fs`.
     kind: Option<String>,
 }
 

@@ -8,7 +8,7 @@ use reqwest::Method;
 use rustix::process::Signal;
 use serde_json::json;
 
-use super::pace::{PATIENCE, Pace};
+use super::pace::{LONGEST_WAIT, Pace};
 use super::service::Service;
 use crate::client::{self, Client};
 
@@ -53,13 +53,13 @@ impl Bucket {
         fs::create_dir(folder)?;
         let keys = [json!({"accessKey": NAME, "secretKey": NAME})];
         let gateways = json!({"name": NAME, "credentials": keys, "actions": ["Admin"]});
-        // So that the benchmark's own requests need no signature.
+        // This lets the benchmark's own requests go without a signature.
         let anyone = json!({"name": "anonymous", "actions": ["Admin"]});
         fs::write(folder.join("s3.json"), json!({"identities": [gateways, anyone]}).to_string())?;
         let mut server = Command::new("unshare");
         server.args(["--mount", "sh", "-c", SERVE]).arg(weed).current_dir(folder);
 
-        let client = Client::new(ENDPOINT, None, PATIENCE)?;
+        let client = Client::new(ENDPOINT, None, LONGEST_WAIT)?;
         let put = |path| client::call(client.request(Method::PUT, path).body(""));
         let answers = async || put(&[NAME]).await.is_ok();
         let service =

@@ -87,7 +87,7 @@ impl Findings {
         self.keep_expecting(name, run, None);
     }
 
-    /// Like [`Findings::keep`], for a run that is meant to provoke one kind of failure.
+    /// This is like [`Findings::keep`], for a run that is meant to provoke one kind of failure.
     pub fn keep_expecting(
         &mut self,
         name: impl Into<String>,

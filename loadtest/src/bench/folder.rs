@@ -74,7 +74,7 @@ impl DataFolder {
         Ok(command)
     }
 
-    /// Bytes allocated on disk, counting linked files once.
+    /// Gives the bytes allocated on disk, counting linked files once.
     pub fn disk_bytes(&self) -> anyhow::Result<f64> {
         // The status is not checked, because a file that vanishes meanwhile makes it fail.
         let output = Command::new("du").args(["-sx", "-B1"]).arg(&self.path).output()?;

@@ -13,12 +13,12 @@ use futures_util::future::BoxFuture;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::folder::DataFolder;
-use super::pace::{PATIENCE, Pace};
+use super::pace::{LONGEST_WAIT, Pace};
 use super::workload::Workload;
 use crate::client::{self, Client};
 use crate::outcome::Outcome;
 
-/// Longer than the gateway's own limit on draining.
+/// This is longer than the gateway's own limit on draining.
 const LONGEST_STOP: Duration = Duration::from_secs(90);
 
 /// Dropping it stops the process, and then purges its folder.
@@ -61,7 +61,7 @@ impl Gateway {
             }
             wait.again().await?;
         };
-        let client = Client::new(&url, Some(key), PATIENCE)?;
+        let client = Client::new(&url, Some(key), LONGEST_WAIT)?;
         let mut wait = pace.wait_for("the gateway to be ready");
         while client::call(client.get(&["ready"])).await.is_err() {
             process.ensure_alive()?;

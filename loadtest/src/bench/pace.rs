@@ -10,7 +10,7 @@ use super::host;
 use crate::driver::Control;
 
 /// The longest that a request or a change of state may take.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const LONGEST_WAIT: Duration = Duration::from_secs(120);
 const QUIET_WINDOW: Duration = Duration::from_millis(100);
 /// One tick of the kernel's accounting, with room for rounding.
 const QUIET_CPU_S: f64 = 0.015;
@@ -71,7 +71,7 @@ impl Wait<'_> {
     /// Sleeps before the next look: longer as time passes, to leave the CPU to what is awaited.
     pub async fn again(&mut self) -> anyhow::Result<()> {
         let waited = self.start.elapsed();
-        ensure!(waited < PATIENCE, "gave up waiting for {}", self.what);
+        ensure!(waited < LONGEST_WAIT, "gave up waiting for {}", self.what);
         let gap = (waited / 10).clamp(Duration::from_millis(5), Duration::from_millis(500));
         self.pace.sleep(gap).await
     }

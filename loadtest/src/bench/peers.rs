@@ -139,7 +139,7 @@ impl Peers {
             let mut command = Command::new(peer.label());
             command.arg("--root").arg(self.scratch.join(peer.label()));
             if peer == Peer::Runsc {
-                // Never its KVM platform, which hangs some cloud hosts.
+                // Its KVM platform is never used, since that hangs some cloud hosts.
                 command.args(["--platform=ptrace", "--network=none"]);
             }
             command
@@ -182,7 +182,7 @@ fn unsandboxed([name, args @ ..]: [&str; 3]) -> anyhow::Result<Command> {
     Ok(command)
 }
 
-/// From the start of a process to its checked output.
+/// Measures from the start of a process to its checked output.
 fn time(mut command: Command, program: &Program) -> anyhow::Result<(Duration, Outcome)> {
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
     let start = Instant::now();

@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use super::pace::{PATIENCE, Pace};
+use super::pace::{LONGEST_WAIT, Pace};
 use crate::driver::{self, Plan};
 use crate::measurement::{Measurement, Recorder};
 use crate::outcome::Outcome;
 use crate::schedule::{Arrivals, Load};
 
-/// Enough that a gateway refuses requests before the generator does.
+/// This is enough that a gateway refuses requests before the generator does.
 const MOST_IN_FLIGHT: u32 = 8192;
 
 #[derive(Default)]
@@ -24,7 +24,7 @@ pub fn plan(load: Load, duration: Duration, requests: u64) -> Plan {
         duration,
         max_requests: requests,
         max_in_flight: MOST_IN_FLIGHT,
-        timeout: PATIENCE,
+        timeout: LONGEST_WAIT,
     }
 }
 

@@ -24,7 +24,7 @@ pub struct Bench {
     pub rates: HashMap<(Workload, Setup), f64>,
     gateways: AtomicU32,
     imported: DataFolder,
-    /// Last, so that it is dropped after the folder within it.
+    /// This is last, so that it is dropped after the folder within it.
     scratch: Scratch,
 }
 
@@ -99,7 +99,8 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        // Not recursive: a data folder that could not be purged must stay, to be purged later.
+        // This is not recursive, so that a data folder that could not be purged stays to be purged
+        // later.
         let removed =
             folder::remove_tree(&self.peers()).and_then(|()| Ok(fs::remove_dir(&self.0)?));
         if let Err(error) = removed {

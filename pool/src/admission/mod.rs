@@ -188,7 +188,7 @@ impl Admission {
 
     /// Waits for leave to start a sandbox that a request needs. More at once would only be slower.
     pub async fn permit_to_start(&self, team_id: &str) -> Result<StartPermit> {
-        self.starts.turn(team_id).await.ok_or_else(|| {
+        self.starts.permit(team_id).await.ok_or_else(|| {
             Error::Overloaded("too many requests are waiting for a sandbox to start")
                 .refused("queue")
         })
@@ -215,7 +215,7 @@ impl Admission {
         Err(Error::Overloaded("the host has no memory for another sandbox").refused("memory"))
     }
 
-    /// Like `admit`, for a frozen sandbox. What it holds already does not count against it.
+    /// This is like `admit`, for a frozen sandbox. What it holds already does not count against it.
     pub async fn admit_frozen(
         &self,
         machine: &dyn Machine,

@@ -1,7 +1,7 @@
 //! Turns to start a sandbox, shared fairly among teams.
 //!
 //! Teams that wait are served in rotation. A full queue makes room at the expense of the team with
-//! the most in it, so one team's flood costs another neither its place nor more than a turn's wait.
+//! the most in it, so one team's flood costs another neither its place nor more than a permit's wait.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-/// Enough for a burst, and short enough that its last request waits about a second.
+/// This is enough for a burst, and short enough that its last request waits about a second.
 const MAX_WAITING: usize = 128;
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
@@ -78,8 +78,8 @@ impl StartQueue {
     }
 
     /// `None` if the queue has no room for this team, or moves too slowly.
-    pub async fn turn(&self, team_id: &str) -> Option<StartPermit> {
-        let (place, turn) = oneshot::channel();
+    pub async fn permit(&self, team_id: &str) -> Option<StartPermit> {
+        let (place, permit) = oneshot::channel();
         {
             let mut state = self.0.lock();
             if state.free_turns > 0 {
@@ -88,7 +88,7 @@ impl StartQueue {
             }
             state.join(team_id, place);
         }
-        tokio::time::timeout(MAX_WAIT, turn).await.ok()?.ok()
+        tokio::time::timeout(MAX_WAIT, permit).await.ok()?.ok()
     }
 }
 
@@ -103,10 +103,10 @@ mod tests {
     async fn a_flood_costs_another_team_one_turn_and_only_itself_its_places() {
         let queue = StartQueue::new(1);
         let join = |team| {
-            let mut waiting = Box::pin(unconstrained(queue.turn(team)));
+            let mut waiting = Box::pin(unconstrained(queue.permit(team)));
             (&mut waiting).now_or_never().is_none().then_some(waiting)
         };
-        let held = queue.turn("loud").await;
+        let held = queue.permit("loud").await;
         let mut loud: Vec<_> = (0..200).map_while(|_| join("loud")).collect();
         assert_eq!(loud.len(), MAX_WAITING);
         let quiet = join("quiet").expect("a place");
@@ -115,8 +115,8 @@ mod tests {
         drop(held);
         assert!(matches!(loud.remove(0).now_or_never(), Some(Some(_))));
         assert!(matches!(quiet.now_or_never(), Some(Some(_))));
-        // Those who give up pass their turn on.
+        // Those who give up pass their permit on.
         drop(loud);
-        assert!(matches!(queue.turn("loud").now_or_never(), Some(Some(_))));
+        assert!(matches!(queue.permit("loud").now_or_never(), Some(Some(_))));
     }
 }

@@ -26,7 +26,7 @@ struct Kept {
 
 pub struct KeptBounds {
     file: PathBuf,
-    /// By the pool's key.
+    /// They are kept by the pool's key.
     pools: Mutex<BTreeMap<String, Kept>>,
 }
 

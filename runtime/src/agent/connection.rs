@@ -28,11 +28,11 @@ pub type Writer = FrameWriter<OwnedWriteHalf>;
 pub struct Connection {
     pub reader: Reader,
     pub writer: Writer,
-    pub era: u64,
+    pub generation: u64,
 }
 
 impl Connection {
-    pub async fn open(endpoint: &Endpoint, era: u64) -> io::Result<Self> {
+    pub async fn open(endpoint: &Endpoint, generation: u64) -> io::Result<Self> {
         let mut stream = match endpoint {
             Endpoint::Unix(socket) | Endpoint::Vsock(socket) => connect_unix(socket).await?,
             Endpoint::Passing(socket) => {
@@ -56,7 +56,7 @@ impl Connection {
             }
         }
         let (reader, writer) = stream.into_split();
-        Ok(Self { reader: Reader::new(reader, MAX_REPLY), writer: Writer::new(writer), era })
+        Ok(Self { reader: Reader::new(reader, MAX_REPLY), writer: Writer::new(writer), generation })
     }
 }
 

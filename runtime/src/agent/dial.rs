@@ -5,11 +5,11 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
 use super::connection::Connection;
-use super::{Agent, AgentError, PATIENCE, Result, within};
+use super::{Agent, AgentError, REPLY_TIMEOUT, Result, within};
 
 impl Agent {
     pub async fn dial(&self, port: u16) -> Result<UnixStream> {
-        within(PATIENCE, async {
+        within(REPLY_TIMEOUT, async {
             let Connection { mut reader, writer, .. } = self.open(&Request::Dial { port }).await?;
             match reader.next().await? {
                 Some(Frame::Message(Reply::Connected)) => {}

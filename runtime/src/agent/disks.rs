@@ -9,7 +9,7 @@ use tokio::io::{AsyncReadExt, BufReader};
 use tokio::net::unix::OwnedReadHalf;
 
 use super::connection::{Connection, Writer};
-use super::{Agent, AgentError, Result, nonsense, within};
+use super::{Agent, AgentError, Result, unexpected_reply, within};
 use crate::disk::LostWrite;
 
 /// A guest that takes longer to flush is saved as a power cut would leave it.
@@ -17,7 +17,7 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(20);
 
 /// Ranges that the guest does not use, and will not for as long as this is held and it lives.
 pub struct FreeBlocks {
-    /// Each one's disk, start and length.
+    /// Each range is a disk, a start and a length.
     pub ranges: Vec<[u64; 3]>,
     connection: (OwnedReadHalf, Writer),
 }
@@ -54,7 +54,7 @@ impl Agent {
     pub(crate) async fn limit_disks(&self, growth: Option<u64>) -> Result<u64> {
         match self.call(&Request::LimitDisks { growth }, FLUSH_PATIENCE).await? {
             Reply::Used { bytes } => Ok(bytes),
-            _ => Err(nonsense()),
+            _ => Err(unexpected_reply()),
         }
     }
 
@@ -64,7 +64,7 @@ impl Agent {
             let mut answer = BufReader::new(reader.into_inner());
             let count = answer.read_u64().await?;
             if count > MAX_FREE_RANGES as u64 {
-                return Err(nonsense());
+                return Err(unexpected_reply());
             }
             let mut ranges = vec![[0; 3]; count as usize];
             for number in ranges.as_flattened_mut() {

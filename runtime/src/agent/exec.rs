@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::connection::{Connection, Reader, Writer};
-use super::{Agent, AgentError, PATIENCE, Result, unix_ms, within};
+use super::{Agent, AgentError, REPLY_TIMEOUT, Result, unix_ms, within};
 
 /// More frames than the buffers between a killed program and us can hold.
 const FRAMES_AFTER_TIMEOUT: u32 = 4096;
@@ -21,7 +21,7 @@ pub struct Command {
     pub context: Context,
     pub terminal: Option<WindowSize>,
     pub timeout: Option<Duration>,
-    pub rehearsal: bool,
+    pub is_internal: bool,
     pub manner: Manner,
 }
 
@@ -32,7 +32,7 @@ impl Command {
             context,
             terminal: None,
             timeout: None,
-            rehearsal: false,
+            is_internal: false,
             manner: Manner::default(),
         }
     }
@@ -76,7 +76,7 @@ pub struct Running {
     handle: KillOnDrop,
     reader: Option<Reader>,
     outgoing: Outgoing,
-    era: u64,
+    generation: u64,
     deadline: Option<Instant>,
     late_frames: u32,
 }
@@ -99,7 +99,7 @@ impl Agent {
         command: Command,
         input: Option<mpsc::Receiver<Input>>,
     ) -> Result<Running> {
-        let Command { program, context, terminal, timeout, rehearsal, manner } = command;
+        let Command { program, context, terminal, timeout, is_internal, manner } = command;
         let (id, stdin) = (rand::random(), input.is_some());
         let timeout_ms = timeout.map(|limit| limit.as_millis() as u64);
         let exec = Exec {
@@ -109,30 +109,31 @@ impl Agent {
             stdin,
             terminal,
             timeout_ms,
-            rehearsal,
+            is_internal,
             unix_ms: unix_ms(),
             manner,
         };
         let mut handle =
             KillOnDrop { target: Signaller { agent: self.clone(), exec: id }, armed: true };
-        let started = within(PATIENCE, async {
-            let Connection { mut reader, writer, era } = self.open(&Request::Exec(exec)).await?;
+        let started = within(REPLY_TIMEOUT, async {
+            let Connection { mut reader, writer, generation } =
+                self.open(&Request::Exec(exec)).await?;
             let mut outgoing = match input {
                 Some(input) => Outgoing::Feeding(Box::pin(feed(writer, input))),
                 None => Outgoing::Finished(Some(writer)),
             };
             match outgoing.beside(&mut reader).await? {
                 Some(Frame::Message(Reply::Started { prestarted })) => {
-                    Ok((reader, outgoing, era, prestarted))
+                    Ok((reader, outgoing, generation, prestarted))
                 }
                 other => Err(self.unexpected(other)),
             }
         });
-        let (reader, outgoing, era, prestarted) =
+        let (reader, outgoing, generation, prestarted) =
             started.await.inspect_err(|_| handle.armed = false)?;
         let deadline = timeout.map(|limit| Instant::now() + limit);
         let reader = Some(reader);
-        Ok(Running { prestarted, handle, reader, outgoing, era, deadline, late_frames: 0 })
+        Ok(Running { prestarted, handle, reader, outgoing, generation, deadline, late_frames: 0 })
     }
 }
 
@@ -150,7 +151,7 @@ async fn feed(mut writer: Writer, mut input: mpsc::Receiver<Input>) -> Option<Wr
 }
 
 impl Running {
-    /// Also passes input on, so it must be called for input to flow. Safe to cancel.
+    /// This also passes input on, so it must be called for input to flow. Safe to cancel.
     pub async fn next(&mut self) -> Result<Event> {
         let frame = match self.deadline {
             None => self.next_frame().await?,
@@ -160,7 +161,7 @@ impl Running {
                 if self.late_frames > FRAMES_AFTER_TIMEOUT {
                     return Err(AgentError::Lost("output went on after the timeout".into()));
                 }
-                within(left + PATIENCE, self.next_frame()).await?
+                within(left + REPLY_TIMEOUT, self.next_frame()).await?
             }
         };
         match frame {
@@ -172,7 +173,11 @@ impl Running {
                 if let (Some(reader), Outgoing::Finished(Some(writer))) =
                     (self.reader.take(), outgoing)
                 {
-                    self.handle.target.agent.keep(Connection { reader, writer, era: self.era });
+                    self.handle.target.agent.keep(Connection {
+                        reader,
+                        writer,
+                        generation: self.generation,
+                    });
                 }
                 Ok(Event::Exit(exit))
             }

@@ -8,7 +8,7 @@ use simmer_protocol::services::{KernelCall, MAX_ITEM, Service};
 use simmer_protocol::{Frame, Reply, Request};
 
 use super::connection::Connection;
-use super::{Agent, PATIENCE, PRESTART_PATIENCE, Result, nonsense, unix_ms, within};
+use super::{Agent, PRESTART_PATIENCE, REPLY_TIMEOUT, Result, unexpected_reply, unix_ms, within};
 
 pub enum Piece<T> {
     Stdout(Bytes),
@@ -37,7 +37,7 @@ impl Agent {
             Service::Kernel(KernelCall::Create { .. } | KernelCall::Restart(_)) => {
                 PRESTART_PATIENCE
             }
-            _ => PATIENCE,
+            _ => REPLY_TIMEOUT,
         };
         within(patience, async {
             let mut connection =
@@ -49,15 +49,15 @@ impl Agent {
             let mut feed = Feed { agent: self.clone(), connection: Some(connection), item: None };
             let first = match feed.next().await? {
                 Some(Piece::Item(first)) => first,
-                None => serde_json::from_str("null").map_err(|_| nonsense())?,
-                Some(_) => return Err(nonsense()),
+                None => serde_json::from_str("null").map_err(|_| unexpected_reply())?,
+                Some(_) => return Err(unexpected_reply()),
             };
             Ok((first, feed))
         })
         .await
     }
 
-    /// For a service that answers with one item or none.
+    /// Calls a service that answers with one item or none.
     pub async fn ask<T: DeserializeOwned>(
         self: &Arc<Self>,
         service: Service,
@@ -81,7 +81,7 @@ impl Feed {
                     if let Some((_, json)) =
                         self.item.take_if(|(length, json)| json.len() == *length)
                     {
-                        let item = serde_json::from_slice(&json).map_err(|_| nonsense())?;
+                        let item = serde_json::from_slice(&json).map_err(|_| unexpected_reply())?;
                         return Ok(Some(Piece::Item(item)));
                     }
                 }
@@ -91,7 +91,9 @@ impl Feed {
                     self.item = Some((length, Vec::new()));
                 }
                 (Some(Frame::Message(Reply::Done)), None) => {
-                    self.connection.take().into_iter().for_each(|done| self.agent.keep(done));
+                    if let Some(done) = self.connection.take() {
+                        self.agent.keep(done);
+                    }
                 }
                 (other, _) => return Err(self.agent.unexpected(other)),
             }
@@ -100,7 +102,7 @@ impl Feed {
 
     /// Reads the end that follows the last item, which frees the connection for another request.
     pub async fn finish(mut self) -> Result<()> {
-        let rest = within(PATIENCE, self.next::<serde::de::IgnoredAny>()).await?;
-        rest.map_or(Ok(()), |_| Err(nonsense()))
+        let rest = within(REPLY_TIMEOUT, self.next::<serde::de::IgnoredAny>()).await?;
+        rest.map_or(Ok(()), |_| Err(unexpected_reply()))
     }
 }

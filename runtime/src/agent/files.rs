@@ -7,7 +7,7 @@ use futures_util::{Stream, StreamExt};
 use simmer_protocol::{Frame, Reply, Request, WriteFile};
 
 use super::connection::Connection;
-use super::{Agent, AgentError, PATIENCE, Result, within};
+use super::{Agent, AgentError, REPLY_TIMEOUT, Result, within};
 
 pub struct Download {
     agent: Arc<Agent>,
@@ -21,15 +21,15 @@ impl Agent {
         request: WriteFile,
         content: impl Stream<Item = std::result::Result<Bytes, E>>,
     ) -> std::result::Result<u64, E> {
-        let mut connection = within(PATIENCE, self.open(&Request::WriteFile(request))).await?;
+        let mut connection = within(REPLY_TIMEOUT, self.open(&Request::WriteFile(request))).await?;
         let Connection { reader, writer, .. } = &mut connection;
         let send = async {
             let (mut content, mut size) = (std::pin::pin!(content), 0);
             while let Some(chunk) = content.next().await.transpose()? {
-                within(PATIENCE, async { Ok(writer.data(&chunk).await?) }).await?;
+                within(REPLY_TIMEOUT, async { Ok(writer.data(&chunk).await?) }).await?;
                 size += chunk.len() as u64;
             }
-            within(PATIENCE, async { Ok(writer.message(&Request::EndOfFile).await?) }).await?;
+            within(REPLY_TIMEOUT, async { Ok(writer.message(&Request::EndOfFile).await?) }).await?;
             Ok::<_, E>(size)
         };
         let size = tokio::select! {
@@ -38,7 +38,7 @@ impl Agent {
             // Only a refusal comes early.
             early = reader.next() => return Err(self.unexpected(early.map_err(AgentError::from)?).into()),
         };
-        match within(PATIENCE, async { Ok(reader.next().await?) }).await? {
+        match within(REPLY_TIMEOUT, async { Ok(reader.next().await?) }).await? {
             Some(Frame::Message(Reply::Done)) => self.keep(connection),
             other => return Err(self.unexpected(other).into()),
         }
@@ -46,7 +46,7 @@ impl Agent {
     }
 
     pub async fn read_file(self: &Arc<Self>, path: String) -> Result<Download> {
-        within(PATIENCE, async {
+        within(REPLY_TIMEOUT, async {
             let mut connection = self.open(&Request::ReadFile { path }).await?;
             match connection.reader.next().await? {
                 Some(Frame::Message(Reply::Reading)) => {
@@ -62,7 +62,7 @@ impl Agent {
 impl Download {
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
         let Some(mut connection) = self.connection.take() else { return Ok(None) };
-        match within(PATIENCE, async { Ok(connection.reader.next().await?) }).await? {
+        match within(REPLY_TIMEOUT, async { Ok(connection.reader.next().await?) }).await? {
             Some(Frame::Data(data)) if !data.is_empty() => {
                 self.connection = Some(connection);
                 Ok(Some(data))

@@ -27,7 +27,7 @@ pub use self::feed::{Feed, Piece};
 pub use self::files::Download;
 
 /// How long an agent may take to answer, which a full disk or a spinning neighbour stretches.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 /// Importing large libraries takes minutes on a loaded host.
 pub(crate) const PRESTART_PATIENCE: Duration = Duration::from_secs(600);
 
@@ -58,7 +58,7 @@ pub struct Agent {
 struct Idle {
     connection: Option<Connection>,
     /// Counts resets, so that a connection from before one is not kept.
-    era: u64,
+    generation: u64,
 }
 
 pub(crate) fn hostname(id: &str) -> String {
@@ -81,7 +81,7 @@ async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Re
     tokio::time::timeout(limit, work).await.map_err(late)?
 }
 
-fn nonsense() -> AgentError {
+fn unexpected_reply() -> AgentError {
     AgentError::Lost("its answer made no sense".into())
 }
 
@@ -101,7 +101,7 @@ impl Agent {
                 failure.message.truncate(failure.message.floor_char_boundary(8192));
                 AgentError::Refused(failure)
             }
-            Some(_) => nonsense(),
+            Some(_) => unexpected_reply(),
             None => AgentError::Lost("the connection closed".into()),
         }
     }
@@ -127,13 +127,13 @@ impl Agent {
 
     /// Sends a request on the open connection, or on a new one if that is in use.
     async fn open(&self, request: &Request) -> Result<Connection> {
-        let (idle, era) = {
+        let (idle, generation) = {
             let mut idle = self.idle.lock();
-            (idle.connection.take(), idle.era)
+            (idle.connection.take(), idle.generation)
         };
         let mut connection = match idle {
             Some(connection) => connection,
-            None => Connection::open(&self.endpoint, era).await?,
+            None => Connection::open(&self.endpoint, generation).await?,
         };
         connection.writer.message(request).await?;
         Ok(connection)
@@ -142,7 +142,7 @@ impl Agent {
     fn keep(&self, mut connection: Connection) {
         connection.reader.shrink();
         let mut idle = self.idle.lock();
-        if connection.era == idle.era {
+        if connection.generation == idle.generation {
             idle.connection.get_or_insert(connection);
         }
     }
@@ -150,7 +150,7 @@ impl Agent {
     /// Forgets connections that a snapshot has broken.
     pub(crate) fn reset(&self) {
         let mut idle = self.idle.lock();
-        *idle = Idle { connection: None, era: idle.era + 1 };
+        *idle = Idle { connection: None, generation: idle.generation + 1 };
     }
 
     /// Sends a request that has one reply.
@@ -171,7 +171,7 @@ impl Agent {
     }
 
     pub(crate) async fn tell(&self, request: &Request) -> Result<()> {
-        self.call(request, PATIENCE).await.map(drop)
+        self.call(request, REPLY_TIMEOUT).await.map(drop)
     }
 
     pub(crate) async fn renew(&self, id: &str, same_boot: bool) -> Result<()> {
@@ -192,14 +192,14 @@ impl Agent {
         if prestart.rehearse || trust.is_some() {
             let context = Context { trust, ..prestart.context.clone() };
             let command = Command::new(Program::Shell(":".into()), context);
-            self.try_out(Command { rehearsal: true, ..command }).await?;
+            self.try_out(Command { is_internal: true, ..command }).await?;
         }
         self.prestart(prestart).await
     }
 
     /// Runs a program only for the pages that it touches. One that the template lacks is skipped.
     pub(crate) async fn try_out(self: &Arc<Self>, command: Command) -> Result<()> {
-        let command = Command { timeout: Some(PATIENCE), ..command };
+        let command = Command { timeout: Some(REPLY_TIMEOUT), ..command };
         match self.exec(command, None).await {
             Ok(mut running) => while !matches!(running.next().await?, Event::Exit(_)) {},
             Err(AgentError::Refused(_)) => self.tell(&Request::Ping).await?,

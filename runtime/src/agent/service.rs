@@ -8,7 +8,7 @@ use simmer_protocol::{Context, Program, Reply, Request};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Agent, Command, Event, PATIENCE, Result, Running};
+use super::{Agent, Command, Event, REPLY_TIMEOUT, Result, Running};
 
 pub const FIRST_START: Duration = Duration::from_secs(600);
 /// A request is waiting, and the sandbox's owner may have broken the service.
@@ -22,7 +22,7 @@ const KEPT_OUTPUT: usize = 2048;
 pub struct Service {
     pub start_cmd: Option<String>,
     pub ready_cmd: Option<String>,
-    /// In place of the usual limits on the wait for it to be ready.
+    /// This applies in place of the usual limits on the wait for it to be ready.
     #[serde(skip)]
     pub ready_within: Option<Duration>,
     /// Ends that wait.
@@ -68,7 +68,7 @@ impl Tail {
 /// Leaves the waiting interpreters for the first real exec.
 fn aside(script: &str, context: &Context, timeout: Option<Duration>) -> Command {
     Command {
-        rehearsal: true,
+        is_internal: true,
         timeout,
         ..Command::new(Program::Shell(script.into()), context.clone())
     }
@@ -154,7 +154,7 @@ impl Agent {
         for _ in 0..MAX_LOOKS {
             sleep(Duration::from_millis(100)).await;
             let Ok(Reply::Usage(simmer_protocol::Usage { cpu_us, .. })) =
-                self.call(&Request::Usage, PATIENCE).await
+                self.call(&Request::Usage, REPLY_TIMEOUT).await
             else {
                 return;
             };

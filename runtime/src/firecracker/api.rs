@@ -14,7 +14,7 @@ use serde_json::Value;
 use crate::agent::connect_unix;
 
 /// Writing a snapshot of a large guest to a slow disk is the longest call.
-const PATIENCE: Duration = Duration::from_secs(600);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Api(pub PathBuf);
 
@@ -50,7 +50,7 @@ impl Api {
             }
             Ok(reply)
         };
-        let reply = tokio::time::timeout(PATIENCE, exchange).await;
+        let reply = tokio::time::timeout(REPLY_TIMEOUT, exchange).await;
         reply
             .unwrap_or_else(|late| Err(late.into()))
             .with_context(|| format!("{method} {path} failed"))

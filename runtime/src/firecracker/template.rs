@@ -159,7 +159,7 @@ async fn record_pages(backend: &Firecracker, id: String, image: &Image, of: &Pat
         for program in languages.into_iter().map(trial).chain([Program::Shell("echo".into())]) {
             vm.agent().try_out(Command::new(program, context.clone())).await?;
         }
-        pages::record(vm.process().note.lock().pid, of)
+        pages::record(vm.process().file.lock().pid, of)
     };
     record.await.and(vm.stop().await)
 }

@@ -17,7 +17,7 @@ use crate::cgroup::Cgroup;
 use crate::disk::LostWrite;
 use crate::host::SOCKET;
 use crate::loop_disk::open_mounted;
-use crate::process::{InProcess, Note};
+use crate::process::{InProcess, MachineFile};
 use crate::saved::{self, DISK, Manifest, NamedFile, WORKSPACE};
 use crate::{
     Control, Host, Image, Machine, Phases, Process, Resources, Sandboxes, blocking, helper,
@@ -49,7 +49,7 @@ pub enum Start {
     New {
         background: bool,
     },
-    /// From the disks in the sandbox's folder.
+    /// It starts from the disks in the sandbox's folder.
     Again,
 }
 
@@ -95,20 +95,20 @@ impl Container {
             self.make_durable().await?;
         }
         self.process.limit_loop_disks();
-        self.process.announce().await
+        self.process.write_machine_file().await
     }
 
     async fn mount_workspace(&self) -> Result<()> {
-        let pid = self.process.note.lock().pid;
+        let pid = self.process.file.lock().pid;
         let job = Job::Attach { pid, image: self.process.dir.join(WORKSPACE) };
         let agent = self.process.host.agent.clone();
         let outcome = blocking(move || helper::run(&agent, &job, &[])).await?;
-        self.process.note.lock().workspace = outcome.device;
+        self.process.file.lock().workspace = outcome.device;
         outcome.failure.map_or(Ok(()), Err)
     }
 
     fn disks(&self) -> Vec<(PathBuf, PathBuf)> {
-        self.process.note.lock().clone().loop_disks(&self.process.dir)
+        self.process.file.lock().clone().loop_disks(&self.process.dir)
     }
 
     async fn with_each_disk(&self, work: fn(OwnedFd) -> Result<()>) -> Result<()> {
@@ -117,7 +117,7 @@ impl Container {
         self.on_disks(move || disks.iter().try_for_each(each)).await
     }
 
-    /// Any failure here may be that of a disk, so the sandbox's next turn checks them.
+    /// Any failure here may be that of a disk, so the sandbox's next transition checks them.
     async fn on_disks(&self, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
         blocking(work).await.inspect_err(|error| match error.is::<LostWrite>() {
             true => self.agent.note_lost_write(),
@@ -161,7 +161,7 @@ impl Machine for Container {
     }
 
     async fn make_durable(&self) -> Result<()> {
-        let (dir, device) = (self.process.dir.clone(), self.process.note.lock().disk.clone());
+        let (dir, device) = (self.process.dir.clone(), self.process.file.lock().disk.clone());
         blocking(move || {
             let root = open_mounted(&dir.join(DISK), &device.context("the disk has no device")?)?;
             let settings = mount::fspick(root, ".", FsPickFlags::FSPICK_CLOEXEC)?;
@@ -176,7 +176,7 @@ impl Machine for Container {
         fs::hard_link(image, self.process.dir.join(WORKSPACE))?;
         self.mount_workspace().await?;
         self.process.limit_loop_disks();
-        self.process.announce().await
+        self.process.write_machine_file().await
     }
 
     async fn flush(&self) -> Result<()> {
@@ -186,6 +186,13 @@ impl Machine for Container {
     async fn has_failed_disk(&self) -> bool {
         let _ = self.with_each_disk(|root| probe(root.as_fd()).context(LostWrite)).await;
         self.agent.has_lost_write()
+    }
+
+    async fn is_bare(&self) -> bool {
+        super::bare::is_bare(&self.process, &self.agent).await.unwrap_or_else(|error| {
+            tracing::debug!(error = format!("{error:#}"), "a paused sandbox keeps its namespaces");
+            false
+        })
     }
 
     async fn hibernate(&self) -> Result<()> {
@@ -224,7 +231,7 @@ fn explain(error: io::Error) -> anyhow::Error {
 
 /// Undoes the freeze of a copy that a crash cut short.
 pub fn thaw_disks(dir: &Path) {
-    for (image, device) in Note::read(dir).unwrap_or_default().loop_disks(dir) {
+    for (image, device) in MachineFile::read(dir).unwrap_or_default().loop_disks(dir) {
         if let Ok(root) = open_mounted(&image, &device) {
             let _ = set_frozen(root.as_fd(), false);
         }

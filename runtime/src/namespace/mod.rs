@@ -1,5 +1,6 @@
 //! Sandboxes that share the host's kernel. The agent's `boot` builds them.
 
+mod bare;
 mod container;
 mod one_call;
 
@@ -71,7 +72,9 @@ impl Backend for Namespace {
         thaw_disks(&process.dir);
         process.limit_loop_disks();
         // The last gateway may have ended while it made this one wait for its disk.
-        process.group.cgroup().inspect(|cgroup| cgroup.set_slowed(false));
+        if let Some(cgroup) = process.group.cgroup() {
+            cgroup.set_slowed(false);
+        }
         Ok(Some(Arc::new(Container::new(process))))
     }
 

@@ -145,7 +145,7 @@ impl Container {
 
     async fn finish_start(&self) -> Result<()> {
         self.agent.renew(&self.process.id, false).await?;
-        self.process.announce().await
+        self.process.write_machine_file().await
     }
 }
 

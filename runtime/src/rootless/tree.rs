@@ -13,12 +13,12 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use simmer_sys::procfs::{self, Stat, birth_mark};
 
-/// In the sandbox's folder: the agent's birth mark.
+/// This file in the sandbox's folder identifies the agent's process.
 pub const BIRTH: &str = "agent.pid";
 /// Exists while the sandbox is frozen, and lists the processes that were stopped before that.
 pub const FROZEN: &str = "frozen";
 
-/// So that a program which forks as fast as it is stopped cannot hold our thread.
+/// This bound stops a program that forks as fast as it is stopped from holding our thread.
 const MAX_ROUNDS: usize = 16;
 
 #[derive(Debug, Clone)]

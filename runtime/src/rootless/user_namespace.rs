@@ -28,7 +28,7 @@ pub fn is_entered() -> bool {
     ENTERED.load(Relaxed)
 }
 
-/// Only for a process that has one thread.
+/// The process must have only one thread.
 pub fn enter(data_dir: &Path) -> Result<()> {
     let entered = match tree::all_in(&data_dir.join("sandboxes")).find_map(|it| it.open("ns/user"))
     {

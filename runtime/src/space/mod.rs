@@ -56,7 +56,7 @@ pub struct Writer {
 
 #[derive(Clone, Copy, Default)]
 struct Seen {
-    /// Of its images: their length, and what they take of the host's disk.
+    /// These are its images' length, and what they take of the host's disk.
     size: u64,
     allocated: u64,
     /// The greater of that and what is used inside them.
@@ -119,7 +119,8 @@ impl Space {
             owed += now.held - now.allocated;
             growers += u64::from(now.held > before.held + BULK);
         }
-        // Last, so that what was written out meanwhile counts twice rather than not at all.
+        // The room is read last, so that what was written out meanwhile counts twice rather than
+        // not at all.
         let outlook = Outlook { room: Room::of(&self.data_dir)?, owed, growers };
         *self.outlook.lock() = outlook;
         let awake = writers.iter().filter(|writer| !writer.is_frozen.load(Relaxed));

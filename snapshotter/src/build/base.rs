@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use crate::oci::{self, Credentials, Pull, Route, Source};
-use crate::plan::Habits;
+use crate::plan::Inherited;
 use crate::{Invalid, Settings, Stack, Template, TooLarge};
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
@@ -22,7 +22,7 @@ use super::record::SYSTEM;
 pub struct StageImage {
     pub stack: Stack,
     pub settings: Settings,
-    pub habits: Habits,
+    pub inherited: Inherited,
     pub arguments: Env,
 }
 
@@ -45,7 +45,8 @@ impl<'a> Base<'a> {
         })
     }
 
-    /// To be stored. It names the registry, so that a later `from` cannot send it to another.
+    /// Gives a login in the form that is to be stored. It names the registry, so that a later
+    /// `from` cannot send it to another.
     pub fn login(
         &self,
         Credentials { username, password }: &Credentials,
@@ -97,7 +98,12 @@ pub async fn pull_image(job: &Job, source: &Source) -> Result<StageImage, Failur
     })?;
     let workdir = pulled.workdir.map(|path| simmer_protocol::absolute("/", &path));
     let settings = Settings { env: pulled.env, user: pulled.user, workdir, ..Settings::default() };
-    Ok(StageImage { stack: pulled.stack, settings, habits: pulled.habits, arguments: Env::new() })
+    Ok(StageImage {
+        stack: pulled.stack,
+        settings,
+        inherited: pulled.inherited,
+        arguments: Env::new(),
+    })
 }
 
 async fn pull(job: &Job, source: &Source) -> Result<oci::Pulled> {

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use crate::plan::{Copy, Mount, MountKind};
-use crate::selection::{Loose, Selection, Wanted, select};
+use crate::selection::{InlineFile, Selection, Wanted, select};
 use crate::{Stack, check_path, context, expand};
 use anyhow::{Context as _, Result, bail, ensure};
 use reqwest::Url;
@@ -59,7 +59,7 @@ impl Inputs<'_> {
         self.job.tools.images.max_mib.saturating_mul(1 << 20)
     }
 
-    /// From the stage or image `from`, or else from the context.
+    /// Selects files from the stage or image `from`, or else from the context.
     async fn select(&self, from: &Option<String>, mut wanted: Wanted) -> Result<Selection> {
         let (template, layers) = (&self.job.template, self.job.tools.catalog.layers.clone());
         if let Some(from) = from {
@@ -98,7 +98,7 @@ impl Inputs<'_> {
             }
         }
         for (name, text) in &copy.documents {
-            wanted.files.push(Loose::of_text(
+            wanted.files.push(InlineFile::of_text(
                 &self.job.tools.catalog.layers,
                 name,
                 &self.expand(text)?,
@@ -121,7 +121,7 @@ impl Inputs<'_> {
         })
     }
 
-    async fn download(&self, mut url: Url, copy: &Copy) -> Result<Loose> {
+    async fn download(&self, mut url: Url, copy: &Copy) -> Result<InlineFile> {
         let name =
             url.path().rsplit('/').find(|part| !part.is_empty()).unwrap_or("download").to_owned();
         // The rest of it may hold a password.
@@ -159,7 +159,7 @@ impl Inputs<'_> {
             );
             Ok(file)
         };
-        Ok(Loose {
+        Ok(InlineFile {
             file: fetch.await.context(what)?,
             name,
             mode: 0o600,
@@ -215,7 +215,7 @@ impl Inputs<'_> {
                 target =
                     target.or_else(|| variable.is_none().then(|| absolute("/run/secrets", &id)));
                 work.secret_variables.extend(variable.map(|name| (name, value.clone())));
-                let file = Loose::of_text(
+                let file = InlineFile::of_text(
                     &self.job.tools.catalog.layers,
                     "secret",
                     &value,

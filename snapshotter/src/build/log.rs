@@ -37,7 +37,7 @@ struct State {
     file: Option<File>,
     bytes: u64,
     last_line: String,
-    /// Of standard output and standard error.
+    /// The unfinished lines of standard output and standard error.
     unfinished: [Vec<u8>; 2],
 }
 
@@ -116,7 +116,7 @@ impl Log {
         let _ = self.state.subscribe().wait_for(|state| state.file.is_none()).await;
     }
 
-    /// From the first line until the build has ended.
+    /// Gives every line, from the first line until the build has ended.
     pub fn follow(&self) -> impl Stream<Item = LogLine> + use<> {
         let start = (File::open(&self.path).ok(), 0, self.state.subscribe());
         let batches = stream::unfold(start, async |(file, offset, mut state)| {

@@ -17,7 +17,7 @@ pub const CUT_OFF: &str = "build_failed: the gateway stopped during the build";
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Recipe {
     pub spec: BuildSpec,
-    /// In place of `spec`.
+    /// This is in place of `spec`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dockerfile: Option<Dockerfile>,
     /// Where steps and programs run if the image does not say. `None` is the usual default.
@@ -26,7 +26,7 @@ pub struct Recipe {
     pub network: Policy,
     /// The id of what `copy` steps take their files from.
     pub context: Option<String>,
-    /// In place of `context`, by the step's index.
+    /// This is in place of `context`, by the step's index.
     pub step_contexts: BTreeMap<usize, String>,
     /// Changed to leave all cached steps behind.
     pub cache_salt: String,

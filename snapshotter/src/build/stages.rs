@@ -29,10 +29,12 @@ impl<'a> Stages<'a> {
     }
 
     pub async fn build_target(mut self) -> Result<(Stack, Settings), Failure> {
-        let StageImage { stack, mut settings, habits, .. } = self.stage(self.plan.target).await?;
+        let StageImage { stack, mut settings, inherited, .. } =
+            self.stage(self.plan.target).await?;
         let own = &self.job.template.recipe.settings;
-        if own.start_cmd.is_none() && habits.names_a_process {
-            (settings.start_cmd, settings.ready_cmd) = (habits.start_cmd(), own.ready_cmd.clone());
+        if own.start_cmd.is_none() && inherited.names_a_process {
+            (settings.start_cmd, settings.ready_cmd) =
+                (inherited.start_cmd(), own.ready_cmd.clone());
         }
         settings.check().or_fail("build_failed")?;
         Ok((stack, settings))
@@ -55,7 +57,7 @@ impl<'a> Stages<'a> {
             }
         };
         if !self.plan.is_dockerfile {
-            found.habits = Default::default();
+            found.inherited = Default::default();
         }
         self.job.keep_layers(&found.stack);
         self.images.insert(from.into(), found.clone());

@@ -61,7 +61,7 @@ impl<'a> StageBuilder<'a> {
     }
 
     pub fn take_triggers(&mut self) -> Vec<String> {
-        std::mem::take(&mut self.made.habits.triggers)
+        std::mem::take(&mut self.made.inherited.triggers)
     }
 
     pub fn close_sandbox(&mut self) {
@@ -100,7 +100,7 @@ impl<'a> StageBuilder<'a> {
         let (context, variables) = (self.context(), self.variables());
         let mut inputs =
             Inputs { job: self.job, number, sources, variables, working_dir: &context.working_dir };
-        let (StageImage { settings, habits, arguments, .. }, mut work) =
+        let (StageImage { settings, inherited, arguments, .. }, mut work) =
             (&mut self.made, Work::default());
         match op {
             Op::Env(pairs) => {
@@ -122,8 +122,10 @@ impl<'a> StageBuilder<'a> {
             }
             Op::Run(run) => {
                 let program = match &run.command {
-                    Command::Text(text) if habits.shell.is_none() => Program::Shell(text.clone()),
-                    command => Program::Argv(habits.arguments(command)),
+                    Command::Text(text) if inherited.shell.is_none() => {
+                        Program::Shell(text.clone())
+                    }
+                    command => Program::Argv(inherited.arguments(command)),
                 };
                 for mount in &run.mounts {
                     inputs.mount(mount, &mut work).await?;
@@ -154,17 +156,18 @@ impl<'a> StageBuilder<'a> {
                 );
             }
             Op::Copy(copy) => work = inputs.copy(copy).await?,
-            Op::Shell(shell) => habits.shell = Some(shell.clone()),
+            Op::Shell(shell) => inherited.shell = Some(shell.clone()),
             Op::Entrypoint(command) => {
-                (habits.entrypoint, habits.names_a_process) = (habits.arguments(command), true);
+                (inherited.entrypoint, inherited.names_a_process) =
+                    (inherited.arguments(command), true);
                 // An inherited command was meant for another entry point.
-                habits.cmd.retain(|_| self.has_own_cmd);
+                inherited.cmd.retain(|_| self.has_own_cmd);
             }
             Op::Cmd(command) => {
-                (habits.cmd, habits.names_a_process) = (habits.arguments(command), true);
+                (inherited.cmd, inherited.names_a_process) = (inherited.arguments(command), true);
                 self.has_own_cmd = true;
             }
-            Op::OnBuild(text) => habits.triggers.push(text.clone()),
+            Op::OnBuild(text) => inherited.triggers.push(text.clone()),
         }
         check_env("the environment", &self.context().env)?;
         Ok(work)

@@ -115,7 +115,7 @@ impl Catalog {
         Ok(vec![key])
     }
 
-    /// For a build's own sandbox. The backend keeps what it derives in `dir`.
+    /// This is for a build's own sandbox. The backend keeps what it derives in `dir`.
     pub fn unfinished(
         &self,
         name: &str,

@@ -22,7 +22,7 @@ impl Catalog {
         in_use
     }
 
-    /// Only once every sandbox and snapshot holds its [`InUse`]. Blocks.
+    /// Call this only once every sandbox and snapshot holds its [`InUse`]. Blocks.
     pub fn collect_versions(&self) -> Result<()> {
         for name in self.names()? {
             for entry in fs::read_dir(self.folder(&name)).into_iter().flatten().flatten() {

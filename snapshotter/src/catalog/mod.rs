@@ -40,7 +40,7 @@ const CURRENT: &str = "current";
 pub struct Template {
     pub version: String,
     pub image: Image,
-    /// With the operator's laid over them.
+    /// Its settings, with the operator's laid over them.
     pub settings: Settings,
     pub created_ms: u64,
     /// `None` for one that was imported.
@@ -73,7 +73,7 @@ pub struct Catalog {
     backend: Arc<dyn Backend>,
     /// The operator's settings, which win over those of an import or a build.
     overrides: BTreeMap<String, Settings>,
-    /// By version folder.
+    /// They are kept by version folder.
     users: Mutex<HashMap<PathBuf, Weak<()>>>,
 }
 

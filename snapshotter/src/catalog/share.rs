@@ -11,7 +11,8 @@ use simmer_runtime::{blocking, disk};
 use super::{CURRENT, Catalog, HOST, Template, read_built};
 use crate::{Blob, Storage};
 
-/// In a version that the cluster has had. One without was made before this host joined.
+/// A version that the cluster has had holds this file. One without was made before this host
+/// joined.
 const SHARED: &str = "shared";
 
 /// A version's files in object storage.
@@ -19,7 +20,7 @@ const SHARED: &str = "shared";
 pub struct Package {
     /// It has Firecracker's base drive, which saved memory needs block for block.
     folder: Blob,
-    /// By key.
+    /// They are kept by key.
     pub layers: BTreeMap<String, Blob>,
 }
 

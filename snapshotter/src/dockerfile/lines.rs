@@ -9,7 +9,7 @@ const MAX_BYTES: usize = 1 << 20;
 
 pub struct Instruction {
     pub line: usize,
-    /// In upper case.
+    /// This is in upper case.
     pub name: String,
     pub arguments: String,
     pub documents: Vec<Document>,

@@ -16,7 +16,7 @@ use crate::{Invalid, check_env, expand};
 
 const PLATFORM: &str = "linux/amd64";
 const MAX_STAGES: usize = 64;
-/// Of all stages together.
+/// This limit is for all stages together.
 const MAX_TASKS: usize = 4 * MAX_STEPS;
 const MAX_FAULTS: usize = 20;
 

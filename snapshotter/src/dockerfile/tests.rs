@@ -91,7 +91,7 @@ fn here_documents_run() {
         "RUN : $((1 << A)) '<<B' && printf '# x\\n$y\\n' # <<C",
     ] {
         let Op::Run(run) = only(text) else { panic!("{text}") };
-        let command = crate::plan::Habits::default().arguments(&run.command);
+        let command = crate::plan::Inherited::default().arguments(&run.command);
         let output = std::process::Command::new(&command[0]).args(&command[1..]).output().unwrap();
         assert_eq!(output.stdout, b"# x\n$y\n", "{command:?}");
     }

@@ -31,7 +31,9 @@ fn read(rest: &mut &str, escape: char, ends_at_space: bool) -> Result<String, In
                 word.push_plain('\\')
             }
             _ if c == escape && (quote.is_none() || rest.starts_with(['"', '$', escape])) => {
-                take(rest).into_iter().for_each(|c| word.push_plain(c));
+                if let Some(c) = take(rest) {
+                    word.push_plain(c);
+                }
             }
             ('$', _) if rest.starts_with('{') => {
                 word.push_dollar("$");

@@ -66,7 +66,7 @@ impl Draft {
     }
 
     fn weigh(&mut self) -> Result<()> {
-        // From inside, where the longest path still fits.
+        // It is measured from inside, where the longest path still fits.
         inside(&self.tree(), || measure().map(|size| self.size = size))?;
         Ok(fs::write(self.dir.join(SIZE), self.size.to_string())?)
     }
@@ -79,7 +79,7 @@ impl Drop for Draft {
 }
 
 impl Layers {
-    /// Once for each folder: it sweeps the drafts.
+    /// Call this once for each folder, since it sweeps the drafts.
     pub fn open(dir: &Path) -> Result<Self> {
         disk::remove(&dir.join(DRAFTS))?;
         fs::create_dir_all(dir.join(DRAFTS)).with_context(|| format!("cannot create {dir:?}"))?;

@@ -27,7 +27,7 @@ use self::local::Files;
 use self::manifest::Digest;
 use self::registry::Registry;
 pub use self::source::Source;
-use crate::plan::Habits;
+use crate::plan::Inherited;
 use crate::{Layers, Stack, TooLarge, check_env};
 
 /// The rest of [`crate::MAX_LAYERS`] is for a build's steps.
@@ -49,9 +49,9 @@ pub struct Pull {
     pub route: Arc<dyn Route>,
     /// Owns the layers that come with credentials or from a host path.
     pub team: String,
-    /// For the image's own registry. A mirror never sees them.
+    /// These are for the image's own registry. A mirror never sees them.
     pub credentials: Option<Credentials>,
-    /// For each registry, a URL to try first.
+    /// Each registry may have a URL to try first.
     pub mirrors: BTreeMap<String, String>,
     /// The registries, as `host[:port]`, that speak plain HTTP.
     pub insecure: Vec<String>,
@@ -69,12 +69,13 @@ impl Pull {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Pulled {
     pub stack: Stack,
-    /// Of the manifest or index that the source names; of the config for a Docker archive.
+    /// The digest of the manifest or index that the source names, or of the config for a Docker
+    /// archive.
     pub digest: String,
     pub env: Env,
     pub workdir: Option<String>,
     pub user: Option<String>,
-    pub habits: Habits,
+    pub inherited: Inherited,
 }
 
 /// An image past `max_bytes` fails with [`TooLarge`]. A failed or dropped pull stores nothing.
@@ -116,7 +117,7 @@ impl<'a> Puller<'a> {
             [defaults.working_dir, defaults.user].map(|text| text.filter(|text| !text.is_empty()));
         let is_sound = |text: &String| text.len() < 4096 && !text.contains('\0');
         ensure!(workdir.iter().chain(&user).all(is_sound), "its user or workdir is damaged");
-        let habits = Habits {
+        let inherited = Inherited {
             shell: defaults.shell.filter(|shell| !shell.is_empty()),
             entrypoint: defaults.entrypoint.unwrap_or_default(),
             cmd: defaults.cmd.unwrap_or_default(),
@@ -125,7 +126,7 @@ impl<'a> Puller<'a> {
         };
         let stack = self.keys(&diff_ids);
         self.store(&origin, &stack, diff_ids, blobs).await?;
-        Ok(Pulled { stack, digest: digest.to_string(), env, workdir, user, habits })
+        Ok(Pulled { stack, digest: digest.to_string(), env, workdir, user, inherited })
     }
 
     async fn open(&self) -> Result<Origin<'a>> {

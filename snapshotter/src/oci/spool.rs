@@ -15,7 +15,7 @@ const BATCH: usize = 512 << 10;
 
 #[derive(Default)]
 struct State {
-    /// Made by the first write, so that waiting layers hold no descriptor.
+    /// The file is made by the first write, so that waiting layers hold no descriptor.
     file: Option<Arc<File>>,
     stored: u64,
     closed: bool,

@@ -13,7 +13,7 @@ const LEAST_FREE: u64 = 10;
 pub struct Cache {
     dir: PathBuf,
     limit: u64,
-    /// Bytes since it was last trimmed.
+    /// The bytes that were added since it was last trimmed.
     added: AtomicU64,
 }
 

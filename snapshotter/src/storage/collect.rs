@@ -20,7 +20,8 @@ impl Storage {
         self.delete(objects.into_iter().map(|(name, _)| name).collect()).await
     }
 
-    /// For a scope that has no record. A recent object may be of an upload that will get one.
+    /// This is for a scope that has no record. A recent object may be of an upload that will get
+    /// one.
     pub async fn remove_if_older(self: &Arc<Self>, scope: &str, age: Duration) -> Result<()> {
         let objects = self.bucket.list(scope).await?;
         if objects.iter().any(|(_, at_ms)| at_ms + age.as_millis() as u64 > unix_ms()) {

@@ -47,7 +47,7 @@ impl Blob {
     }
 }
 
-/// By file name.
+/// Each layout is under its file's name.
 type Index = BTreeMap<String, Layout>;
 
 #[derive(Serialize, Deserialize)]

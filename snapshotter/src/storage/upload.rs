@@ -156,7 +156,8 @@ impl Storage {
         Ok(Upload { blob: Blob(format!("{scope}/{index}")), superseded })
     }
 
-    /// Only once the upload is recorded in place of its base. It must have been the scope's only one.
+    /// Call this only once the upload is recorded in place of its base. It must have been the
+    /// scope's only one.
     pub async fn drop_superseded(self: &Arc<Self>, upload: Upload) -> Result<()> {
         self.delete(upload.superseded).await
     }

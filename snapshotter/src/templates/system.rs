@@ -11,7 +11,7 @@ macro_rules! recipes {
     };
 }
 
-/// Each with its number of CPUs and of GiB.
+/// Each recipe has its number of CPUs and of GiB.
 const RECIPES: [(&str, u32, &str); 8] = recipes!(
     "base": 1, "python-3.11": 1, "node-22": 1, "python-ml": 2, "code-interpreter": 2,
     "claude-code": 2, "hermes": 2, "openclaw": 2

@@ -2,7 +2,7 @@
 
 use super::{MAX_OUTPUT, TOO_LARGE};
 
-/// For all the patterns of one text. A match can take the product of both lengths.
+/// This limit is for all the patterns of one text. A match can take the product of both lengths.
 const MAX_WORK: usize = 4_000_000;
 
 #[derive(Clone, Copy, PartialEq)]

@@ -108,8 +108,9 @@ async fn on_sqlite() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL, which `make test` gives it"]
 async fn on_postgresql() {
-    let Some(server) = Server::start() else { return };
+    let server = Server::start();
     check(&server.host("a").await.store).await;
 }
 
@@ -156,8 +157,9 @@ async fn users_files_without_their_database_are_refused() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL, which `make test` gives it"]
 async fn records_move_from_one_to_the_other_and_logs_go_on() {
-    let Some(server) = Server::start() else { return };
+    let server = Server::start();
     let folder = tempfile::tempdir().unwrap();
     let before = Store::open(folder.path()).await.unwrap();
     let (secret, sandbox): (Shared, Sandbox) = (thing("s", "s", "\0"), thing("a", HOSTILE, "x"));
@@ -183,8 +185,9 @@ async fn records_move_from_one_to_the_other_and_logs_go_on() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL, which `make test` gives it"]
 async fn an_outage_delays_a_write_and_loses_no_entry() {
-    let Some(server) = Server::start() else { return };
+    let server = Server::start();
     let host = server.host("a").await;
     let log = AuditLog::start(host.store.clone(), Duration::MAX);
     server.stop();
@@ -199,8 +202,9 @@ async fn an_outage_delays_a_write_and_loses_no_entry() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL, which `make test` gives it"]
 async fn a_batch_that_is_sent_again_is_written_once_and_one_that_is_only_alike_twice() {
-    let Some(server) = Server::start() else { return };
+    let server = Server::start();
     let (host, same) = (server.host("a").await, entry(Some("same")));
     // A new log does not know that the last one's batch was written.
     for (batches, total) in [(1, 1), (1, 1), (2, 2)] {

@@ -3,8 +3,9 @@ use super::{Sandbox, Shared, refusal, thing};
 use crate::{Key, NewHost, Order, Refusal, Search};
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL, which `make test` gives it"]
 async fn only_a_silent_owner_is_taken_from_and_it_can_write_no_more() {
-    let Some(server) = Server::start() else { return };
+    let server = Server::start();
     let (a, b) = (server.host("a").await, server.host("b").await);
     let first: Sandbox = thing("id", "tenant", "a's");
     a.store.insert(std::slice::from_ref(&first), None).await.unwrap();
@@ -34,8 +35,9 @@ async fn only_a_silent_owner_is_taken_from_and_it_can_write_no_more() {
 }
 
 #[tokio::test]
+#[ignore = "needs PostgreSQL, which `make test` gives it"]
 async fn quotas_searches_and_changes_span_hosts() {
-    let Some(server) = Server::start() else { return };
+    let server = Server::start();
     let (a, b) = (server.host("a").await, server.host("a").await);
     let make =
         |n: u32| -> [Sandbox; 1] { [thing(&n.to_string(), &n.to_string(), &"\0".repeat(9000))] };

@@ -1,6 +1,5 @@
 //! A PostgreSQL server of a test's own, on a Unix socket.
 
-use std::io::Write;
 use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -19,17 +18,14 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn start() -> Option<Self> {
-        let Some(programs) = std::env::var_os("SIMMER_TEST_POSTGRES") else {
-            let said = "SKIPPED THE STORE ON POSTGRESQL: SIMMER_TEST_POSTGRES names no folder\n";
-            std::io::stderr().write_all(said.as_bytes()).unwrap();
-            return None;
-        };
+    pub fn start() -> Self {
+        let programs =
+            std::env::var_os("SIMMER_TEST_POSTGRES").expect("SIMMER_TEST_POSTGRES names a folder");
         let server = Self { programs: programs.into(), home: tempfile::tempdir().unwrap() };
         let _ = chown(server.home.path(), Some(NOBODY), Some(NOBODY));
         assert!(server.run("initdb", &["--no-sync", "--username=simmer", "--encoding=UTF8"]));
         server.go_on();
-        Some(server)
+        server
     }
 
     fn run(&self, program: &str, arguments: &[&str]) -> bool {

@@ -15,7 +15,7 @@ pub const GETPPID: Plain = Plain(110);
 pub const SETSID: Plain = Plain(112);
 pub const SETRESUID: Plain = Plain(117);
 pub const SETRESGID: Plain = Plain(119);
-/// Only with the two options below.
+/// This is used only with the two options below.
 pub const PRCTL: Plain = Plain(157);
 pub const SETNS: Plain = Plain(308);
 pub const PIDFD_OPEN: Plain = Plain(434);
@@ -82,7 +82,7 @@ pub fn set_groups(groups: &[u32]) -> Option<usize> {
     unsafe { syscall(SETGROUPS, [groups.len(), groups.as_ptr() as usize]) }
 }
 
-/// As effective and permitted. None stays inheritable, and so none ambient.
+/// Sets them as effective and permitted. None stays inheritable, and so none ambient.
 pub fn set_capabilities(low: u32, high: u32) -> Option<usize> {
     let (mut header, sets) = ([0x2008_0522_u32, 0], [low, low, 0, high, high, 0]);
     // SAFETY: these are the header and the two sets of that version.

@@ -36,7 +36,7 @@ struct Descriptors {
     pid_namespace: u32,
     /// The user namespace is first.
     namespaces: [u32; 6],
-    /// Of cgroup v1, and 0 if there are none.
+    /// The `tasks` files of cgroup v1, and 0 if there are none.
     tasks: [u32; 4],
 }
 
@@ -138,7 +138,7 @@ fn join(order: &Order, descriptors: &Descriptors) -> Option<()> {
     for capability in (0..64).filter(|bit| kept >> bit & 1 == 0) {
         match call(PRCTL, [DROP_FROM_BOUNDING_SET, capability]) {
             Some(_) => {}
-            // Past the last one that this kernel knows.
+            // This is past the last one that this kernel knows.
             None if capability > 37 => break,
             None => return None,
         }
@@ -168,7 +168,7 @@ fn await_adoption() -> Option<()> {
     Some(())
 }
 
-/// In eight digits.
+/// Sends it in eight digits.
 fn tell_pid() -> Option<()> {
     let (mut digits, mut rest) = ([b'0'; 8], call(GETPID, [])?);
     for digit in digits.iter_mut().rev() {

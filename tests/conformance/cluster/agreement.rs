@@ -24,7 +24,7 @@ async fn create_once(api: &Api, key: &str, body: Value) -> Reply {
     Reply::of(request.json(&body)).await
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn races_make_one_sandbox() {
     let Some(cluster) = Cluster::start("").await else { return };
     let hosts: [Api; 3] = cluster.clients();
@@ -53,7 +53,7 @@ async fn races_make_one_sandbox() {
     folders_come_to(&cluster, 5).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn lists_and_quotas_cover_the_cluster() {
     let Some(cluster) = Cluster::start("").await else { return };
     let admins: [Api; 3] = cluster.clients();

@@ -24,7 +24,7 @@ async fn edition(api: &Api, template: &str, host: &str) -> String {
     .await
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_template_is_imported_or_built_once() {
     let Some(mut cluster) = Cluster::start("").await else { return };
     let [a, b, c] = cluster.clients();
@@ -64,7 +64,7 @@ async fn a_template_is_imported_or_built_once() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_snapshot_is_restored_and_forked_through_another_host() {
     let Some(cluster) = Cluster::start_anywhere().await else { return };
     let [a, b] = cluster.clients();
@@ -88,7 +88,7 @@ async fn a_snapshot_is_restored_and_forked_through_another_host() {
     child.has_note("parent", on_firecracker()).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_workspace_is_used_through_every_host() {
     let Some(cluster) = Cluster::start("").await else { return };
     let [a, b, c] = cluster.clients();
@@ -122,7 +122,7 @@ async fn a_workspace_is_used_through_every_host() {
     assert_eq!(turns(&a, "side").await, "01");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn snapshots_and_versions_outlive_their_host_from_their_reply_on() {
     let settings = format!("{SHORT_LEASE}\nuploads = {{ every = '1h', max_loss = 'off' }}");
     let Some(mut cluster) = Cluster::start(&settings).await else { return };

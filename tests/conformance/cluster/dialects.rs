@@ -28,7 +28,7 @@ async fn upgraded(request: RequestBuilder, protocol: &str, sent: &str, length: u
     String::from_utf8(answer).unwrap()
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn previews_and_port_connections() {
     let Some(cluster) = Cluster::start("").await else { return };
     let [a, b, c] = cluster.clients();
@@ -67,7 +67,7 @@ async fn previews_and_port_connections() {
     Reply::of(visit(&c, label)).await.error(502, "preview_failed");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn e2b_and_its_signed_urls() {
     let Some(cluster) = Cluster::start("").await else { return };
     let [a, b, c] = cluster.clients();
@@ -113,7 +113,7 @@ async fn use_tool(api: &Api, name: &str, arguments: Value) -> Reply {
     Reply::of(request.header("accept", "application/json, text/event-stream")).await
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn mcp_and_a_console_session() {
     let Some(cluster) = Cluster::start("").await else { return };
     let [a, b, c] = cluster.clients();

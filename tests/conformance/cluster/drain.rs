@@ -20,7 +20,7 @@ async fn command(through: &Gateway, verb: &str, name: &str) {
     spawn_blocking(move || run(&mut command)).await.unwrap().success();
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_paused_tenant_wakes_on_another_host() {
     let Some(mut cluster) = Cluster::start_anywhere().await else { return };
     let [a, b] = cluster.clients();
@@ -55,7 +55,7 @@ async fn append(tenant: &Sandbox, hosts: &[Api], lines: &Cell<usize>, is_over: &
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn no_call_fails_as_each_host_is_drained_in_turn() {
     let Some(cluster) = Cluster::start("").await else { return };
     let hosts: [Api; 3] = cluster.clients();
@@ -110,7 +110,7 @@ async fn no_call_fails_as_each_host_is_drained_in_turn() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn an_endless_call_is_cut_and_a_restart_ends_the_drain() {
     let Some(mut cluster) = Cluster::start("cluster.drain_wait = '1s'").await else { return };
     let [a, b] = cluster.clients();
@@ -131,7 +131,7 @@ async fn an_endless_call_is_cut_and_a_restart_ends_the_drain() {
     assert_eq!(a.create(json!({})).await.host().await, "a");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_sandbox_of_the_hosts_own_files_stays() {
     if !only_on(Backend::Namespace) {
         return;

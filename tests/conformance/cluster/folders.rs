@@ -16,7 +16,7 @@ fn migrate(data: &Path, database: &str) -> Command {
     command
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_single_host_becomes_a_cluster_with_all_that_it_had() {
     if too_much_for_the_rig() {
         return;
@@ -73,7 +73,7 @@ async fn a_single_host_becomes_a_cluster_with_all_that_it_had() {
     assert!(b.post("/secrets-key/rotate", Value::Null).await.status < 300);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_database_alone_serves_one_host_whose_folder_stays_with_it() {
     if too_much_for_the_rig() {
         return;

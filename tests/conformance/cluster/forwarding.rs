@@ -9,7 +9,7 @@ use super::support::{metric, noise, noted_tenant};
 use crate::harness::Reply;
 use crate::lifecycle::support::{exec_with_token, team, tenant, text};
 
-#[tokio::test]
+#[apply(case)]
 async fn execs_streams_sockets_and_files() {
     let Some(cluster) = Cluster::start("").await else { return };
     let [a, b, c] = cluster.clients();
@@ -53,7 +53,7 @@ async fn execs_streams_sockets_and_files() {
     assert!(downloaded.served_by("a").body == bytes, "{} bytes came", downloaded.body.len());
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn tokens_teams_and_the_lifecycle() {
     let Some(cluster) = Cluster::start("").await else { return };
     let [a, b, c] = cluster.clients();

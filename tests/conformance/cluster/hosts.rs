@@ -13,7 +13,7 @@ fn names_where(hosts: &Value, flag: &str) -> Vec<String> {
     flagged.map(|host| text(host, "name")).collect()
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn hosts_that_start_together_on_an_empty_database_form_one_cluster() {
     let Some(mut cluster) = Cluster::without_hosts().await else { return };
     let starting = (0..3).map(|index| cluster.host(index).seed(Seed::BusyBox).start());
@@ -46,7 +46,7 @@ async fn hosts_that_start_together_on_an_empty_database_form_one_cluster() {
     acme.via(&twin).try_sh("true").await.served_by("b").expect(200);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_new_host_takes_a_pools_bounds_while_it_fetches_the_template() {
     let Some(cluster) = Cluster::without_hosts().await else { return };
     let mut cluster = cluster.with_hosts(1, |host| host).await;
@@ -57,7 +57,7 @@ async fn a_new_host_takes_a_pools_bounds_while_it_fetches_the_template() {
     new.put("/pools/other", json!({"min": 1})).await.error(404, "not_found");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn an_empty_pool_spills_to_a_peers_warm_member() {
     let Some(cluster) = Cluster::start("").await else { return };
     let [a, b, c] = cluster.clients();
@@ -92,7 +92,7 @@ async fn an_empty_pool_spills_to_a_peers_warm_member() {
     assert_eq!(metric(&a, r#"simmer_forwarded_total{reason="spill"}"#).await, 2.0);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_single_host_lists_itself_and_cannot_be_drained() {
     let gateway = Gateway::builder().no_pool().start().await;
     let hosts = gateway.get("/hosts").await.expect(200);

@@ -38,7 +38,7 @@ impl Capture {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn it_refuses_strangers_and_carries_no_plain_text() {
     let Some(cluster) = Cluster::start("").await else { return };
     let [a, b] = cluster.clients();

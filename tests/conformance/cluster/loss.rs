@@ -16,7 +16,7 @@ async fn recoveries(api: &Api, id: &str) -> Vec<Value> {
     log.as_array().unwrap().iter().filter(is_recovery).cloned().collect()
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_lost_hosts_tenants_come_back_from_their_last_upload() {
     let Some(mut cluster) = Cluster::start(SHORT_LEASE).await else { return };
     let ([a, b, c], places) = (cluster.clients(), Places::of(&cluster.hosts));
@@ -74,7 +74,7 @@ async fn a_lost_hosts_tenants_come_back_from_their_last_upload() {
     assert_eq!(copy.sh("cat log /workspace/log").await, "kept\nlost\nkept\nlost");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_pause_outlives_its_host_and_a_sandbox_that_cannot_move_can_be_deleted() {
     let Some(mut cluster) = Cluster::start(&format!("{SHORT_LEASE}\nuploads.every = '5m'")).await
     else {
@@ -97,7 +97,7 @@ async fn a_pause_outlives_its_host_and_a_sandbox_that_cannot_move_can_be_deleted
     assert_eq!(listed(&b, "/snapshots", "id").await, [""; 0]);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_host_can_be_removed_as_soon_as_it_is_listed_as_down() {
     let Some(mut cluster) = Cluster::start(SHORT_LEASE).await else { return };
     let [a] = cluster.clients();
@@ -107,7 +107,7 @@ async fn a_host_can_be_removed_as_soon_as_it_is_listed_as_down() {
     assert_eq!(listed(&a, "/hosts", "name").await, ["a", "b"]);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_stalled_owner_is_frozen_and_overwrites_nothing_when_it_goes_on() {
     let Some(mut cluster) = Cluster::start(SHORT_LEASE).await else { return };
     let ([a, b, c], places) = (cluster.clients(), Places::of(&cluster.hosts));
@@ -148,7 +148,7 @@ async fn a_stalled_owner_is_frozen_and_overwrites_nothing_when_it_goes_on() {
     assert!(!listed(&a, "/hosts", "name").await.contains(&gone.into()));
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn an_owner_that_returns_before_any_call_has_lost_nothing() {
     let Some(mut cluster) = Cluster::start(SHORT_LEASE).await else { return };
     let ([a, b], places) = (cluster.clients(), Places::of(&cluster.hosts));
@@ -177,7 +177,7 @@ async fn an_owner_that_returns_before_any_call_has_lost_nothing() {
     assert_ne!(acme.via(&b).host().await, "a");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_call_waits_for_its_owners_restart_and_is_never_repeated() {
     let Some(mut cluster) = Cluster::start("").await else { return };
     let [a, b] = cluster.clients();

@@ -10,7 +10,7 @@ use super::support::{SHORT_LEASE, metric, noted_tenant};
 use crate::harness::{Api, eventually};
 use crate::lifecycle::support::listed;
 
-#[tokio::test]
+#[apply(case)]
 async fn a_short_database_outage_stops_nothing() {
     let Some(mut cluster) = Cluster::start("cluster.lease = '60s'").await else { return };
     let hosts: [Api; 3] = cluster.clients();
@@ -33,7 +33,7 @@ async fn a_short_database_outage_stops_nothing() {
     acme.is_uploaded().await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_long_database_outage_freezes_tenants_and_loses_nothing() {
     let Some(mut cluster) = Cluster::start(SHORT_LEASE).await else { return };
     let (hosts, places) = (cluster.clients::<3>(), Places::of(&cluster.hosts));
@@ -68,7 +68,7 @@ async fn a_long_database_outage_freezes_tenants_and_loses_nothing() {
     .await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_tenant_that_cannot_be_uploaded_refuses_calls_after_max_loss() {
     let max_loss = Duration::from_secs(3);
     let settings = format!("uploads.max_loss = '{max_loss:?}'");

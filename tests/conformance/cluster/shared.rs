@@ -8,7 +8,7 @@ use crate::harness::{Api, Backend, eventually, only_on};
 use crate::lifecycle::support::{listed, team, text};
 use crate::network::world::{ROUTER, World};
 
-#[tokio::test]
+#[apply(case)]
 async fn keys_and_teams_change_everywhere_even_without_the_first_lead() {
     let Some(mut cluster) = Cluster::start("").await else { return };
     let hosts: [Api; 3] = cluster.clients();
@@ -47,7 +47,7 @@ async fn keys_and_teams_change_everywhere_even_without_the_first_lead() {
 }
 
 /// The hosts share the mock internet's one machine, and their sandboxes its `curl`.
-#[tokio::test]
+#[apply(case)]
 async fn a_secret_follows_its_changes_and_its_keys_rotation() {
     if too_much_for_the_rig() || !only_on(Backend::Namespace) {
         return;

@@ -75,12 +75,12 @@ async fn evicts_and_wakes(bucket: &Bucket) {
     );
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn an_evicted_tenant_wakes_from_a_folder() {
     evicts_and_wakes(&Bucket::folder()).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn an_evicted_tenant_wakes_from_s3() {
     if too_much_for_the_rig() {
         return;
@@ -96,7 +96,7 @@ fn holds(folder: &Path, text: &str) -> bool {
     run(grep.arg(folder)).code == Some(0)
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn the_bucket_shows_nothing_and_damage_there_loses_nothing() {
     if too_much_for_the_rig() {
         return;
@@ -131,7 +131,7 @@ async fn the_bucket_shows_nothing_and_damage_there_loses_nothing() {
     acme.sh(&check).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn only_changes_are_sent_and_old_chunks_are_collected() {
     if too_much_for_the_rig() {
         return;

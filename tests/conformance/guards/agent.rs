@@ -122,7 +122,7 @@ fn peak_mib(gateway: &Gateway) -> u64 {
     host::status(gateway.pid(), "VmHWM").unwrap().parse::<u64>().unwrap() >> 10
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn nonsense_fails_its_own_calls() {
     let (gateway, stand_in, hostile, honest) = scene().await;
     let item = |length: u64| message(json!({"item": {"length": length}}));
@@ -149,7 +149,7 @@ async fn nonsense_fails_its_own_calls() {
     only_folders_of(&gateway, std::slice::from_ref(&honest.id)).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_flood_ends_and_is_not_kept() {
     let (gateway, stand_in, hostile, honest) = scene().await;
     honest.sh("true").await;
@@ -172,7 +172,7 @@ async fn a_flood_ends_and_is_not_kept() {
     hostile.delete().await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_stall_holds_up_no_other_call_and_no_delete() {
     let (gateway, stand_in, hostile, honest) = scene().await;
     // The first call after a start may ask it about its disks.

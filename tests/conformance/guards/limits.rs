@@ -34,7 +34,7 @@ async fn silent_socket(api: &Api) -> String {
     farewell.unwrap().unwrap().to_string()
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn slow_and_idle_clients_are_cut_off() {
     if emulated() {
         return skip("waits 30 s on something that no backend affects");
@@ -65,7 +65,7 @@ async fn slow_and_idle_clients_are_cut_off() {
     assert!(matches!(idle.status().await, None | Some(408)));
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn every_route_refuses_an_oversized_request_from_its_head() {
     let gateway = Gateway::builder().seed(Seed::BusyBox).no_pool().start().await;
     let (id, ours) = team(&gateway, json!({"name": "ours"})).await;
@@ -89,7 +89,7 @@ async fn every_route_refuses_an_oversized_request_from_its_head() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_connection_past_the_limit_waits_for_a_place() {
     let builder = Gateway::builder().seed(Seed::Nothing).config("max_connections = 4");
     let mut gateway = builder.no_pool().stopped();
@@ -105,7 +105,7 @@ async fn a_connection_past_the_limit_waits_for_a_place() {
     assert_eq!(waiting.status().await, Some(200));
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn connections_that_have_shown_no_key_give_way_first() {
     let builder = Gateway::builder().seed(Seed::Nothing).config("max_connections = 50");
     let mut gateway = builder.no_pool().stopped();
@@ -118,7 +118,7 @@ async fn connections_that_have_shown_no_key_give_way_first() {
     assert_eq!(keyed.status().await, Some(201));
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn mcp_refuses_another_sites_page() {
     let mut gateway = Gateway::builder().seed(Seed::Nothing).no_pool().stopped();
     gateway.listen().await;
@@ -130,7 +130,7 @@ async fn mcp_refuses_another_sites_page() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_refusal_that_comes_before_the_body_keeps_the_connection_or_says_that_it_does_not() {
     let mut gateway = Gateway::builder().seed(Seed::Nothing).no_pool().stopped();
     gateway.listen().await;

@@ -73,7 +73,7 @@ impl Verdicts {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn every_route_refuses_those_whom_it_must() {
     let gateway = Gateway::builder().seed(Seed::BusyBox).no_pool().start().await;
     let (our_team, ours) = team(&gateway, json!({"name": "ours"})).await;

@@ -324,13 +324,13 @@ impl Drop for Gateway {
         if thread::panicking() || panicked {
             let lines: Vec<_> = log.lines().collect();
             let tail = lines[lines.len().saturating_sub(40)..].join("\n");
-            eprintln!("---- the gateway's log ends ----\n{tail}");
+            note!("---- the gateway's log ends ----\n{tail}");
         }
         let purged = purge(&self.data);
         if purged.code != Some(0) {
             // Its records are the only way to find what is left.
             mem::forget(self.home.take());
-            eprintln!("keeping {:?}: {purged}", self.data);
+            note!("keeping {:?}: {purged}", self.data);
         }
         if !thread::panicking() {
             assert!(!panicked, "the gateway panicked");

@@ -1,5 +1,8 @@
 //! Starts real gateways and talks to them as a user would.
 
+#[macro_use]
+pub mod runner;
+
 mod api;
 mod census;
 mod command;
@@ -23,7 +26,7 @@ pub use ordinary::{ORDINARY_USER, simmer_as_owner_of};
 pub use raw::Raw;
 pub use seed::{Seed, busybox_root, lasting_folder, rootfs};
 pub use setting::{
-    Backend, Scratch, backend, emulated, eventually, only_on, patience, rounds, skip,
+    Backend, Scratch, backend, emulated, eventually, only_on, patience, rounds, skip, skip_part,
 };
 pub use socket::Socket;
 pub use stream::Events;

@@ -1,12 +1,13 @@
 //! Where the suite runs: the backend, the scratch space and how long to wait.
 
-use std::io::Write;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, fs, io, process, thread};
+
+pub use super::runner::{skip, skip_part};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Backend {
@@ -41,19 +42,13 @@ pub fn rounds(full: u64, short: u64) -> u64 {
     if !emulated() || env::var("SIMMER_TEST_FULL").is_ok_and(|value| value == "1") {
         return full;
     }
-    skip(&format!("{} of {full} rounds; SIMMER_TEST_FULL=1 runs them all", full - short));
+    skip_part(&format!("{} of {full} rounds; SIMMER_TEST_FULL=1 runs them all", full - short));
     short
 }
 
 /// How long anything may take before it counts as never.
 pub fn patience() -> Duration {
     Duration::from_secs(if emulated() { 400 } else { 40 })
-}
-
-/// Says that the current test checks nothing here, past libtest's capture of output.
-pub fn skip(reason: &str) {
-    let line = format!("SKIPPED {}: {reason}\n", thread::current().name().unwrap_or("a test"));
-    io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// Whether this is the `wanted` backend. Announces the skip if not.

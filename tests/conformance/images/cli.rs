@@ -9,7 +9,7 @@ use super::support::{RANDOM, small, too_slow};
 use crate::harness::{Scratch, run};
 use crate::lifecycle::support::gateway;
 
-#[tokio::test]
+#[apply(case)]
 async fn untidy_dockerfiles_build_as_clean_ones_do() {
     if too_slow() {
         return;
@@ -44,7 +44,7 @@ async fn untidy_dockerfiles_build_as_clean_ones_do() {
     assert!(reply.error(400, "bad_request").contains("line 4: VOLUMES"), "{reply}");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn the_command_line_builds_lists_and_deletes() {
     if too_slow() {
         return;

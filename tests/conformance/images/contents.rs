@@ -12,7 +12,7 @@ use super::support::{spec, too_slow, with};
 use crate::harness::{Scratch, run};
 use crate::lifecycle::support::gateway;
 
-#[tokio::test]
+#[apply(case)]
 async fn layers_and_defaults_apply_on_a_warm_claim_and_after_a_resume() {
     let gateway = gateway().await;
     let lower = ["srv/f", "srv/opaque/old", "srv/target", "srv/link"];
@@ -55,7 +55,7 @@ async fn layers_and_defaults_apply_on_a_warm_claim_and_after_a_resume() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn an_image_without_a_shell_serves_files_and_names_what_it_lacks() {
     let gateway = gateway().await;
     let image = Layout::new([Tar::new().file("only", "file")], json!({}));
@@ -73,7 +73,7 @@ async fn an_image_without_a_shell_serves_files_and_names_what_it_lacks() {
     gateway.rebuild("bare", running).await.failed("step_failed", &["/bin/sh"]);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_musl_program_runs_in_steps_and_sandboxes() {
     if too_slow() {
         return;
@@ -90,7 +90,7 @@ async fn a_musl_program_runs_in_steps_and_sandboxes() {
     assert_eq!(printed, "root 127.0.0.1\napp 127.0.0.1");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_debian_image_gets_a_user_with_sudo_and_a_preloaded_python() {
     if too_slow() {
         return;

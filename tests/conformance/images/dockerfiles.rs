@@ -12,7 +12,7 @@ use crate::harness::run;
 use crate::lifecycle::support::gateway;
 use crate::network::world::{A, World};
 
-#[tokio::test]
+#[apply(case)]
 async fn stages_hand_down_and_copy_and_only_those_that_are_needed_run() {
     let (gateway, image, other) = (gateway().await, Layout::edition("one"), Layout::edition("two"));
     let (from, other) = (&image.name, &other.name);
@@ -46,7 +46,7 @@ RUN exit 9
         .failed("step_failed", &["line 12: RUN exit 9"]);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn mounts_are_there_for_one_step_and_a_secret_is_kept_nowhere() {
     let (gateway, image) = (gateway().await, Layout::edition("one"));
     let context = gateway.context(Tar::new().file("src/input", "bound")).await;
@@ -83,7 +83,7 @@ RUN --mount=type=cache,target=/var/cache/tool --mount=source=src,target=/src --m
         .failed("step_failed", &["no secret \"token\""]);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn copy_and_add_take_every_kind_of_source() {
     if too_slow() {
         return;
@@ -160,7 +160,7 @@ STOPSIGNAL SIGINT"
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn an_image_hands_down_its_shell_entry_point_and_triggers() {
     if too_slow() {
         return;

@@ -10,7 +10,7 @@ use super::support::{layers, small, spec, too_slow, with};
 use crate::harness::{Gateway, Scratch, host};
 use crate::lifecycle::support::{gateway, listed, only_folders_of, text};
 
-#[tokio::test]
+#[apply(case)]
 async fn a_build_is_followed_cancelled_and_cut_off_by_a_crash() {
     let (mut gateway, image) = (gateway().await, Layout::edition("one"));
     let endless = spec(&image.name, json!([{"run": "echo warned >&2; echo begun; sleep 3000"}]));
@@ -47,7 +47,7 @@ async fn a_build_is_followed_cancelled_and_cut_off_by_a_crash() {
     gateway.delete("/templates/app").await.expect(204);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_failed_step_or_start_reports_its_last_output() {
     let (gateway, image) = (gateway().await, Layout::edition("one"));
     let steps = json!([{"workdir": "/"}, {"run": "seq 3000; echo reason $((6 * 7)) >&2; exit 3"}]);
@@ -67,7 +67,7 @@ async fn a_failed_step_or_start_reports_its_last_output() {
     only_folders_of(&gateway, &[]).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn each_failure_has_its_code_and_cause() {
     if too_slow() {
         return;
@@ -112,7 +112,7 @@ async fn each_failure_has_its_code_and_cause() {
     gateway.get("/templates/refused").await.error(404, "not_found");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn hostile_layers_and_contexts_write_nothing_outside() {
     if too_slow() {
         return;

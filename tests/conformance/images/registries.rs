@@ -13,7 +13,7 @@ use crate::lifecycle::support::{gateway, team};
 
 const PASSWORD: &str = "registry-password-0123";
 
-#[tokio::test]
+#[apply(case)]
 async fn images_come_from_a_registry_a_mirror_or_an_archive() {
     if too_slow() {
         return;
@@ -51,7 +51,7 @@ async fn images_come_from_a_registry_a_mirror_or_an_archive() {
     assert_eq!(member.sh_in("own", "cat /edition").await, "mirrored");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_private_image_needs_a_login_and_an_opened_address() {
     if too_slow() {
         return;
@@ -102,7 +102,7 @@ async fn a_private_image_needs_a_login_and_an_opened_address() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_credential_helper_gives_the_default_teams_login() {
     if too_slow() {
         return;

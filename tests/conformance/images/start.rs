@@ -23,7 +23,7 @@ async fn page(sandbox: &Sandbox, who: &str) -> Page {
     Page { born: born.into(), seed: seed.into() }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_server_is_up_and_renewed_after_a_claim_a_fork_and_a_start_from_disk() {
     let gateway = gateway().await;
     let server = Tar::new().file("bin/server", include_str!("../programs/server.sh"));

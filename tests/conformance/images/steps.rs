@@ -18,7 +18,7 @@ const CHANGES: &str = "set -e; cd /srv
     /usr/bin/cp --preserve=mode,xattr /capable/grep /srv/grep
     sleep 987654 >/dev/null 2>&1 &";
 
-#[tokio::test]
+#[apply(case)]
 async fn every_kind_of_step_leaves_its_mark() {
     let gateway = gateway().await;
     let files = "deleted emptied/old before/inner/kept was-folder/old was-file old private given";
@@ -68,7 +68,7 @@ async fn every_kind_of_step_leaves_its_mark() {
         .await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_rebuild_runs_only_the_steps_from_the_first_that_changed() {
     let (gateway, image) = (gateway().await, Layout::edition("one"));
     let steps = |last: &str| {
@@ -97,7 +97,7 @@ async fn a_rebuild_runs_only_the_steps_from_the_first_that_changed() {
     assert_eq!(marks().await, fresh);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_template_builds_on_an_imported_one_and_on_a_built_one() {
     let gateway = gateway().await;
     let steps = json!([
@@ -129,7 +129,7 @@ async fn a_template_builds_on_an_imported_one_and_on_a_built_one() {
     gateway.sh_in("test", "test -e /etc/debian_version && ! id app").await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn steps_obey_the_network_rules_and_the_limits() {
     let (world, image) = (World::new().await, Layout::edition("one"));
     let gateway = world.gateway().start().await;

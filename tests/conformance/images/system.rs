@@ -11,7 +11,7 @@ use crate::lifecycle::support::{listed, team};
 const NAMES: &str =
     "base python-3.11 node-22 python-ml code-interpreter claude-code hermes openclaw";
 
-#[tokio::test]
+#[apply(case)]
 async fn system_names_stand_for_imported_templates() {
     if too_slow() {
         return;
@@ -34,7 +34,7 @@ async fn system_names_stand_for_imported_templates() {
     assert_eq!(gateway.sh_in("python-ml", "echo $A").await, "image");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn first_use_builds_a_system_template_from_its_recipe() {
     if too_slow() {
         return;

@@ -7,7 +7,7 @@ use super::roots::Layout;
 use super::support::{RANDOM, small, spec, too_slow, with};
 use crate::lifecycle::support::{gateway, listed, team, text};
 
-#[tokio::test]
+#[apply(case)]
 async fn templates_contexts_and_the_cache_belong_to_one_team() {
     if too_slow() {
         return;
@@ -56,7 +56,7 @@ async fn templates_contexts_and_the_cache_belong_to_one_team() {
     assert_eq!(red.sh_in("twin", "cat /mark").await, theirs);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn host_paths_and_shared_templates_need_an_admin() {
     if too_slow() {
         return;

@@ -11,7 +11,7 @@ use super::support::{editions, layers, spec};
 use crate::harness::{Gateway, emulated, eventually, host};
 use crate::lifecycle::support::gateway;
 
-#[tokio::test]
+#[apply(case)]
 async fn a_rebuild_rolls_the_pool_over_with_no_failed_request() {
     let gateway = gateway().await;
     let (old, new) = (Layout::edition("old"), Layout::edition("new"));
@@ -65,7 +65,7 @@ async fn keeps(gateway: &Gateway, wanted: &[&str]) {
     .await
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn sandboxes_and_snapshots_keep_their_version_and_the_rest_is_collected() {
     let mut gateway = gateway().await;
     let images = ["1", "2", "3"].map(Layout::edition);

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use super::support::{column, exec_with_token, gateway, listed, team, text};
 use crate::harness::eventually;
 
-#[tokio::test]
+#[apply(case)]
 async fn records_who_did_what_and_no_contents() {
     let mut gateway = gateway().await;
     let (team_id, member) = team(&gateway, json!({"name": "audited"})).await;
@@ -66,7 +66,7 @@ async fn records_who_did_what_and_no_contents() {
     member.delete("/audit").await.error(405, "method_not_allowed");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn old_entries_expire() {
     let mut gateway = gateway().await;
     gateway.post("/teams", json!({"name": "early"})).await.expect(201);

@@ -64,7 +64,7 @@ fn machines(gateway: &Gateway) -> Vec<u32> {
     gateway.sandbox_folders().iter().filter_map(pid).collect()
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn acknowledged_sandboxes_are_adopted_and_the_rest_swept() {
     let mut random = StdRng::seed_from_u64(seed());
     let (rounds, longest_ms) = if emulated() { (3, 9000) } else { (12, 600) };
@@ -87,7 +87,7 @@ async fn acknowledged_sandboxes_are_adopted_and_the_rest_swept() {
             },
         );
         let promises = promises.into_inner();
-        println!("round {round}: killed after {moment:?} with {promises:#?}");
+        note!("round {round}: killed after {moment:?} with {promises:#?}");
         let mut orphans = machines(&gateway);
         gateway.restart().await;
 

@@ -29,7 +29,7 @@ fn flip_a_byte(path: &Path) -> impl FnOnce() + use<> {
     move || file.write_all_at(&[byte], offset).unwrap()
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_damaged_snapshot_is_refused_and_kept() {
     let gateway = gateway().await;
     let sandbox = gateway.create(json!({})).await;
@@ -57,7 +57,7 @@ async fn boots_its_disk(sandbox: &Sandbox, note: &str) {
     assert!(info["warning"].as_str().is_some_and(|warning| !warning.is_empty()), "{info}");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn damaged_memory_is_set_aside_and_the_disk_boots() {
     if !only_on(Backend::Firecracker) {
         return;
@@ -81,7 +81,7 @@ async fn damaged_memory_is_set_aside_and_the_disk_boots() {
     sandbox.finds("again", true).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_fault_of_the_host_does_not_cost_a_sandbox_its_memory() {
     if !only_on(Backend::Firecracker) {
         return;
@@ -107,7 +107,7 @@ async fn a_fault_of_the_host_does_not_cost_a_sandbox_its_memory() {
     sandbox.finds("whole", true).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_vmm_that_outlives_an_upgrade_saves_under_its_own_version() {
     if !only_on(Backend::Firecracker) {
         return;
@@ -128,7 +128,7 @@ fn alter_fingerprint(gateway: &Gateway, sandbox: &Sandbox, file: &str) {
     fs::write(&path, record.to_string()).unwrap();
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn memory_from_another_cpu_or_firecracker_is_not_restored() {
     if !only_on(Backend::Firecracker) {
         return;

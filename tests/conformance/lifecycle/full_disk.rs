@@ -42,7 +42,7 @@ async fn lose_writes_unseen(sandbox: &Sandbox, image: &Path, folder: &str) {
     assert!(failed["exit_code"] != 0, "{failed}");
 }
 
-#[test]
+#[apply(case)]
 fn the_largest_writer_is_stopped_first_and_short_of_filling_the_host() {
     on_small_disk(async |builder, data| {
         const FLOOR: u64 = 256 << 20;
@@ -69,7 +69,7 @@ fn the_largest_writer_is_stopped_first_and_short_of_filling_the_host() {
     });
 }
 
-#[test]
+#[apply(case)]
 fn a_sandbox_whose_writes_were_lost_starts_again_with_what_it_had_flushed() {
     on_small_disk(async |builder, data| {
         let gateway = builder.seed(Seed::BusyBox).start().await;
@@ -90,7 +90,7 @@ fn a_sandbox_whose_writes_were_lost_starts_again_with_what_it_had_flushed() {
     });
 }
 
-#[test]
+#[apply(case)]
 fn a_call_that_meets_a_failed_disk_gets_it_mended() {
     on_small_disk(async |builder, data| {
         let gateway = builder.seed(Seed::BusyBox).start().await;
@@ -125,7 +125,7 @@ fn a_call_that_meets_a_failed_disk_gets_it_mended() {
     });
 }
 
-#[test]
+#[apply(case)]
 fn a_sandbox_that_was_being_made_while_the_disk_was_full_can_write() {
     on_small_disk(async |builder, data| {
         // It writes until it cannot, and keeps the create waiting until there is room again.
@@ -150,7 +150,7 @@ fn a_sandbox_that_was_being_made_while_the_disk_was_full_can_write() {
     });
 }
 
-#[test]
+#[apply(case)]
 fn a_pause_does_not_preserve_a_disk_that_has_lost_writes() {
     on_small_disk(async |builder, data| {
         let mut gateway = builder.seed(Seed::BusyBox).start().await;
@@ -172,7 +172,7 @@ fn a_pause_does_not_preserve_a_disk_that_has_lost_writes() {
     });
 }
 
-#[test]
+#[apply(case)]
 fn snapshots_and_pauses_fail_with_507_and_the_sandbox_runs_on() {
     on_small_disk(async |builder, data| {
         let mut gateway = builder.stopped();

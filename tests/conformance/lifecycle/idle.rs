@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::sync::oneshot;
 
 use super::support::{on_firecracker, tenant};
-use crate::harness::{Gateway, eventually, host};
+use crate::harness::{Backend, Census, Gateway, eventually, host, only_on};
 
 /// Several times the idle time of these tests.
 const LONG: Duration = Duration::from_secs(3);
@@ -17,7 +17,7 @@ async fn gateway(settings: &str) -> Gateway {
     Gateway::builder().no_pool().config("idle_pause = '1s'").config(settings).start().await
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn work_keeps_a_sandbox_awake_and_polls_do_not() {
     let gateway = gateway("").await;
     let sandbox = tenant(&gateway, "acme");
@@ -61,7 +61,7 @@ async fn work_keeps_a_sandbox_awake_and_polls_do_not() {
     sandbox.reaches("status", "paused").await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn writing_to_disk_keeps_a_sandbox_awake() {
     let gateway = gateway("").await;
     let sandbox = gateway.create(json!({})).await;
@@ -74,20 +74,7 @@ while not os.path.exists('/tmp/stop'): os.write(file, bytes(20_000)); time.sleep
     sandbox.reaches("status", "paused").await;
 }
 
-#[tokio::test]
-async fn idle_pausing_can_be_turned_off_and_on_again() {
-    let gateway = gateway("").await;
-    let sandbox = gateway.create(json!({"idle_pause_seconds": 0})).await;
-    sandbox.stays_active(LONG, "with idle pausing off").await;
-    sandbox.patch(json!({"idle_pause_seconds": null})).await;
-    sandbox.reaches("status", "paused").await;
-
-    // The caller cannot know that idleness got there first.
-    sandbox.pause().await;
-    sandbox.act("pause").await.error(409, "conflict");
-}
-
-#[tokio::test]
+#[apply(case)]
 async fn a_long_pause_steps_down_to_disk() {
     let gateway = gateway("idle_to_disk = '1s'").await;
     let sandbox = gateway.create(json!({"idle_pause_seconds": 0})).await;
@@ -106,7 +93,7 @@ async fn a_long_pause_steps_down_to_disk() {
     assert_eq!(activation["memory_preserved"], true, "{activation}");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn memory_pressure_pauses_the_least_recently_used() {
     // Room for two sandboxes of 256 MiB.
     let settings = "idle_pause = '1h'\nmemory = { budget_mib = 700, overcommit = 1.0 }";
@@ -136,4 +123,47 @@ async fn memory_pressure_pauses_the_least_recently_used() {
     assert!(refused.header("retry-after").parse::<u32>().is_ok(), "{refused}");
     b.assert_status("active").await;
     c.assert_status("active").await;
+}
+
+#[apply(case)]
+async fn a_long_paused_sandbox_that_holds_nothing_gives_up_its_namespaces() {
+    if !only_on(Backend::Namespace) {
+        return;
+    }
+    let gateway = gateway("idle_to_disk = '1s'").await;
+    let libc = "python3 -c 'import ctypes, sys; c = ctypes.CDLL(None); sys.exit";
+    let (make_queue, find_queue) = (
+        format!("{libc}(c.mq_open(b\"/q\", 66, 384, None) < 0)'"),
+        format!("{libc}(c.mq_open(b\"/q\", 0) < 0)'"),
+    );
+    let (make_segment, find_segment) =
+        (format!("{libc}(c.shmget(7, 4096, 896) < 0)'"), format!("{libc}(c.shmget(7, 0, 0) < 0)'"));
+    let mut sandboxes = Vec::new();
+    for (leave, find) in [
+        ("echo kept >/tmp/file", "grep kept /tmp/file"),
+        ("touch /dev/shm/file", "ls /dev/shm/file"),
+        ("touch /dev/file", "ls /dev/file"),
+        ("echo mine >/etc/hostname", "grep mine /etc/hostname"),
+        ("sleep 900 &", "pgrep sleep"),
+        (&make_queue, &find_queue),
+        (&make_segment, &find_segment),
+    ] {
+        let sandbox = gateway.create(json!({})).await;
+        sandbox.sh(leave).await;
+        sandboxes.push((gateway.machine_pid(&sandbox.id), sandbox, find));
+    }
+    for (index, (machine, sandbox, find)) in sandboxes.iter().enumerate() {
+        sandbox.reaches("paused_in", "disk").await;
+        assert_eq!(host::is_alive(*machine), index > 0, "{find}");
+    }
+    let (held, bare) = (format!("{:?}", Census::of(&gateway).cgroups), &sandboxes[0].1.id);
+    assert!(
+        !held.contains(bare) && Census::of(&gateway).loop_devices.len() == sandboxes.len() - 1,
+        "{held}"
+    );
+    for (_, sandbox, find) in &sandboxes {
+        let woken = sandbox.act("activate").await.expect(200);
+        assert_eq!(woken["activation"]["memory_preserved"], true, "{find}");
+        sandbox.sh(find).await;
+    }
 }

@@ -30,7 +30,7 @@ async fn paused_tenants<const N: usize>(gateway: &Gateway) -> [Sandbox; N] {
     tenants
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn waking_keeps_to_the_budget_and_others_keep_their_share() {
     let Some(gateway) = gateway("").await else { return };
     let [holders @ .., late] = paused_tenants::<4>(&gateway).await;
@@ -58,7 +58,7 @@ async fn waking_keeps_to_the_budget_and_others_keep_their_share() {
     holders[1].finds("kept", true).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn by_a_setting_the_longest_paused_loses_its_processes_instead() {
     let Some(gateway) = gateway("memory.end_paused = true").await else { return };
     let holders = paused_tenants::<4>(&gateway).await;
@@ -71,7 +71,7 @@ async fn by_a_setting_the_longest_paused_loses_its_processes_instead() {
     holders[0].finds("kept", false).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_restart_keeps_files_and_ends_processes_wherever_they_are() {
     let (_gateway, sandbox) = Gateway::with_sandbox().await;
     for is_paused in [false, true] {

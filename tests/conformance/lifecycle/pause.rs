@@ -11,7 +11,7 @@ use tokio_tungstenite::tungstenite::Message;
 use super::support::{NOTE, gateway, on_firecracker};
 use crate::harness::{Backend, Socket, eventually, host, only_on, patience, rounds};
 
-#[tokio::test]
+#[apply(case)]
 async fn processes_survive_and_every_kind_of_call_wakes() {
     let gateway = gateway().await;
     let sandbox = gateway.create(json!({})).await;
@@ -43,7 +43,7 @@ async fn processes_survive_and_every_kind_of_call_wakes() {
     sandbox.assert_status("active").await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn callers_share_one_wake() {
     let gateway = gateway().await;
     let sandbox = gateway.create(json!({})).await;
@@ -76,13 +76,13 @@ async fn goes_on_or_fails_clearly(mut socket: Socket) {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn twenty_pauses_with_a_stream_open() {
     let gateway = gateway().await;
     let sandbox = gateway.create(json!({})).await;
     sandbox.mark("steady").await;
     for round in 0..rounds(20, 4) {
-        println!("round {round}");
+        note!("round {round}");
         let mut socket = sandbox.connect(json!({"command": "cat"})).await;
         socket.input(b"before\n").await;
         socket.wait_for("before\n").await;
@@ -94,7 +94,7 @@ async fn twenty_pauses_with_a_stream_open() {
     sandbox.finds("steady", true).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn clock_and_environment_are_right_after_thirty_seconds() {
     let gateway = gateway().await;
     let env_vars = json!({"B": "sandbox", "C": "sandbox"});
@@ -126,7 +126,7 @@ fn written_bytes(log: &str) -> Vec<u64> {
     saves.map(|save| save["written_bytes"].as_u64().unwrap_or_else(|| panic!("{save}"))).collect()
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_repeat_pause_writes_only_what_changed() {
     const HELD: u64 = 48 << 20;
     if !only_on(Backend::Firecracker) {

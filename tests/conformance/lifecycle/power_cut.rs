@@ -17,7 +17,7 @@ fn gateway() -> Gateway {
     Gateway::builder().data_dir(&scratch.join("power-cut")).stopped()
 }
 
-#[tokio::test]
+#[apply(case)]
 #[ignore = "the rig runs it, and cuts the power"]
 async fn before() {
     let mut gateway = gateway();
@@ -50,11 +50,11 @@ async fn before() {
             _ => {}
         }
     }
-    println!("READY FOR THE POWER CUT");
+    note!("READY FOR THE POWER CUT");
     future::pending::<()>().await;
 }
 
-#[tokio::test]
+#[apply(case)]
 #[ignore = "the rig runs it, after cutting the power"]
 async fn after() {
     let mut gateway = gateway();

@@ -174,7 +174,7 @@ impl History<'_> {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn random_concurrent_calls_keep_every_promise() {
     let mut random = StdRng::seed_from_u64(seed());
     let each = if emulated() { 16 } else { 120 };
@@ -187,7 +187,7 @@ async fn random_concurrent_calls_keep_every_promise() {
     let mut calls: Vec<_> = join_all(callers).await.into_iter().flatten().collect();
     calls.sort_by_key(|call| call.start);
     for Call { number, key, verb, start, end, status, .. } in &calls {
-        println!("{start:.3?} to {end:.3?}: #{number} {verb:?} {key} => {status}");
+        note!("{start:.3?} to {end:.3?}: #{number} {verb:?} {key} => {status}");
     }
 
     for key in KEYS {

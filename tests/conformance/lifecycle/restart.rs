@@ -17,7 +17,7 @@ async fn resumes(gateway: &Gateway) -> f64 {
     counts.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn paused_sandboxes_survive_a_kill_and_delete_needs_no_resume() {
     let mut gateway = gateway().await;
     let a = gateway.create(json!({"env_vars": {"B": "sandbox"}})).await;
@@ -44,7 +44,7 @@ async fn paused_sandboxes_survive_a_kill_and_delete_needs_no_resume() {
     assert_eq!(idle.finds("idle", true).await["memory_preserved"], true);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn sigterm_destroys_the_pool_and_the_next_start_resumes_what_it_paused() {
     let mut gateway = Gateway::start().await;
     let (acme, held) = (tenant(&gateway, "acme"), gateway.create(json!({})).await);
@@ -77,7 +77,7 @@ fn inventory(folder: &Path) -> Vec<(PathBuf, u64, i64, i64)> {
     paths.into_iter().map(describe).collect()
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_newer_data_folder_is_refused_untouched() {
     let mut gateway = Gateway::builder().no_pool().stopped();
     let format = gateway.data().join("format");

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::support::{gateway, listed, only_folders_of, text};
 use crate::harness::{Api, Reply};
 
-#[tokio::test]
+#[apply(case)]
 async fn lists_filter_and_patches_do_not_wake() {
     let gateway = gateway().await;
     let a = gateway.create(json!({"name": "a", "metadata": {"env": "prod", "app": "x"}})).await;
@@ -58,7 +58,7 @@ async fn create_once(api: &Api, body: Value) -> Reply {
     Reply::of(request.json(&body)).await
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn an_idempotency_key_makes_one_sandbox() {
     let mut gateway = gateway().await;
     let api = Api::clone(&gateway);

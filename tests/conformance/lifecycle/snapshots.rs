@@ -8,7 +8,7 @@ use serde_json::json;
 use super::support::{column, gateway, listed, on_firecracker, only_folders_of, text};
 use crate::harness::{eventually, host};
 
-#[tokio::test]
+#[apply(case)]
 async fn snapshots_are_named_listed_and_outlive_their_sandbox() {
     let gateway = gateway().await;
     let parent = gateway.create(json!({})).await;
@@ -57,7 +57,7 @@ async fn snapshots_are_named_listed_and_outlive_their_sandbox() {
     .await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn forks_are_independent_and_outlive_their_parent() {
     let gateway = gateway().await;
     let parent = gateway.create(json!({"env_vars": {"B": "parent"}})).await;
@@ -91,7 +91,7 @@ async fn forks_are_independent_and_outlive_their_parent() {
     assert_eq!(random.len(), 3, "forks share random numbers: {random:?}");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn rollback_restores_in_place_and_can_be_repeated() {
     let gateway = gateway().await;
     let sandbox = gateway.create(json!({})).await;

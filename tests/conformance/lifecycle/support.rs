@@ -21,7 +21,7 @@ pub async fn gateway() -> Gateway {
 /// `SIMMER_TEST_RANDOM_SEED`, or a fixed seed. Printed, so that a failure shows it.
 pub fn seed() -> u64 {
     let seed = env::var("SIMMER_TEST_RANDOM_SEED").map_or(1, |seed| seed.parse().unwrap());
-    println!("SIMMER_TEST_RANDOM_SEED={seed}");
+    note!("SIMMER_TEST_RANDOM_SEED={seed}");
     seed
 }
 

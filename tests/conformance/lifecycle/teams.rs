@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::support::{column, gateway, listed, team, tenant, text};
 use crate::harness::{Backend, Gateway, Seed, eventually, only_on};
 
-#[tokio::test]
+#[apply(case)]
 async fn ordinary_keys_cannot_administer_and_revoked_keys_stay_dead() {
     let mut gateway = gateway().await;
     let first = listed(&gateway, "/keys", "id").await.remove(0);
@@ -47,7 +47,7 @@ async fn ordinary_keys_cannot_administer_and_revoked_keys_stay_dead() {
     deputy.get("/pools").await.expect(200);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn another_teams_objects_do_not_exist() {
     let gateway = gateway().await;
     let (_, ours) = team(&gateway, json!({"name": "ours"})).await;
@@ -99,7 +99,7 @@ async fn another_teams_objects_do_not_exist() {
     sandbox.finds("ours", true).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_quota_counts_paused_sandboxes_and_runs() {
     let gateway = gateway().await;
     let (id, small) = team(&gateway, json!({"name": "small", "max_sandboxes": 2})).await;
@@ -126,7 +126,7 @@ async fn a_quota_counts_paused_sandboxes_and_runs() {
     small.create(json!({})).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_rate_limit_binds_one_team_and_recovers() {
     let gateway = gateway().await;
     let (_, slow) = team(&gateway, json!({"name": "slow", "requests_per_second": 1})).await;
@@ -150,7 +150,7 @@ async fn a_rate_limit_binds_one_team_and_recovers() {
     .await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_team_keeps_to_its_quotas_of_disk_and_memory() {
     let gateway = gateway().await;
     // The template has 256 MiB of each.
@@ -177,7 +177,7 @@ async fn a_team_keeps_to_its_quotas_of_disk_and_memory() {
     api.run(json!({"command": "true"})).await.success();
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_team_that_floods_the_queue_gets_every_refusal() {
     if !only_on(Backend::Namespace) {
         return;

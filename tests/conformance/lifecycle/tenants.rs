@@ -7,7 +7,7 @@ use serde_json::json;
 use super::support::{column, encoded, gateway, listed, only_folders_of, tenant, text};
 use crate::harness::Reply;
 
-#[tokio::test]
+#[apply(case)]
 async fn fifty_first_requests_make_one_sandbox() {
     let gateway = gateway().await;
     let acme = tenant(&gateway, "acme");
@@ -19,7 +19,7 @@ async fn fifty_first_requests_make_one_sandbox() {
     only_folders_of(&gateway, &[id]).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn keys_are_any_text_and_list_in_pages() {
     let gateway = gateway().await;
     let longest = "é".repeat(128);
@@ -45,7 +45,7 @@ async fn keys_are_any_text_and_list_in_pages() {
     gateway.get("/tenants?limit=1001").await.error(400, "bad_request");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_put_names_what_it_did_not_apply_and_a_conditional_write_replaces_nothing() {
     let gateway = gateway().await;
     let acme = tenant(&gateway, "acme");
@@ -77,7 +77,7 @@ async fn a_put_names_what_it_did_not_apply_and_a_conditional_write_replaces_noth
     assert_eq!(acme.sh("cat /tmp/one /tmp/two").await, "firstfirst");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn settings_change_without_a_wake_and_delete_starts_afresh() {
     let gateway = gateway().await;
     let acme = tenant(&gateway, "acme");

@@ -12,7 +12,7 @@ async fn token_of(sandbox: &Sandbox) -> String {
     text(&sandbox.act("activate").await.expect(200), "access_token")
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_token_opens_only_its_own_execs_and_files() {
     let gateway = gateway().await;
     let (ours, other) = (gateway.create(json!({})).await, gateway.create(json!({})).await);
@@ -58,7 +58,7 @@ async fn a_token_opens_only_its_own_execs_and_files() {
     gateway.with_key(&token).get("/sandboxes").await.error(401, "auth_failed");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_token_lasts_until_rotation_or_delete() {
     let mut gateway = gateway().await;
     let created = gateway.post("/sandboxes", json!({})).await.expect(201);

@@ -48,7 +48,7 @@ async fn import(api: &Api, name: &str, archive: Vec<u8>) -> Reply {
     Reply::of(api.request(Method::POST, &format!("/workspaces/{name}/import")).body(archive)).await
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn attaches_warm_to_one_writer_and_outlives_it() {
     let gateway = Gateway::start().await;
     create(&gateway, "notes").await;
@@ -85,7 +85,7 @@ async fn attaches_warm_to_one_writer_and_outlives_it() {
     assert_eq!(listed(&gateway, "/workspaces", "name").await, [""; 0]);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn versions_branch_and_restore() {
     let gateway = gateway().await;
     create(&gateway, "main").await;
@@ -122,7 +122,7 @@ async fn versions_branch_and_restore() {
     assert_eq!(side.sh("cat /workspace/n").await, "side");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_snapshot_holds_a_private_copy() {
     let gateway = gateway().await;
     create(&gateway, "main").await;
@@ -139,7 +139,7 @@ async fn a_snapshot_holds_a_private_copy() {
     assert_eq!(gateway.get("/workspaces/main").await.expect(200)["attached_to"], writer.id);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn imports_are_laid_over_whole_or_not_at_all() {
     let gateway = gateway().await;
     create(&gateway, "data").await;

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::support::{REFUSED, add_secret, bearer, script};
 use super::world::{A, B, C, World};
 
-#[tokio::test]
+#[apply(case)]
 async fn connections_are_bounded_and_nonsense_ends_only_its_own() {
     let world = World::new().await;
     let gateway = world.gateway().config("egress.max_connections = 8").start().await;

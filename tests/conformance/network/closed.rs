@@ -14,7 +14,7 @@ const SPECIAL_SIX: &str = "fd00:ec2::254 fc00::5 2001:db8::5 4000::5 64:ff9b::a0
 /// Closed too, but there can be no mock for them on the far side.
 const LOCAL: &str = "127.0.0.1 0.0.0.0 224.0.0.5 ::1 :: fe80::5 ::ffff:127.0.0.1";
 
-#[tokio::test]
+#[apply(case)]
 async fn the_host_its_neighbours_and_special_ranges_are_closed_whatever_the_rules() {
     let world = World::new().await;
     let special: Vec<_> = SPECIAL.split(' ').collect();
@@ -78,7 +78,7 @@ async fn the_host_its_neighbours_and_special_ranges_are_closed_whatever_the_rule
     assert_eq!(service.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn other_names_never_leave_the_host_and_a_false_one_gains_nothing() {
     let world = World::new().await;
     world.name("yes.test", &[C]);

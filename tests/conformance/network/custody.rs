@@ -20,7 +20,7 @@ async fn worth(world: &World, sandbox: &Sandbox, stand_in: &str) -> Option<Strin
     seen.strip_prefix("Bearer real-").map(String::from)
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_stand_in_works_only_in_its_own_sandbox_and_towards_its_own_hosts() {
     let world = World::new().await;
     world.name("misnamed.test", &[A]);
@@ -95,7 +95,7 @@ fn holders(folder: &Path, text: &str) -> String {
     run(grep.arg(folder)).stdout
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_value_is_kept_nowhere_and_follows_rotations_forks_and_restarts() {
     let world = World::new().await;
     let mut gateway = world.gateway().env("SIMMER_LOG", "debug").start().await;

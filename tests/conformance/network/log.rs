@@ -21,7 +21,7 @@ fn find(rows: &[Value], fields: &Value) -> Result<Value, String> {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn connections_and_uses_of_a_secret_are_logged_filtered_and_paged() {
     let world = World::new().await;
     let gateway = world.gateway().start().await;

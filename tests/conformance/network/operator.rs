@@ -9,7 +9,7 @@ use serde_json::json;
 use super::support::{REFUSED, add_secret, basic, bearer};
 use super::world::{A, B, HOST, SIX, World};
 
-#[tokio::test]
+#[apply(case)]
 async fn the_operator_opens_private_destinations_and_sets_a_proxy() {
     let world = World::new().await;
     world.name("mirror.internal", &["10.1.0.1"]);

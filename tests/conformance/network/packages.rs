@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::support::{REFUSED, add_secret, basic};
 use super::world::World;
-use crate::harness::{Backend, only_on, run, skip};
+use crate::harness::{Backend, only_on, run, skip_part};
 
 fn publish(world: &World, manager: &str) {
     let mut make = Command::new("bash");
@@ -16,7 +16,7 @@ fn publish(world: &World, manager: &str) {
     run(make.env("GIT_CONFIG_GLOBAL", "/dev/null").current_dir(&*world.files)).success();
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn apt_installs_from_an_allowed_domain() {
     let world = World::new().await;
     publish(&world, "apt");
@@ -29,7 +29,7 @@ async fn apt_installs_from_an_allowed_domain() {
     assert_eq!(sandbox.sh(install).await, "from apt");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn pip_npm_and_git_fetch_with_and_without_a_secret() {
     if !only_on(Backend::Namespace) {
         return;
@@ -61,7 +61,7 @@ async fn pip_npm_and_git_fetch_with_and_without_a_secret() {
             publish(&world, tool);
             sandbox.check(probes).await;
         } else {
-            skip(&format!("its {tool} part needs /usr/bin/{tool} on the host"));
+            skip_part(&format!("its {tool} part needs /usr/bin/{tool} on the host"));
         }
     }
 }

@@ -91,7 +91,7 @@ async fn publish(sandbox: &Sandbox, port: Value) -> Value {
     sandbox.api.post(&sandbox.route("preview-ports"), port).await.accepted()
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_published_port_serves_http_events_and_websockets_and_wakes_its_tenant() {
     let mut gateway = Gateway::builder().no_pool().start().await;
     let shop = tenant(&gateway, "shop");
@@ -166,7 +166,7 @@ async fn a_published_port_serves_http_events_and_websockets_and_wakes_its_tenant
     forked.get("/", &[]).await.expect(404);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_private_port_takes_tokens_that_expire_and_can_be_revoked() {
     let gateway = Gateway::builder().no_pool().start().await;
     let (team_id, member) = team(&gateway, json!({"name": "shops"})).await;
@@ -258,7 +258,7 @@ async fn a_private_port_takes_tokens_that_expire_and_can_be_revoked() {
     assert!(!echoes(&mut stranger).await, "a stranger stayed on a port that became private");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn only_a_server_that_refuses_the_name_is_asked_as_localhost() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     start_app(&sandbox).await;

@@ -22,7 +22,7 @@ async fn reaches(sandbox: &Sandbox, by_name: &str, by_address: &str) {
     sandbox.check(&probes).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn lasting_sandboxes_reach_the_internet_and_run_only_what_it_names() {
     let world = World::new().await;
     // A pool, since rules must apply to a sandbox that was started before they were known.
@@ -63,7 +63,7 @@ async fn lasting_sandboxes_reach_the_internet_and_run_only_what_it_names() {
     assert_eq!(world.datagrams(), 0, "UDP left the sandbox");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn traffic_keeps_a_sandbox_awake() {
     let world = World::new().await;
     let gateway = world.gateway().config("idle_pause = '1s'").start().await;
@@ -80,7 +80,7 @@ while not os.path.exists('/tmp/stop'): echo.sendall(bytes(1000)); echo.recv(1000
     sandbox.reaches("status", "paused").await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn every_form_of_rule_applies_and_a_malformed_one_changes_nothing() {
     let world = World::new().await;
     let gateway = world.gateway().start().await;
@@ -105,7 +105,7 @@ async fn every_form_of_rule_applies_and_a_malformed_one_changes_nothing() {
     ] {
         // Whether an address may be dialled depends on the names that were looked up before.
         sandbox.set_rules(rules.clone()).await;
-        println!("under {rules}");
+        note!("under {rules}");
         reaches(&sandbox, by_name, by_address).await;
     }
 
@@ -154,7 +154,7 @@ async fn every_form_of_rule_applies_and_a_malformed_one_changes_nothing() {
         .await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_patch_cuts_what_it_forbids_and_spares_the_rest() {
     let world = World::new().await;
     let gateway = world.gateway().start().await;
@@ -190,7 +190,7 @@ async fn a_patch_cuts_what_it_forbids_and_spares_the_rest() {
     world.holds(B, 0).await;
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn rules_outlive_forks_and_restarts_and_nothing_leaves_in_between() {
     let world = World::new().await;
     let mut gateway = world.gateway().start().await;

@@ -9,7 +9,7 @@ use super::support::{add_secret, basic, bearer, script};
 use super::world::{A, B, World};
 use crate::lifecycle::support::column;
 
-#[tokio::test]
+#[apply(case)]
 async fn every_form_of_auth_puts_the_value_in_its_place() {
     let world = World::new().await;
     world.name("api.anthropic.com", &[A]);
@@ -104,7 +104,7 @@ async fn every_form_of_auth_puts_the_value_in_its_place() {
     gateway.post("/sandboxes", twice).await.error(400, "bad_request");
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn responses_stream_and_an_echoed_value_is_masked() {
     let world = World::new().await;
     let gateway = world.gateway().start().await;
@@ -153,7 +153,7 @@ async fn responses_stream_and_an_echoed_value_is_masked() {
     assert_eq!(python.success(), format!("{masked}\nhello {masked}"));
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn waiting_interpreters_use_a_secret_and_trust_the_operators_authority() {
     let world = World::new().await;
     let gateway = world.gateway().config("templates.test = { min = 1, max = 1 }").start().await;

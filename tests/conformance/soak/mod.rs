@@ -112,7 +112,7 @@ async fn at_rest(gateway: &Gateway) -> (Census, u64) {
     (census, host::status(gateway.pid(), "RssAnon").unwrap().parse::<u64>().unwrap() >> 10)
 }
 
-#[test]
+#[apply(case)]
 fn every_answer_fits_the_model_and_nothing_is_left() {
     let ((sandboxes, kills), began) = (size(), Instant::now());
     let (data, images, mut random) =
@@ -141,9 +141,9 @@ fn every_answer_fits_the_model_and_nothing_is_left() {
         );
         let (last, last_mib) = at_rest(&gateway).await;
 
-        println!("{} sandboxes in {:.0?}: {:#?}", world.made(), began.elapsed(), world.tally());
-        println!("first: {:?}, {first_mib} MiB", first.counts());
-        println!("last:  {:?}, {last_mib} MiB", last.counts());
+        note!("{} sandboxes in {:.0?}: {:#?}", world.made(), began.elapsed(), world.tally());
+        note!("first: {:?}, {first_mib} MiB", first.counts());
+        note!("last:  {:?}, {last_mib} MiB", last.counts());
         for ((kind, before), (_, after)) in first.counts().into_iter().zip(last.counts()) {
             assert!(after <= before, "{kind} grew from {before} to {after}: {last:#?}");
         }

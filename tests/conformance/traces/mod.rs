@@ -33,7 +33,7 @@ async fn get_in_trace(gateway: &Gateway, path: &str, traceparent: &str) {
     Reply::of(request).await.expect(200);
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_request_joins_its_callers_trace_and_shows_no_secret() {
     let collector = Collector::start().await;
     // With an hour between batches, only the shutdown can have sent them.
@@ -73,7 +73,7 @@ async fn a_request_joins_its_callers_trace_and_shows_no_secret() {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn the_variable_wins_and_a_caller_decides_on_sampling() {
     let (named, overridden) = (Collector::start().await, Collector::start().await);
     let settings = format!("traces = {{ endpoint = '{}', sample_ratio = 0.0 }}", overridden.url);
@@ -88,7 +88,7 @@ async fn the_variable_wins_and_a_caller_decides_on_sampling() {
     assert_eq!((names(named), names(overridden)), (vec!["GET /pools".into()], vec![]));
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn nothing_is_sent_unless_a_collector_is_named() {
     let _world = crate::network::world::World::new().await;
     let usual = std::net::TcpListener::bind("127.0.0.1:4318").unwrap();
@@ -104,7 +104,7 @@ async fn nothing_is_sent_unless_a_collector_is_named() {
     assert!(gateway.refusal().await.contains("sample_ratio"));
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn a_collector_that_hangs_holds_up_nothing() {
     let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://user:password@{}", silent.local_addr().unwrap());

@@ -81,7 +81,7 @@ fn serve(descriptors: Vec<OwnedFd>, slot: &Resident, mut root: Root) -> Result<(
         bail!("descriptors are missing")
     };
     let mut kept = Kept::default();
-    // Once for all its agents. Their programs each get a session of their own.
+    // This is done once for all its agents. Their programs each get a session of their own.
     rustix::process::setsid()?;
     loop {
         let Message { bytes, descriptors: sockets } = passing::receive(orders)?;

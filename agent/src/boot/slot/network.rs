@@ -21,7 +21,7 @@ const NO_SOCKETS: &[u8] = b"sockets: used 0\n";
 pub struct Network {
     namespace: File,
     sockets: File,
-    /// Each with what it said when the namespace was new.
+    /// Each file is kept with what it said when the namespace was new.
     counters: Vec<(File, Vec<u8>)>,
 }
 

@@ -36,7 +36,7 @@ pub struct Root {
     overlays: Vec<Overlay>,
     /// The template's `/etc/hosts`. `None` if the agent is left to write the names.
     hosts: Option<String>,
-    /// Of the disk when nothing is mounted on it.
+    /// The disk has this many free inodes when nothing is mounted on it.
     free_inodes: u64,
     mounted: State,
     workdir_path: String,
@@ -49,7 +49,7 @@ pub struct Root {
 struct State {
     /// When each upper folder was last changed, and last read.
     times: Vec<[i64; 4]>,
-    /// Of the disk, `/dev` and `/dev/shm`. A file that has no name shows only here.
+    /// The free inodes of the disk, `/dev` and `/dev/shm`. A file that has no name shows only here.
     free_inodes: [u64; 3],
 }
 

@@ -60,7 +60,7 @@ pub fn start(
     descriptors.extend([cgroup].into_iter().chain(rest).chain(named).map(AsFd::as_fd));
     let started = run_apart(cgroup.as_fd(), || start_agent(order, users, &descriptors, kept))?;
     started.inspect_err(|error| {
-        let report = serde_json::to_vec(&Report::Failed(format!("{error:#}")));
+        let report = serde_json::to_vec(&crate::boot::helper::failure(error));
         let _ = passing::send(gateway, &report.unwrap_or_default(), &[]);
     })
 }
@@ -107,7 +107,7 @@ fn boot(mut descriptors: Vec<OwnedFd>, order: &Start) -> Result<World> {
     } else {
         enter_root()?
     }
-    namespace::shut_in(Setns::LeftToKernel)?;
+    namespace::confine_to_root(Setns::LeftToKernel)?;
     if !is_named {
         identity::renew(renewal, false).map_err(|failure| anyhow!(failure.message))?;
     }

@@ -11,7 +11,7 @@ use rustix::fs::{CWD, Dir, IFlags, Mode, OFlags, ResolveFlags, Timespec, Timesta
 
 #[derive(Clone)]
 pub struct Workdir {
-    /// In the overlay's upper folder.
+    /// Its path in the overlay's upper folder.
     pub upper: PathBuf,
     times: Timestamps,
     traits: Traits,

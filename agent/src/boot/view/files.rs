@@ -63,7 +63,7 @@ impl Node {
     }
 }
 
-/// Sorted by path, so the root is first.
+/// The nodes are sorted by path, so the root is first.
 pub struct Tree(pub Vec<(PathBuf, Node)>);
 
 impl Tree {

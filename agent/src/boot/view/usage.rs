@@ -22,7 +22,7 @@ pub struct Usage {
     sampled: (f64, f64),
 }
 
-/// In bytes.
+/// All figures are in bytes.
 pub struct Memory {
     pub free: u64,
     pub available: u64,

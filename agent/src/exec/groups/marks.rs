@@ -10,7 +10,8 @@ use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, pr
 use simmer_sys::procfs::{Stat, pids};
 
 const PROC: &str = "/proc";
-/// So that a program which forks as fast as it is killed cannot hold the agent's one thread.
+/// This bound stops a program that forks as fast as it is killed from holding the agent's one
+/// thread.
 const MAX_ROUNDS: usize = 64;
 
 /// Marks count down, since a hard limit can only be lowered.

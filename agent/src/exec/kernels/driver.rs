@@ -160,7 +160,7 @@ impl Runner {
             std::future::pending().await
         };
         let exit = tokio::select! {
-            exit = self.converse(&request, notes) => exit,
+            exit = self.exchange(&request, notes) => exit,
             exit = watchdog => exit,
             exit = on_request => exit,
         };
@@ -173,7 +173,7 @@ impl Runner {
     }
 
     /// Returns the kernel's exit code if it ends before the cell does.
-    async fn converse(&mut self, request: &[u8], notes: &mpsc::Sender<Note>) -> Option<i32> {
+    async fn exchange(&mut self, request: &[u8], notes: &mpsc::Sender<Note>) -> Option<i32> {
         let Child { channel, stdout, stderr, exit, group, .. } = &mut self.child;
         let (mut answers, mut requests) = channel.split();
         let mut sending = pin!(async {

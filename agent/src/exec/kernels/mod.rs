@@ -37,8 +37,14 @@ pub struct Kernels {
 }
 
 impl Kernels {
+    pub fn is_empty(&self) -> bool {
+        self.open.borrow().is_empty()
+    }
+
     pub fn drop_spare(&self, processes: &Processes) {
-        self.spare.take().inspect(|(_, driver)| processes.groups.kill(driver.group));
+        if let Some((_, driver)) = self.spare.take() {
+            processes.groups.kill(driver.group);
+        }
     }
 
     /// The spare, if a kernel started for `wanted` would be the same.
@@ -79,7 +85,9 @@ impl Processes {
         let kernels = &self.kernels;
         match call {
             KernelCall::Create { id, language, context } => {
-                context.trust.iter().for_each(|pem| trust::install(pem));
+                if let Some(pem) = &context.trust {
+                    trust::install(pem);
+                }
                 let (info, driver) = self.open_kernel(id, language, context)?;
                 self.await_kernel(&driver).await?;
                 give(writer, &info).await
@@ -95,7 +103,9 @@ impl Processes {
                 Ok(())
             }
             KernelCall::Run(cell) => {
-                cell.context.trust.iter().for_each(|pem| trust::install(pem));
+                if let Some(pem) = &cell.context.trust {
+                    trust::install(pem);
+                }
                 let driver = self.driver_for(&cell)?;
                 self.await_kernel(&driver).await?;
                 let (notes, inbox) = mpsc::channel(2);

@@ -32,7 +32,7 @@ fn parameter(header: &str, wanted: &str) -> Option<String> {
             None => after.split_at(after.find(';').unwrap_or(after.len())),
         };
         if name.trim().eq_ignore_ascii_case(wanted) {
-            // As browsers and the SDKs escape them.
+            // Browsers and the SDKs escape them in this way.
             let escapes = [("%22", "\""), ("%0A", "\n"), ("%0D", "\r"), (r"\\", r"\")];
             return Some(
                 escapes.iter().fold(value.into(), |all, (from, to)| all.replace(from, to)),

@@ -67,7 +67,7 @@ pub struct TemplateReply {
     disk_mib: u32,
     pids: u32,
     size_bytes: Option<u64>,
-    /// Of the latest build.
+    /// The error of the latest build.
     error_message: Option<String>,
     created_at: String,
     built_at: Option<String>,

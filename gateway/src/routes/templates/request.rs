@@ -23,7 +23,7 @@ macro_rules! request_with_recipe {
             /// `{from, steps, start_cmd, ready_cmd}`.
             #[schema(value_type = Option<Object>)]
             build_spec: Option<BuildSpec>,
-            /// In place of `build_spec`.
+            /// Give this in place of `build_spec`.
             dockerfile: Option<String>,
             /// These three are for a Dockerfile.
             build_args: Option<BTreeMap<String, String>>,
@@ -60,7 +60,9 @@ macro_rules! request_with_recipe {
                             "build_args and target need a dockerfile",
                         ));
                     };
-                    self.build_args.into_iter().for_each(|given| dockerfile.arguments = given);
+                    if let Some(given) = self.build_args {
+                        dockerfile.arguments = given;
+                    }
                     dockerfile.target =
                         self.target.or(dockerfile.target.take()).filter(|it| !it.is_empty());
                 }

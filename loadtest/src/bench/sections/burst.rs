@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::bench::Bench;
 use crate::bench::findings::{Bound, Findings, cell};
-use crate::bench::pace::PATIENCE;
+use crate::bench::pace::LONGEST_WAIT;
 use crate::bench::peers::{Batch, Peer};
 use crate::bench::series::{Series, cold_percent, plan, ratio};
 use crate::bench::settings::Settings;
@@ -22,8 +22,9 @@ pub async fn run(bench: &Bench, found: &mut Findings) -> anyhow::Result<()> {
     ));
     let (workload, runs) = (Workload::Echo, SIZE.into());
     let gateway = bench.gateway(Settings::pool(SIZE)).await?;
-    let burst = plan(Load::Burst { size: SIZE, gap: PATIENCE }, PATIENCE, runs);
-    let batch = Batch { peer: Peer::Bubblewrap, workload, clients: SIZE, runs, duration: PATIENCE };
+    let burst = plan(Load::Burst { size: SIZE, gap: LONGEST_WAIT }, LONGEST_WAIT, runs);
+    let batch =
+        Batch { peer: Peer::Bubblewrap, workload, clients: SIZE, runs, duration: LONGEST_WAIT };
     let [mut ours, mut theirs] = [(); 2].map(|()| (Series::default(), Vec::new()));
     for _ in 0..rounds {
         gateway.settle(&bench.pace).await?;

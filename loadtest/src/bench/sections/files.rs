@@ -17,7 +17,7 @@ use crate::scenario::files::{Payload, round_trip};
 use crate::table::Table;
 
 const SIZE: usize = 100 << 20;
-/// On the sandbox's disk, which `/tmp` need not be.
+/// This is on the sandbox's disk, which `/tmp` need not be.
 const PATH: &str = "/home/user/bench.bin";
 const FAST_MB_S: f64 = 300.0;
 const COPY: &str = "plain copy";

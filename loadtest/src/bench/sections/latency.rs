@@ -24,9 +24,9 @@ const LIGHT_ROUND: Duration = Duration::from_millis(1250);
 #[derive(Clone, Copy, PartialEq)]
 enum Subject {
     Peer(Peer),
-    /// At half the sustained rate.
+    /// Requests come at half the sustained rate.
     Simmer(Setup),
-    /// At a tenth of it.
+    /// Requests come at a tenth of that rate.
     Light(Setup),
 }
 

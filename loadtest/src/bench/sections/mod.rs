@@ -6,6 +6,7 @@ mod cluster;
 mod endurance;
 mod files;
 mod holder;
+mod idle;
 mod images;
 mod latency;
 mod neighbours;
@@ -40,6 +41,8 @@ pub enum Section {
     Images,
     /// The cost of waking a tenant, and of keeping 1,000 paused
     Tenants,
+    /// The gateway's CPU with 10,000 tenants that are long paused
+    Idle,
     /// The cost of a paused tenant whose process holds 50 MiB
     Holder,
     /// Warm, cold, woken from memory and woken from disk
@@ -61,6 +64,7 @@ impl Section {
             Self::Neighbours => "Noisy neighbours",
             Self::Images => "Images",
             Self::Tenants => "Tenants",
+            Self::Idle => "Long-paused tenants",
             Self::Holder => "A tenant that holds 50 MiB",
             Self::Activation => "Activation",
             Self::Cluster => "Cluster",
@@ -83,6 +87,7 @@ impl Section {
             Self::Neighbours => tokio::task::block_in_place(|| neighbours::run(bench, found)),
             Self::Images => images::run(bench, found).await,
             Self::Tenants => tenants::run(bench, found).await,
+            Self::Idle => idle::run(bench, found).await,
             Self::Holder => holder::run(bench, found).await,
             Self::Activation => activation::run(bench, found).await,
             Self::Cluster => tokio::task::block_in_place(|| cluster::run(bench, found)),

@@ -144,7 +144,7 @@ async fn trial(
     })
 }
 
-/// Enough to keep every core busy while some wait on the kernel.
+/// This is enough to keep every core busy while some wait on the kernel.
 fn clients() -> u32 {
     4 * host::cores()
 }

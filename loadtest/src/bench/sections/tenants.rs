@@ -132,7 +132,7 @@ async fn stage(
         bench.pace.sleep(GAP).await?;
         lists.time(list(&gateway.client)).await;
     }
-    // Only new tenants, so that every stage times first wakes.
+    // Only new tenants are woken, so that every stage times first wakes.
     for number in new.step_by((added / SAMPLES) as usize) {
         bench.pace.sleep(GAP).await?;
         let (key, program) = (key(number), Workload::Echo.program(number));
@@ -153,7 +153,7 @@ async fn stage(
     })
 }
 
-async fn create(bench: &Bench, gateway: &Gateway, new: Range<u64>) -> anyhow::Result<Series> {
+pub async fn create(bench: &Bench, gateway: &Gateway, new: Range<u64>) -> anyhow::Result<Series> {
     let (client, mut series) = (gateway.client.clone(), Series::default());
     let all = plan(Load::Closed { clients: 4 }, Duration::MAX, new.end - new.start);
     let first_exec = move |serial| {
@@ -203,6 +203,6 @@ fn gateway_pss(gateway: &Gateway) -> anyhow::Result<f64> {
     processes::pss(gateway.pid()).context("the gateway has ended")
 }
 
-fn key(number: u64) -> String {
+pub fn key(number: u64) -> String {
     format!("tenant-{number:04}")
 }

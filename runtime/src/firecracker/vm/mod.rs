@@ -38,9 +38,9 @@ pub struct Vm {
 
 impl Vm {
     pub fn new(process: Process, tools: &Tools) -> Self {
-        let jail = Jail::at(&process.dir, &process.id, tools, process.note.lock().id_base);
+        let jail = Jail::at(&process.dir, &process.id, tools, process.file.lock().id_base);
         let fingerprint =
-            process.note.lock().fingerprint.get_or_insert(tools.fingerprint.clone()).clone();
+            process.file.lock().fingerprint.get_or_insert(tools.fingerprint.clone()).clone();
         let agent = Agent::new(Endpoint::Vsock(jail.root.join(VSOCK)));
         Self {
             drives: Drives::new(agent.clone(), &process.dir),
@@ -53,7 +53,7 @@ impl Vm {
         }
     }
 
-    /// Only once its agent answers.
+    /// Call this only once its agent answers.
     pub fn limit_writes(&self) {
         self.process.limit_writes(self.drives.clone());
     }

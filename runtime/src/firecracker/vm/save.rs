@@ -110,7 +110,7 @@ impl Vm {
     }
 
     fn bytes_written(&self) -> u64 {
-        let io = fs::read_to_string(format!("/proc/{}/io", self.process.note.lock().pid));
+        let io = fs::read_to_string(format!("/proc/{}/io", self.process.file.lock().pid));
         let count = |io: String| io.lines().find_map(|l| l.strip_prefix("wchar: ")?.parse().ok());
         io.ok().and_then(count).unwrap_or(0)
     }

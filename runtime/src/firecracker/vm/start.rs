@@ -165,7 +165,7 @@ impl Vm {
             self.agent.tell(&Request::MountWorkspace).await?;
         }
         self.limit_writes();
-        self.process.announce().await
+        self.process.write_machine_file().await
     }
 
     /// Loads saved memory, and leaves the guest paused.
@@ -181,13 +181,13 @@ impl Vm {
     }
 
     pub async fn preload(&self, snapshot: &Path) -> Result<()> {
-        let (pid, snapshot) = (self.process.note.lock().pid, snapshot.to_owned());
+        let (pid, snapshot) = (self.process.file.lock().pid, snapshot.to_owned());
         blocking(move || pages::preload(pid, &snapshot)).await
     }
 
     /// Lets a loaded guest run, with a new clock, entropy and identity.
     pub async fn go_on(&self) -> Result<()> {
-        self.process.announce().await?;
+        self.process.write_machine_file().await?;
         self.forget_saved().await?;
         self.api.patch("/vm", VM_STATE_RESUMED).await?;
         self.reach_agent(1).await?;
@@ -214,7 +214,7 @@ impl Vm {
 
     /// KVM emulates the guest's timer chip in a kernel thread, outside the VMM's cgroup.
     fn charge_timer_thread(&self) {
-        let (group, pid) = (self.process.group.clone(), self.process.note.lock().pid);
+        let (group, pid) = (self.process.group.clone(), self.process.file.lock().pid);
         // Moving a thread waits for an RCU grace period, so nothing waits for this.
         tokio::task::spawn_blocking(move || {
             let threads = fs::read_to_string("/proc/2/task/2/children").unwrap_or_default();

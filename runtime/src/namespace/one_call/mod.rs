@@ -33,7 +33,7 @@ use self::zygote::Obstacle;
 use crate::{Image, Lifetime, Machine, Phases, Spawn};
 
 const SLOT_IDLE: Duration = Duration::from_secs(5);
-/// Longer, because a zygote's imports may be slow.
+/// A group is kept longer, because a zygote's imports may be slow.
 const GROUP_IDLE: Duration = Duration::from_secs(10);
 /// A launcher can die at any time, and that must not fail a call.
 const MAX_TRIES: u32 = 3;
@@ -94,7 +94,9 @@ impl Slots {
             let made = node::make_snapshot(&*machine, slots.image.prestart.context.clone());
             let made = slots.residents.until_closing(made).await.transpose();
             machine.destroy().await?;
-            made?.flatten().into_iter().for_each(|file| drop(slots.node_snapshot.set(file)));
+            if let Some(file) = made?.flatten() {
+                let _ = slots.node_snapshot.set(file);
+            }
             anyhow::Ok(())
         };
         self.residents.spawn(async {

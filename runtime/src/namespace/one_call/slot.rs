@@ -12,7 +12,7 @@ use tokio::io::unix::AsyncFd;
 
 use super::group::{Group, Seat};
 use super::resident::Resident;
-use crate::agent::{Agent, Endpoint, PATIENCE, renewal};
+use crate::agent::{Agent, Endpoint, REPLY_TIMEOUT, renewal};
 use crate::namespace::container::describe;
 use crate::saved::DISK;
 use crate::{Control, Process, Resources, Sandboxes, blocking, disk};
@@ -39,7 +39,9 @@ fn channel() -> Result<(AsyncFd<File>, OwnedFd)> {
 
 async fn receive(socket: &AsyncFd<File>) -> Result<Message> {
     let message = socket.async_io(Interest::READABLE, |socket| passing::receive(socket));
-    Ok(tokio::time::timeout(PATIENCE, message).await.context("the launcher does not answer")??)
+    Ok(tokio::time::timeout(REPLY_TIMEOUT, message)
+        .await
+        .context("the launcher does not answer")??)
 }
 
 impl Slot {
@@ -102,7 +104,9 @@ impl Slot {
             (Ok(Report::Ready), Some(pidfd)) => {
                 Ok((launcher.child(id, pidfd)?, Agent::new(Endpoint::Passing(socket))))
             }
-            (Ok(Report::Failed(message)), _) => bail!(message),
+            (Ok(Report::Failed { message, errno }), _) => {
+                Err(crate::helper::failure(message, errno))
+            }
             _ => bail!("the sandbox ended as it started"),
         }
     }

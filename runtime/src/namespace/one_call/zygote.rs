@@ -29,7 +29,7 @@ pub struct Refusal(String);
 
 /// Why a template's sandboxes each start their own Python.
 pub struct Obstacle {
-    /// Found in the template's settings.
+    /// This obstacle was found in the template's settings.
     fixed: Option<&'static str>,
     has_python: bool,
     /// Why the last zygote did not start, and until when none will be tried.

@@ -70,7 +70,7 @@ impl<'a> Havoc<'a> {
 
     pub async fn wreak(self, fault: Fault) {
         let (victim, now) = (self.victim, humantime::format_rfc3339_millis(SystemTime::now()));
-        println!("{now} {fault:?}, with {} on {}", self.id, NAMES[victim]);
+        note!("{now} {fault:?}, with {} on {}", self.id, NAMES[victim]);
         match fault {
             Fault::GatewayRestarts => {
                 self.cluster.hosts[victim].kill();

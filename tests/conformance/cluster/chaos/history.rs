@@ -125,7 +125,7 @@ impl fmt::Display for History {
 }
 
 /// A checker that passed everything would make the chaos test pass too.
-#[test]
+#[apply(case)]
 fn the_judge_finds_each_kind_of_fault() {
     let second = |count: usize| SystemTime::UNIX_EPOCH + Duration::from_secs(count as u64);
     // Append N takes place at second N. A recovery comes just before the last.

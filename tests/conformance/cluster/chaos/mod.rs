@@ -81,7 +81,7 @@ impl Writer {
     }
 }
 
-#[tokio::test]
+#[apply(case)]
 async fn no_tenant_runs_twice_and_no_write_is_lost_in_silence() {
     let mut random = StdRng::seed_from_u64(seed());
     let settings = format!("cluster.lease = '{LEASE:?}'\nuploads.max_loss = '{MAX_LOSS:?}'");
@@ -140,7 +140,7 @@ async fn no_tenant_runs_twice_and_no_write_is_lost_in_silence() {
     assert_eq!(remaining, ids);
 
     let seen = watcher.finish();
-    println!("{acknowledged} lines acknowledged, {lost} lost in {recoveries} recoveries; {seen:?}");
+    note!("{acknowledged} lines acknowledged, {lost} lost in {recoveries} recoveries; {seen:?}");
     assert!(seen.moves > 0 && seen.freezes > 0 && recoveries > 0, "too little went wrong");
     assert!(lost > 0, "no host was lost with a write that it had not uploaded");
 }

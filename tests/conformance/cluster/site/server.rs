@@ -62,7 +62,7 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         if thread::panicking() {
-            eprintln!("---- {:?} ends ----\n{}", self.log, self.last_lines());
+            note!("---- {:?} ends ----\n{}", self.log, self.last_lines());
         }
         host::signal(self.pid(), self.ending);
         let _ = self.process.wait();

@@ -26,7 +26,7 @@ pub struct Rig<'a> {
 
 /// Two hosts. Tenants are made through the first.
 pub struct Cluster {
-    /// Also that of its database, and its prefix in the bucket.
+    /// This also names its database, and its prefix in the bucket.
     pub name: &'static str,
     pub owner: Gateway,
     pub other: Gateway,

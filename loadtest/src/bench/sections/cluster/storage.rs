@@ -106,7 +106,7 @@ async fn empty_tenants(
     Ok((wakes, totals.map(|total| total / f64::from(count))))
 }
 
-/// Its wakes, and the bytes that each fetched.
+/// Gives its wakes, and the bytes that each fetched.
 async fn wake_full(rig: &Rig<'_>, cluster: &Cluster, rounds: u32) -> anyhow::Result<(Series, f64)> {
     let checksum = async || shell(cluster, "cat f* | md5sum").await;
     let (written, before) = (checksum().await?, cluster.metric(FETCHED).await?);
