@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use simmer_protocol::{Context, Env, Failure};
 
 use crate::failure::Result;
-use crate::files::read_config;
+use crate::small_files::read_config;
 
 static ONLY_ROOT: AtomicBool = AtomicBool::new(false);
 

@@ -6,7 +6,7 @@ use simmer_protocol::{Failure, FailureKind, OWN_ADDRESS, Reply};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, copy_buf};
 use tokio::net::TcpStream;
 
-use crate::server::{Reader, Writer};
+use crate::connection::{Reader, Writer};
 
 const BUFFER: usize = 32 << 10;
 

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use simmer_protocol::WORKSPACE;
 
 use crate::drives;
-use crate::files::read_config;
+use crate::small_files::read_config;
 
 fn roots() -> impl Iterator<Item = io::Result<File>> {
     // The trailing dot makes the open fail, not block, if this is no longer a folder.

@@ -11,7 +11,7 @@ use simmer_protocol::{MAX_FREE_RANGES, WORKSPACE};
 use simmer_sys::ext4::{self, Reserve};
 use simmer_sys::mount::set_frozen;
 
-use crate::server::{Reader, Writer};
+use crate::connection::{Reader, Writer};
 
 /// The roots of the sandbox's disk and of its workspace. A program can cover or move their mounts.
 static ROOTS: [OnceLock<File>; 2] = [const { OnceLock::new() }; 2];

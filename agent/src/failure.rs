@@ -37,3 +37,11 @@ impl<T, E: Into<io::Error>> Explain<T> for std::result::Result<T, E> {
         })
     }
 }
+
+pub fn missing(message: String) -> Failure {
+    Failure { kind: FailureKind::NotFound, message }
+}
+
+pub fn exhausted(message: String) -> Failure {
+    Failure { kind: FailureKind::Exhausted, message }
+}

@@ -3,7 +3,7 @@
 //! Files are read and written in place on the agent's one thread, so only regular files are
 //! accepted: a FIFO or a device could block it for good.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, chown, fchown};
 use std::path::{Path, PathBuf};
@@ -15,8 +15,9 @@ use simmer_protocol::{
 };
 
 use crate::account::Account;
+use crate::connection::{Reader, Writer};
 use crate::failure::{Explain, Result};
-use crate::server::{Reader, Writer};
+use crate::small_files::{open_regular, require_regular};
 
 /// How the name of an unfinished upload starts, and how it ends if it is to replace a file.
 pub const DRAFT: &str = ".simmer-upload-";
@@ -29,38 +30,6 @@ pub fn make_folders(folder: &Path, owner: &Account) -> io::Result<()> {
         fs::create_dir_all(folder)?;
         chown(folder, Some(owner.uid), Some(owner.gid))
     })
-}
-
-fn open_regular(path: impl AsRef<Path>, options: &mut OpenOptions) -> io::Result<File> {
-    let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
-    require_regular(&file.metadata()?)?;
-    Ok(file)
-}
-
-fn require_regular(metadata: &fs::Metadata) -> io::Result<()> {
-    match metadata.file_type() {
-        kind if kind.is_file() => Ok(()),
-        kind if kind.is_dir() => Err(io::Error::other("it is a folder")),
-        _ => Err(io::Error::other("it is not a regular file")),
-    }
-}
-
-/// A small text file, or nothing if it cannot be read.
-pub fn read_config(path: &str) -> String {
-    let mut bytes = Vec::with_capacity(2048);
-    let _ = open_regular(path, File::options().read(true))
-        .and_then(|file| file.take(4 << 20).read_to_end(&mut bytes));
-    String::from_utf8_lossy(&bytes).into_owned()
-}
-
-pub fn write_config(path: &str, text: &str) -> io::Result<()> {
-    if read_config(path) == text {
-        return Ok(());
-    }
-    // Truncating first would make ext4 flush the file when it is closed.
-    let mut file = open_regular(path, File::options().write(true).create(true))?;
-    file.write_all(text.as_bytes())?;
-    file.set_len(text.len() as u64)
 }
 
 pub async fn send(path: &str, writer: &mut Writer) -> Result<()> {
@@ -189,3 +158,6 @@ impl Drop for Draft {
         let _ = fs::remove_file(&self.path);
     }
 }
+
+/// How its name starts.
+pub const SCRIPT: &str = ".simmer-code-";

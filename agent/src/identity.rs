@@ -7,12 +7,9 @@ use std::time::Duration;
 use rustix::time::{ClockId, Timespec, clock_settime};
 use simmer_protocol::Renewal;
 
-use crate::boot::{DEVICES, LINKS};
 use crate::failure::{Explain, Result};
-use crate::files::{read_config, write_config};
-
-/// Mounted over the kernel's `boot_id`.
-pub const BOOT_ID: &str = "/dev/.boot_id";
+use crate::mounts::{BOOT_ID, DEVICES, LINKS};
+use crate::small_files::{read_config, write_config};
 
 /// A larger `/etc/hosts` is left as it is.
 pub const MAX_HOSTS: u64 = 1 << 20;
@@ -39,7 +36,7 @@ pub fn renew(renewal: &Renewal, own_kernel: bool) -> Result<()> {
 pub fn is_untouched(renewal: &Renewal) -> bool {
     let is_ours = |name: &OsStr| {
         let (devices, links) = (DEVICES.map(|it| it.0), LINKS.map(|it| it.0));
-        [&devices[..], &links, &["pts", "shm", ".boot_id"]]
+        [&devices[..], &links, &["pts", "shm", ".boot_id", ".driver.cjs"]]
             .concat()
             .iter()
             .any(|ours| name == *ours)

@@ -6,16 +6,22 @@
 
 mod account;
 mod boot;
+mod connection;
 mod dial;
 mod disks;
 mod drives;
+mod entries;
 mod exec;
 mod failure;
 mod files;
+mod guest;
 mod identity;
+mod mounts;
 mod server;
 mod services;
+mod small_files;
 mod trust;
+mod watch;
 
 use std::process::ExitCode;
 

@@ -4,25 +4,23 @@ use std::convert::Infallible;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::net::SocketFlags;
-use simmer_protocol::{Failure, Frame, FrameReader, FrameWriter, MAX_REQUEST, Reply, Request};
+use simmer_protocol::{Failure, Frame, MAX_REQUEST, Reply, Request};
 use simmer_sys::passing;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
-use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::task::{LocalSet, spawn_local};
 
-use crate::boot::{Listener, World, microvm};
-use crate::exec::Processes;
+use crate::connection::{Reader, Writer};
+use crate::exec::{Groups, Processes, Shortcuts};
 use crate::failure::{Explain, Result};
+use crate::guest;
 use crate::{dial, disks, drives, files, identity, trust};
-
-pub type Reader = FrameReader<OwnedReadHalf>;
-pub type Writer = FrameWriter<OwnedWriteHalf>;
 
 pub fn serve(world: World) -> anyhow::Result<Infallible> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -111,10 +109,10 @@ async fn answer(
         Request::Renew(renewal) => {
             let renewed = identity::renew(&renewal, own_kernel);
             // A guest's root can unmount the cgroups, and then nothing was held.
-            let _ = own_kernel.then(|| microvm::hold_programs(false));
+            let _ = own_kernel.then(|| guest::hold_programs(false));
             renewed?;
         }
-        Request::HoldPrograms(held) => microvm::hold_programs(held).or_cannot("stop programs")?,
+        Request::HoldPrograms(held) => guest::hold_programs(held).or_cannot("stop programs")?,
         Request::LimitDisks { growth } => {
             drives::limit(growth).or_cannot("limit the disks")?;
             return Ok(Reply::Used { bytes: disks::used_bytes() });
@@ -140,7 +138,7 @@ async fn answer(
         Request::Sync => disks::flush().or_cannot("flush the disks")?,
         Request::ProbeDisks => disks::probe().or_cannot("write to the disks")?,
         Request::MountWorkspace => {
-            microvm::mount_workspace().await.map_err(|e| Failure::invalid(format!("{e:#}")))?;
+            guest::mount_workspace().await.map_err(|e| Failure::invalid(format!("{e:#}")))?;
         }
         Request::Ping
         | Request::CloseStdin
@@ -150,4 +148,20 @@ async fn answer(
         | Request::Dial { .. } => {}
     }
     Ok(Reply::Done)
+}
+
+/// What a booted agent serves with.
+pub struct World {
+    pub listener: Listener,
+    pub groups: Groups,
+    pub shortcuts: Option<Shortcuts>,
+    /// Whether the kernel, and so the clock and the random pool, is the sandbox's own.
+    pub own_kernel: bool,
+}
+
+/// Where the host's connections come from.
+pub enum Listener {
+    Accepting(OwnedFd),
+    /// Each message on this socket carries one. The sandbox ends when the host closes it.
+    Receiving(OwnedFd),
 }

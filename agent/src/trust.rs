@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::fs;
 use std::path::Path;
 
-use crate::files::{read_config, write_config};
+use crate::small_files::{read_config, write_config};
 
 const BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 const OTHER_BUNDLES: [&str; 2] = ["/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];

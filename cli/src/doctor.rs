@@ -27,7 +27,7 @@ fn report(subject: &str, finding: Result<String>) -> bool {
 
 /// `entered` is how taking a user namespace went, for a user who is not root.
 pub async fn run(location: &Location, entered: Result<()>) -> Result<ExitCode> {
-    let (config, is_root) = (location.load()?, !rootless::is_wanted());
+    let (config, is_root) = (location.load()?, !crate::config::is_rootless());
     let privileges = if is_root { "root" } else { "not root, but user namespaces are allowed" };
     let mut basics = report("privileges", entered.map(|()| privileges.into()));
     basics &= report("kernel", kernel());
@@ -67,7 +67,7 @@ pub async fn run(location: &Location, entered: Result<()>) -> Result<ExitCode> {
              Run `sysctl kernel.pty.max=1048576`."
         );
     }
-    if namespace && !rootless::is_wanted() && fs::File::open("/dev/fuse").is_err() {
+    if namespace && !crate::config::is_rootless() && fs::File::open("/dev/fuse").is_err() {
         println!(
             "This host has no FUSE, so `free` and `top` in a namespace sandbox show its size but not its use.\n\
              Run `modprobe fuse`."
@@ -113,7 +113,7 @@ fn e2fsprogs() -> Result<String> {
 }
 
 fn firecracker(config: &Config) -> Result<String> {
-    ensure!(!rootless::is_wanted(), "it needs root");
+    ensure!(!crate::config::is_rootless(), "it needs root");
     let tools = Tools::find(&config.firecracker, &config.data_dir)?;
     let caveats: String = tools.caveats().map(|caveat| format!("; {caveat}")).collect();
     Ok(format!("version {}, guest kernel {:?}{caveats}", tools.version, tools.kernel))
@@ -135,7 +135,7 @@ async fn namespace(config: &Config) -> bool {
 /// network went.
 async fn trial(config: &Config) -> Result<Result<()>> {
     ensure!(
-        rootless::is_wanted() || Path::new("/dev/loop-control").exists(),
+        crate::config::is_rootless() || Path::new("/dev/loop-control").exists(),
         "there are no loop devices: run `modprobe loop`"
     );
     let allowed = fs::read_to_string("/proc/sys/user/max_user_namespaces").unwrap_or_default();

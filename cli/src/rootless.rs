@@ -1,7 +1,5 @@
 //! What changes for a user who is not root.
 
-use std::path::PathBuf;
-
 use anyhow::{Result, bail, ensure};
 use simmer_runtime::rootless;
 
@@ -11,20 +9,9 @@ pub const UNENFORCED: &str = "sandboxes' memory, CPU and disk space are not limi
 pub const REFUSED: &str =
     "firecracker, users other than root, workspaces, storage, and templates but host";
 
-pub fn is_wanted() -> bool {
-    rootless::is_entered() || !rustix::process::geteuid().is_root()
-}
-
-/// The default data folder of a user who is not root.
-pub fn data_dir() -> Option<PathBuf> {
-    let folder = |name| std::env::var_os(name).map(PathBuf::from).filter(|it| it.is_absolute());
-    let share = folder("XDG_DATA_HOME").or_else(|| Some(folder("HOME")?.join(".local/share")));
-    Some(share.filter(|_| is_wanted())?.join("simmer"))
-}
-
 /// Lets a command work on a data folder without root. Only before any thread has started.
 pub fn enter(location: &Location) -> Result<()> {
-    if is_wanted() { rootless::enter(&location.load()?.data_dir) } else { Ok(()) }
+    if crate::config::is_rootless() { rootless::enter(&location.load()?.data_dir) } else { Ok(()) }
 }
 
 /// Refuses the settings of `serve` that would have no effect, or that are unsafe without limits.

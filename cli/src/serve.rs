@@ -71,7 +71,7 @@ impl Args {
             (template.min, template.max) = (Some(*size), Some(*size));
             template.check().context("in --pool")?;
         }
-        if rootless::is_wanted() {
+        if crate::config::is_rootless() {
             rootless::check(&config)?;
             simmer_runtime::rootless::enter(&config.data_dir)?;
         }
@@ -88,7 +88,7 @@ pub async fn run(args: &Args, config: &Config, is_traced: bool) -> Result<()> {
         "this host cannot run firecracker, and namespace sandboxes share its kernel: \
          to listen beyond loopback with them, say --backend namespace"
     );
-    if rootless::is_wanted() {
+    if crate::config::is_rootless() {
         tracing::warn!(refused = rootless::REFUSED, "without root, {}", rootless::UNENFORCED);
     }
     // Each sandbox and each connection holds descriptors.

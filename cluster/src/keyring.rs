@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use simmer_egress::secrets::{Vault, create_key_file};
-use simmer_runtime::{Backend, disk};
+use simmer_runtime::{Backend, blocking, disk};
 use simmer_snapshotter::Storage;
 use simmer_snapshotter::storage::Upload;
 use simmer_store::Store;
@@ -33,7 +33,7 @@ impl SharedKeyring {
             self.backend.scratch(),
         );
         self.storage.download(&serde_json::from_str(&blob)?, &draft).await?;
-        disk::commit(&draft.join(KEYRING), &file)
+        blocking(move || disk::commit(&draft.join(KEYRING), &file)).await
     }
 
     /// Makes `file` the cluster's. The first host's own becomes that.

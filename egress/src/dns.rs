@@ -32,10 +32,6 @@ fn stand_in(name: &str) -> Ipv4Addr {
     Ipv4Addr::new(198, 18, high, low)
 }
 
-pub fn is_stand_in(address: IpAddr) -> bool {
-    matches!(address, IpAddr::V4(address) if address.octets()[..2] == [198, 18])
-}
-
 pub async fn serve_datagrams(gate: &Arc<Gate>, socket: UdpSocket) {
     let (socket, mut answering) = (Arc::new(socket), JoinSet::new());
     loop {

@@ -1,26 +1,22 @@
-//! One sandbox's rules, and serving what lands on its sockets.
+//! One sandbox's rules, and what they allow.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use simmer_protocol::unix_ms;
-use simmer_runtime::{EgressSockets, Machine};
 use simmer_store::NetworkEntry;
-use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::watch;
-use tokio::task::JoinSet;
 
 use crate::dialer::CLOSED;
 use crate::policy::Target;
 use crate::secrets::{Binding, Secret};
-use crate::threads::CARRIERS;
 use crate::traffic::Traffic;
-use crate::{Egress, Policy, Refusal, dns, proxy};
+use crate::{Egress, Policy, Refusal};
 
 const MAX_LOOKED_UP: usize = 4096;
 const LOG_BURST: f64 = 1000.0;
@@ -86,48 +82,6 @@ impl Gate {
         self.rules.borrow().clone()
     }
 
-    /// Serves the machine until it ends.
-    pub async fn open(self: &Arc<Self>, machine: &Arc<dyn Machine>) -> Result<()> {
-        let EgressSockets { connections, dns, steering } = machine.open_network().await?;
-        let _carriers = CARRIERS.enter();
-        let connections = TcpListener::from_std(connections)?;
-        let dns = dns.map(UdpSocket::from_std).transpose()?;
-        let (gate, machine) = (self.clone(), machine.clone());
-        tokio::spawn(async move {
-            let serve_dns = async {
-                match dns {
-                    Some(socket) => dns::serve_datagrams(&gate, socket).await,
-                    None => std::future::pending().await,
-                }
-            };
-            tokio::select! {
-                () = machine.ended() => {}
-                () = gate.accept(connections) => {}
-                () = serve_dns => {}
-            }
-            tokio::task::spawn_blocking(|| drop(steering));
-        });
-        Ok(())
-    }
-
-    async fn accept(self: &Arc<Self>, listener: TcpListener) {
-        let mut open = JoinSet::new();
-        loop {
-            let accepted = tokio::select! {
-                biased;
-                Some(_) = open.join_next() => continue,
-                accepted = listener.accept() => accepted,
-            };
-            let Ok((stream, _)) = accepted else {
-                tokio::time::sleep(Duration::from_millis(50)).await;
-                continue;
-            };
-            let permit = self.egress.all_connections.clone().try_acquire_owned().ok();
-            let permit = permit.filter(|_| open.len() < self.egress.max_connections);
-            open.spawn(proxy::serve(self.clone(), stream, permit));
-        }
-    }
-
     pub(crate) fn remember(&self, name: &str, address: IpAddr) {
         let mut looked_up = self.looked_up.lock();
         if looked_up.len() >= MAX_LOOKED_UP {
@@ -159,7 +113,7 @@ impl Gate {
     ) -> Result<Vec<Route>, Refusal> {
         let (dialer, rules, address) = (&self.egress.dialer, self.rules(), dialled.ip());
         let mut is_vouched = name.is_some() && self.name_of(dialled, None).as_deref() == name;
-        let is_stand_in = dns::is_stand_in(address);
+        let is_stand_in = is_stand_in(address);
         // A sandbox does not get to choose which holder of a certificate is sent a secret.
         let is_privileged = |name: &str| {
             rules.policy.allows_by_name(name)
@@ -208,4 +162,8 @@ impl Gate {
             metrics::counter!("simmer_network_log_dropped_total").increment(1);
         }
     }
+}
+
+pub fn is_stand_in(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V4(address) if address.octets()[..2] == [198, 18])
 }

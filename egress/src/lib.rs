@@ -10,6 +10,7 @@ mod gate;
 mod policy;
 mod proxy;
 pub mod secrets;
+mod serve;
 mod settings;
 mod threads;
 mod traffic;
@@ -29,6 +30,7 @@ pub use crate::dialer::{Dialer, Refusal};
 pub use crate::gate::{Gate, Rules};
 pub use crate::policy::{Domain, Policy, Rule};
 use crate::secrets::Vault;
+pub use crate::serve::serve;
 pub use crate::settings::Settings;
 
 /// What reads sandboxes' bytes, for `simmer-fuzz`.

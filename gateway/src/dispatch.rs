@@ -9,7 +9,8 @@ use axum::response::{IntoResponse, Response};
 use crate::call::About;
 use crate::e2b::{self, Plane};
 use crate::error::{ApiError, Result};
-use crate::guard::{self, header_text};
+use crate::guard;
+use crate::headers::header_text;
 use crate::router::{Matched, Router};
 use crate::{App, preview};
 

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::body::Body;
-use axum::http::header;
 use axum::http::request::Parts;
 use axum::response::Response;
 use simmer_pool::Owner;
@@ -16,6 +15,7 @@ use crate::access::Key;
 use crate::call::{Call, MAX_UPLOAD, check_declared_length};
 use crate::connection_limit::mark_trusted;
 use crate::error::{ApiError, Result, require};
+use crate::headers::{header_text, offered_protocol};
 use crate::router::Matched;
 use crate::table::{Audit, Who};
 
@@ -42,17 +42,6 @@ impl Drop for Pending {
             tokio::spawn(async move { log.append(entry).await });
         }
     }
-}
-
-pub fn header_text<'a>(head: &'a Parts, name: &str) -> Option<&'a str> {
-    head.headers.get(name)?.to_str().ok()
-}
-
-/// What follows `prefix` in a subprotocol. A browser's WebSocket can send no other header.
-pub fn offered_protocol<'a>(head: &'a Parts, prefix: &str) -> Option<&'a str> {
-    let lists = head.headers.get_all(header::SEC_WEBSOCKET_PROTOCOL).iter();
-    let mut offers = lists.flat_map(|list| list.to_str()).flat_map(|list| list.split(','));
-    offers.find_map(|offer| offer.trim().strip_prefix(prefix))
 }
 
 /// `proven` is a sandbox that the request has opened by a credential of its own dialect.

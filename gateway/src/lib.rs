@@ -2,6 +2,7 @@
 //! for happens in the crates beneath.
 
 mod access;
+mod api;
 mod call;
 mod cluster;
 mod connection_limit;
@@ -12,6 +13,7 @@ mod egress;
 mod error;
 mod exec;
 mod guard;
+mod headers;
 mod interpreter;
 mod mcp;
 mod ops;
@@ -49,7 +51,7 @@ pub mod parsers {
 
 /// Every route's method and path.
 pub fn route_list() -> Vec<String> {
-    routes::table().lines()
+    api::table().lines()
 }
 
 /// What handlers can reach. Nothing beneath the gateway sees this.

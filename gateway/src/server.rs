@@ -32,7 +32,7 @@ use tower_http::request_id::{MakeRequestUuid, PropagateRequestIdLayer, SetReques
 use crate::connection_limit::{Client, ConnectionLimit, Slot};
 use crate::dispatch::Address;
 use crate::error::ApiError;
-use crate::{App, cluster, router, routes, unread};
+use crate::{App, api, cluster, router, unread};
 
 const HEADERS_WITHIN: Duration = Duration::from_secs(10);
 const MAX_HEADERS: usize = 64 << 10;
@@ -89,7 +89,7 @@ async fn serve_until(
         .layer(SetRequestIdLayer::x_request_id(MakeRequestUuid))
         .layer(PropagateRequestIdLayer::x_request_id())
         .layer(CatchPanicLayer::custom(|_| ApiError::internal("a panic").into_response()));
-    let (app, routes) = (Arc::new(app), Arc::new(router::Router::new(routes::table())));
+    let (app, routes) = (Arc::new(app), Arc::new(router::Router::new(api::table())));
     crate::console::start(&app);
     let served = app.clone();
     let router =

@@ -117,10 +117,10 @@ impl Table {
         self.routes.iter().map(|route| format!("{} {}", route.method, route.path)).collect()
     }
 
-    pub fn openapi(&self) -> Value {
+    /// Describes the routes that are not under `left_out`.
+    pub fn openapi(&self, left_out: &str) -> Value {
         let (mut paths, mut schemas) = (json!({}), BTreeMap::new());
-        for route in self.routes.iter().filter(|route| !route.path.starts_with(crate::e2b::PREFIX))
-        {
+        for route in self.routes.iter().filter(|route| !route.path.starts_with(left_out)) {
             paths[&route.path][route.method.as_str().to_lowercase()] = route.describe();
             schemas.extend(route.schemas.iter().map(|(name, schema)| (name, schema)));
         }

@@ -11,7 +11,7 @@ use rustix::fs::{SeekFrom, StatVfs};
 use rustix::io::Errno;
 use xxhash_rust::xxh64::Xxh64;
 
-use crate::rootless;
+use crate::privilege;
 
 const BLOCK: usize = 4096;
 /// A copy of this size may dip into the floor, so that a new sandbox can still be made.
@@ -141,8 +141,9 @@ pub fn write_atomically(path: &Path, contents: &[u8]) -> Result<()> {
 /// Removes a file or a tree, if there is one.
 pub fn remove(path: &Path) -> Result<()> {
     let removed = match fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::IsADirectory => match rootless::is_entered() {
-            true => return rootless::files::remove_tree(path),
+        Err(error) if error.kind() == ErrorKind::IsADirectory => match privilege::is_entered() {
+            // A guest made this tree, and `rm` is safe from its links and its depth.
+            true => return run(Command::new("rm").args(["-rf", "--"]).arg(path)).map(drop),
             false => fs::remove_dir_all(path),
         },
         other => other,

@@ -52,7 +52,7 @@ impl Fake {
         }
         let (dir, (ours, theirs)) = (self.dir(id), passing::pair()?);
         fs::create_dir_all(&dir)?;
-        disk::create(&dir.join(saved::DISK))?;
+        File::options().create(true).append(true).open(dir.join(saved::DISK))?;
         let ended = CancellationToken::new();
         tokio::spawn(ended.clone().run_until_cancelled_owned(serve(theirs)));
         let agent = Agent::new(Endpoint::Passing(simmer_sys::watch(ours)?));

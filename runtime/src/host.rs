@@ -21,7 +21,7 @@ use crate::machine::and_stopped;
 use crate::rootless::tree::{self, Tree};
 use crate::rootless::{self, NeedsRoot};
 use crate::space::Space;
-use crate::{Resources, Sandboxes, Scratch, blocking, disk, namespace, process, saved};
+use crate::{Resources, Sandboxes, Scratch, blocking, disk, machine_file, saved};
 
 pub const SOCKET: &str = "agent.sock";
 pub const JAIL: &str = "jail";
@@ -250,7 +250,7 @@ fn clear(host: &Arc<Host>, id: &str) -> Result<()> {
         if error.kind() != ErrorKind::ResourceBusy || patience.next().is_none() {
             return Err(error).context("cannot end the sandbox's processes");
         }
-        namespace::thaw_disks(&dir);
+        machine_file::thaw_disks(&dir);
         let _ = group.set_background(false);
         group.kill();
         std::thread::sleep(Duration::from_millis(2));
@@ -258,5 +258,7 @@ fn clear(host: &Arc<Host>, id: &str) -> Result<()> {
     if let Privileges::Root { ids, .. } = &host.privileges {
         ids.release(&dir);
     }
-    [process::MACHINE_FILE, SOCKET, JAIL].iter().try_for_each(|name| disk::remove(&dir.join(name)))
+    [machine_file::MACHINE_FILE, SOCKET, JAIL]
+        .iter()
+        .try_for_each(|name| disk::remove(&dir.join(name)))
 }

@@ -15,15 +15,18 @@ pub mod disk;
 #[cfg(feature = "fake")]
 pub mod fake;
 pub mod firecracker;
+mod folder;
 mod group;
 mod helper;
 mod host;
 mod ids;
 mod loop_disk;
 mod machine;
+mod machine_file;
 mod namespace;
 mod network;
 pub mod overlay;
+mod privilege;
 mod process;
 pub mod rootless;
 pub mod saved;
@@ -64,7 +67,7 @@ pub fn open(
     let host = Host::open(data_dir, cgroup_parent, agent)?;
     Ok(match firecracker {
         Some(tools) => Arc::new(firecracker::Firecracker::new(host, tools)),
-        None if rootless::is_entered() => Arc::new(rootless::Rootless(host)),
+        None if rootless::is_entered() => Arc::new(namespace::rootless::Rootless(host)),
         None => Arc::new(namespace::Namespace::new(host)),
     })
 }

@@ -1,4 +1,4 @@
-//! EgressSockets a sandbox's traffic on sockets that the gateway holds.
+//! Receiving a sandbox's traffic on sockets that the gateway holds.
 //!
 //! The sandbox's network namespace, or its VMM's, has no link to the host. In it every address is
 //! local, and TCP to any of them is steered to one listener. When the gateway goes, so do the
@@ -15,14 +15,14 @@ use simmer_sys::bpf;
 use simmer_sys::netlink::{LOOPBACK, Netlink};
 use simmer_sys::tproxy::Tproxy;
 
-use crate::{Process, rootless};
+use crate::rootless;
 
 pub(crate) const TAP: &str = "tap0";
 /// The same for every tap, since a restored guest remembers it.
 const TAP_HARDWARE_ADDRESS: [u8; 6] = [6, 0, 169, 254, 0, 22];
 const NO_TPROXY: &str = "without root, the network needs the kernel's nft_tproxy module";
 
-/// The slow part of a [`EgressSockets`]. Nothing reaches its sockets yet.
+/// This is the slow part of [`EgressSockets`]. Nothing reaches its sockets yet.
 pub(crate) struct UnboundSockets {
     steering: Steering,
     connections: OwnedFd,
@@ -67,45 +67,34 @@ impl Steering {
     }
 }
 
-impl Process {
-    /// Readies the network ahead of a claim.
-    pub(crate) async fn wire(&self) -> Result<()> {
-        let unbound = self.in_network(wire).await?;
-        *self.unbound.lock() = Some(unbound);
-        Ok(())
+impl UnboundSockets {
+    /// The calling thread must be in the sandbox's network namespace.
+    pub fn open() -> Result<Self> {
+        open_sockets()
     }
 
-    pub(crate) async fn land(&self) -> Result<EgressSockets> {
-        let ready = self.unbound.lock().take();
-        let UnboundSockets { steering, connections, dns } = match ready {
-            Some(unbound) => unbound,
-            None => self.in_network(wire).await?,
-        };
+    pub fn bind(self) -> Result<EgressSockets> {
+        let Self { steering, connections, dns } = self;
         steering.steer_to(&connections).context("cannot steer connections")?;
         let dns = net::bind(&dns, &SocketAddrV4::new(RESOLVER, 53)).ok().map(|()| dns.into());
         Ok(EgressSockets { connections: connections.into(), dns, steering })
     }
-
-    /// Gives a VMM's namespace the far end of its guest's network card.
-    pub(crate) async fn add_tap(&self) -> Result<()> {
-        let owner = self.file.lock().id_base;
-        self.in_network(move || {
-            simmer_sys::net::create_tap(TAP, owner).context("cannot create a tap")?;
-            // The kernel would answer a ping to any address, as if that had been reached.
-            fs::write("/proc/sys/net/ipv4/icmp_echo_ignore_all", "1")?;
-            let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{TAP}/disable_ipv6"), "1");
-            let netlink = Netlink::open()?;
-            let tap = netlink.index(TAP)?;
-            netlink.set_up(LOOPBACK, None)?;
-            netlink.set_up(tap, Some(TAP_HARDWARE_ADDRESS))?;
-            netlink.add_address(tap, RESOLVER, 30)?;
-            Ok(netlink.route_to_self(RESOLVER)?)
-        })
-        .await
-    }
 }
 
-fn wire() -> Result<UnboundSockets> {
+pub fn add_tap(owner: u32) -> Result<()> {
+    simmer_sys::net::create_tap(TAP, owner).context("cannot create a tap")?;
+    // The kernel would answer a ping to any address, as if that had been reached.
+    fs::write("/proc/sys/net/ipv4/icmp_echo_ignore_all", "1")?;
+    let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{TAP}/disable_ipv6"), "1");
+    let netlink = Netlink::open()?;
+    let tap = netlink.index(TAP)?;
+    netlink.set_up(LOOPBACK, None)?;
+    netlink.set_up(tap, Some(TAP_HARDWARE_ADDRESS))?;
+    netlink.add_address(tap, RESOLVER, 30)?;
+    Ok(netlink.route_to_self(RESOLVER)?)
+}
+
+fn open_sockets() -> Result<UnboundSockets> {
     let netlink = Netlink::open()?;
     // With no tap, the sandbox's own programs are in this namespace.
     if netlink.index(TAP).is_err() {

@@ -1,8 +1,8 @@
 //! A sandbox's first process on the host, its agent or its VMM, with the group around it.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -15,52 +15,17 @@ use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
 };
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
-use serde::{Deserialize, Serialize};
 use simmer_protocol::launch::Job;
 use tokio::io::unix::AsyncFd;
 
 use crate::group::Group;
 use crate::loop_disk::LoopDisks;
 use crate::machine::and_stopped;
-use crate::network::UnboundSockets;
+use crate::machine_file::MachineFile;
+use crate::network::{self, UnboundSockets};
 use crate::saved::{DISK, WORKSPACE};
 use crate::space::{Volumes, Writer};
 use crate::{Control, EgressSockets, Host, Sandboxes, blocking, helper};
-
-/// Names a running sandbox for the next gateway. It need not survive a reboot.
-pub const MACHINE_FILE: &str = "machine.json";
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct MachineFile {
-    pub pid: i32,
-    /// The server of a namespace sandbox's view of `/proc` and `/sys`. Neither outlives the other.
-    pub view_pid: Option<i32>,
-    pub id_base: u32,
-    /// The loop device under each of its mounted images.
-    pub disk: Option<PathBuf>,
-    pub workspace: Option<PathBuf>,
-    /// The fingerprint of a VMM, which may be older than the one that is installed now.
-    pub fingerprint: Option<String>,
-}
-
-impl MachineFile {
-    pub fn read(dir: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(dir.join(MACHINE_FILE)).ok()?).ok()
-    }
-
-    /// Gives each image in `dir` that is mounted, and its loop device.
-    pub fn loop_disks(self, dir: &Path) -> Vec<(PathBuf, PathBuf)> {
-        let all = [(DISK, self.disk), (WORKSPACE, self.workspace)];
-        all.into_iter().filter_map(|(name, device)| Some((dir.join(name), device?))).collect()
-    }
-
-    pub fn write(&self, dir: &Path) -> Result<()> {
-        let draft = dir.join("machine.draft");
-        fs::write(&draft, serde_json::to_vec(self)?)
-            .and_then(|()| fs::rename(&draft, dir.join(MACHINE_FILE)))
-            .with_context(|| format!("cannot write {MACHINE_FILE}"))
-    }
-}
 
 pub struct Process {
     pub(crate) host: Arc<Host>,
@@ -80,6 +45,12 @@ fn open_pidfd(pid: i32) -> Result<OwnedFd> {
 }
 
 impl Process {
+    /// Gives a VMM's namespace the far end of its guest's network card.
+    pub(crate) async fn add_tap(&self) -> Result<()> {
+        let owner = self.file.lock().id_base;
+        self.in_network(move || network::add_tap(owner)).await
+    }
+
     fn open(host: &Arc<Host>, id: &str, note: MachineFile) -> Result<Self> {
         let view = note.view_pid.map(open_pidfd).transpose()?.map(simmer_sys::watch).transpose()?;
         let pidfd = open_pidfd(note.pid)?;
@@ -309,11 +280,18 @@ impl<T: InProcess> Control for T {
     }
 
     async fn prepare_network(&self) -> Result<()> {
-        self.process().wire().await
+        let process = self.process();
+        let unbound = process.in_network(UnboundSockets::open).await?;
+        *process.unbound.lock() = Some(unbound);
+        Ok(())
     }
 
     async fn open_network(&self) -> Result<EgressSockets> {
-        self.process().land().await
+        let ready = self.process().unbound.lock().take();
+        match ready {
+            Some(unbound) => unbound.bind(),
+            None => self.process().in_network(UnboundSockets::open).await?.bind(),
+        }
     }
 
     async fn release_disk_cache(&self) -> Result<()> {

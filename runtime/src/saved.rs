@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::{disk, rootless};
+use crate::{disk, folder, privilege};
 
 pub(crate) const DISK: &str = "disk";
 pub(crate) const WORKSPACE: &str = "workspace";
@@ -134,8 +134,8 @@ pub(crate) fn seal_snapshot(dir: &Path, manifest: Manifest) -> Result<()> {
 /// Snapshots a sandbox that is not running.
 pub fn snapshot_stopped(from: &Path, to: &Path) -> Result<()> {
     copy_files(from, to, &[DISK, WORKSPACE])?;
-    if rootless::is_entered() && !to.join(DISK).exists() {
-        rootless::files::pack(from, to)?;
+    if privilege::is_entered() && !to.join(DISK).exists() {
+        folder::pack(from, &to.join(DISK))?;
     }
     let manifest = Manifest::read(from)?.unwrap_or_default();
     if manifest.fingerprint.is_some() {

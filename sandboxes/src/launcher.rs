@@ -138,7 +138,7 @@ impl Launcher {
 ///
 /// A failure is only a warning, since it must not keep the owner from the sandbox's files.
 pub async fn connect(sandbox: &Shared, machine: &Arc<dyn Machine>, is_claim: bool) {
-    if let Err(error) = sandbox.gate.open(machine).await {
+    if let Err(error) = simmer_egress::serve(&sandbox.gate, machine).await {
         sandbox.warn(format!("it has no network: {error:#}"));
     }
     let Some(script) = sandbox.read(|it| it.template.claim_cmd.clone()).filter(|_| is_claim) else {

@@ -5,7 +5,6 @@ use simmer_protocol::{Context, Env, Language, Prestart};
 use simmer_runtime::Resources;
 
 use crate::Invalid;
-use crate::spec::{MAX_COMMAND, check_text};
 
 const MAX_POOL: u32 = 10_000;
 const MAX_ENV_ENTRY: usize = 127 << 10;
@@ -168,4 +167,20 @@ pub fn check_env(field: &str, env: &Env) -> Result<(), Invalid> {
         )));
     }
     Ok(())
+}
+
+/// The kernel's limit on one argument, less some room.
+pub(crate) const MAX_COMMAND: usize = 127 << 10;
+
+pub(crate) fn check_text(field: &str, text: &str, limit: usize) -> Result<(), Invalid> {
+    let fault = if text.trim().is_empty() {
+        "is empty".into()
+    } else if text.len() > limit {
+        format!("is longer than {limit} bytes")
+    } else if text.contains('\0') {
+        "contains a NUL byte".into()
+    } else {
+        return Ok(());
+    };
+    Err(Invalid(format!("{field} {fault}")))
 }

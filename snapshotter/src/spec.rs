@@ -3,12 +3,11 @@
 use serde::{Deserialize, Serialize};
 use simmer_protocol::Env;
 
+pub(crate) use crate::settings::{MAX_COMMAND, check_text};
 use crate::variables::{check_expansion, plain_but_for};
 use crate::{Invalid, check_env};
 
 pub const MAX_STEPS: usize = 256;
-/// The kernel's limit on one argument, less some room.
-pub(crate) const MAX_COMMAND: usize = 127 << 10;
 pub(crate) const MAX_PATH: usize = 4095;
 const MAX_NAME: usize = 255;
 pub(crate) const MAX_SOURCES: usize = 1024;
@@ -139,19 +138,6 @@ pub(crate) fn check_user(field: &str, name: &str) -> Result<(), Invalid> {
 pub(crate) fn check_expandable(field: &str, text: &str, limit: usize) -> Result<(), Invalid> {
     check_text(field, text, limit)?;
     check_expansion(text)
-}
-
-pub(crate) fn check_text(field: &str, text: &str, limit: usize) -> Result<(), Invalid> {
-    let fault = if text.trim().is_empty() {
-        "is empty".into()
-    } else if text.len() > limit {
-        format!("is longer than {limit} bytes")
-    } else if text.contains('\0') {
-        "contains a NUL byte".into()
-    } else {
-        return Ok(());
-    };
-    Err(Invalid(format!("{field} {fault}")))
 }
 
 #[cfg(test)]

@@ -223,12 +223,16 @@ impl Log {
         if batch.is_empty() {
             return Ok(());
         }
-        let mut spool = File::options().create(true).append(true).open(&self.spool)?;
-        self.replayed.get_or_insert(0);
-        ensure!(spool.metadata()?.len() < MAX_SPOOL, "{:?} is at its limit of 1 GiB", self.spool);
         // The first line break ends whatever a crash cut short.
-        spool.write_all(format!("\n{}", serde_json::to_string(batch)?).as_bytes())?;
-        Ok(spool.sync_data()?)
+        let (path, line) = (self.spool.clone(), format!("\n{}", serde_json::to_string(batch)?));
+        self.replayed.get_or_insert(0);
+        let append = move || {
+            let mut spool = File::options().create(true).append(true).open(&path)?;
+            ensure!(spool.metadata()?.len() < MAX_SPOOL, "{path:?} is at its limit of 1 GiB");
+            spool.write_all(line.as_bytes())?;
+            Ok(spool.sync_data()?)
+        };
+        tokio::task::spawn_blocking(append).await?
     }
 
     async fn replay(&mut self) -> Result<()> {

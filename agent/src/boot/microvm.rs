@@ -4,26 +4,24 @@
 //! `vdc`, a placeholder until the host swaps a workspace in.
 
 use std::fs::{self, File};
-use std::io::{Seek, SeekFrom, Write};
+use std::io::Write;
 use std::path::Path;
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, UnmountFlags};
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::UnshareFlags;
 use simmer_protocol::{OWN_ADDRESS, RESOLVER, VSOCK_PORT};
 use simmer_sys::netlink::{LOOPBACK, Netlink};
 
-use super::mounts::{self, PLAIN, mount};
 use super::{Listener, World};
 use crate::drives;
 use crate::exec::Groups;
+use crate::guest::CGROUPS;
+use crate::mounts::{self, PLAIN, mount};
 
 /// Guest memory that programs cannot take from the kernel and the agent.
 const RESERVE_KIB: u64 = 12 * 1024;
-/// Once the agent has booted, this shows the cgroup of every process but itself.
-const CGROUPS: &str = "/sys/fs/cgroup";
 
 pub fn boot() -> Result<World> {
     load_modules()?;
@@ -107,21 +105,4 @@ fn available_kib() -> Result<u64> {
     let info = fs::read_to_string("root/proc/meminfo")?;
     let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
     Ok(line.context("no MemAvailable")?.trim_end_matches("kB").trim().parse()?)
-}
-
-pub fn hold_programs(held: bool) -> std::io::Result<()> {
-    fs::write(format!("{CGROUPS}/cgroup.freeze"), if held { "1" } else { "0" })
-}
-
-pub async fn mount_workspace() -> Result<()> {
-    let device = Path::new("/dev/vdc");
-    // The kernel learns of the swap from an interrupt, which can arrive after this request.
-    for _ in 0..5000 {
-        if File::open(device)?.seek(SeekFrom::End(0))? > 4096 {
-            mounts::place_workspace(mounts::open_workspace(device)?)?;
-            return Ok(drives::hold_workspace()?);
-        }
-        tokio::time::sleep(Duration::from_millis(1)).await;
-    }
-    bail!("the workspace drive did not appear")
 }

@@ -22,10 +22,10 @@ use simmer_sys::mount::map_ids;
 use simmer_sys::process::{Fork, fork, unshare};
 
 use super::helper::{enter, exactly, report, report_failure};
-use super::mounts::{self, Kind, PLAIN, TTY_GROUP, mount};
 use super::seccomp::Setns;
 use super::{Listener, World, confine, view};
 use crate::exec::Groups;
+use crate::mounts::{self, Kind, PLAIN, TTY_GROUP, mount};
 
 /// The sandbox's first process makes its other namespaces itself.
 pub const AT_BIRTH: UnshareFlags = UnshareFlags::NEWUSER

@@ -19,10 +19,10 @@ use simmer_sys::process::{Fork, fork};
 use simmer_sys::procfs::birth_mark;
 
 use super::helper::{exactly, report};
-use super::mounts::{self, DEVICES, Kind};
 use super::seccomp::Setns;
 use super::{Listener, World, namespace};
 use crate::exec::Groups;
+use crate::mounts::{self, DEVICES, Kind};
 
 pub fn launch(sandbox: &Rootless) -> Result<()> {
     rustix::process::umask(Mode::from(0o022));

@@ -18,10 +18,10 @@ use simmer_sys::passing;
 use simmer_sys::process::{Fork, fork, reset_signals};
 
 use super::helper::{enter, exactly, report};
-use super::mounts::{self, Kind, PLAIN};
 use super::seccomp::Setns;
 use super::{confine, namespace, view};
 use crate::exec::Launch;
+use crate::mounts::{self, Kind, PLAIN};
 
 pub fn launch(zygote: &Resident, [users, orders, output]: [OwnedFd; 3]) -> Result<()> {
     let sandbox = &zygote.sandbox;

@@ -14,9 +14,10 @@ use tokio::sync::mpsc;
 use super::child::{Child, Port, resize};
 use super::{Limit, Processes, relay};
 use crate::account::Account;
+use crate::connection::{self, Piece, give};
+use crate::connection::{Reader, Writer};
+use crate::failure::missing;
 use crate::failure::{Explain, Result};
-use crate::server::{Reader, Writer};
-use crate::services::{self, Note, give, missing};
 
 /// How much of its latest output a job keeps while nobody follows it.
 const BACKLOG: usize = 256 << 10;
@@ -30,9 +31,9 @@ pub struct Job {
     stdin: RefCell<Option<Rc<Port>>>,
     signalled: Cell<Option<i32>>,
     ended: Cell<bool>,
-    followers: RefCell<Vec<mpsc::Sender<Note>>>,
+    followers: RefCell<Vec<mpsc::Sender<Piece>>>,
     /// The output that nobody has read, and its size.
-    backlog: RefCell<(VecDeque<Note>, usize)>,
+    backlog: RefCell<(VecDeque<Piece>, usize)>,
 }
 
 impl Job {
@@ -41,7 +42,7 @@ impl Job {
     }
 
     /// A slow follower slows the job. Returns whether there was one.
-    async fn publish(&self, note: Note) -> bool {
+    async fn publish(&self, note: Piece) -> bool {
         loop {
             self.followers.borrow_mut().retain(|follower| !follower.is_closed());
             let (followers, mut delivered) = (self.followers.borrow().clone(), false);
@@ -72,7 +73,7 @@ impl Job {
         for note in missed {
             note.send(writer).await.or_cannot("answer")?;
         }
-        services::relay(notes, reader, writer).await
+        connection::relay(notes, reader, writer).await
     }
 
     fn stdin(&self) -> Result<Rc<Port>> {
@@ -197,14 +198,14 @@ impl Processes {
         let group = child.group;
         let output = relay::output(&mut child, async |stream, data: &[u8]| {
             if !data.is_empty() {
-                job.publish(Note::Output(stream, data.into())).await;
+                job.publish(Piece::Output(stream, data.into())).await;
             }
         });
         let exit = self.supervise(group, Limit { ms: limit, warned: None }, kills, output).await;
         self.tidy_later(child);
         job.stdin.take();
         let signal = job.signalled.get().filter(|signal| exit.code == 128 + signal);
-        if job.publish(Note::item(&JobEvent::Ended { exit, signal })).await {
+        if job.publish(Piece::item(&JobEvent::Ended { exit, signal })).await {
             self.forget(&job);
         }
         job.ended.set(true);

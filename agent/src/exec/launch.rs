@@ -22,7 +22,7 @@ use simmer_sys::process::{execve, reset_signals};
 use super::archive::{complain, pack, unpack};
 use crate::account::{Account, has_only_root};
 use crate::failure::{Explain, Result};
-use crate::files::write_config;
+use crate::small_files::write_config;
 
 const PYTHON_DRIVER: &str = include_str!("../drivers/python.py");
 /// The driver is in a file, since `node -e` adds globals and hands its code down to workers.

@@ -32,16 +32,14 @@ use self::child::Child;
 pub use self::groups::Groups;
 pub use self::launch::Launch;
 use self::reaper::Reaper;
-pub use self::relay::Stream;
-pub use self::script::SCRIPT;
 use self::script::Scripts;
 pub use self::spares::Shortcuts;
 use self::spares::Spares;
 use self::start::{Started, gather_input};
 pub use self::zygote::Zygote;
+use crate::connection::{Reader, Writer};
 use crate::disks;
 use crate::failure::{Explain, Result};
-use crate::server::{Reader, Writer};
 
 const TIMED_OUT: i32 = 124;
 const KILLED: i32 = 128 + libc::SIGKILL;
@@ -57,7 +55,7 @@ struct Limit {
 
 /// One that has been killed lets go of its memory first, and may take a while to be reaped.
 fn has_ended(pid: Pid) -> bool {
-    let status = crate::files::read_config(&format!("/proc/{pid}/status"));
+    let status = crate::small_files::read_config(&format!("/proc/{pid}/status"));
     let mut pending = status.lines().filter_map(|line| line.strip_prefix("ShdPnd:"));
     let is_killed =
         |mask: &str| u64::from_str_radix(mask.trim(), 16).is_ok_and(|it| it & 1 << 8 != 0);
@@ -77,7 +75,7 @@ pub struct Processes {
     running: RefCell<BTreeMap<u64, (Pid, u64)>>,
     jobs: RefCell<Vec<Rc<jobs::Job>>>,
     kernels: kernels::Kernels,
-    pub watches: crate::services::Watches,
+    pub watches: crate::watch::Watches,
 }
 
 impl Processes {

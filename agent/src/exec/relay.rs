@@ -8,18 +8,13 @@ use simmer_protocol::{Frame, Request};
 use tokio::io::{AsyncReadExt, Interest};
 
 use super::child::{Child, Port, resize};
-use crate::server::{Reader, Writer};
+pub use crate::connection::Stream;
+use crate::connection::{Reader, Writer};
 
 /// What a pipe holds by default.
 const PIPE: usize = 64 * 1024;
 /// This is more than the kernel buffers for a terminal.
 const TERMINAL_BACKLOG: u64 = 128 * 1024;
-
-#[derive(Clone, Copy)]
-pub enum Stream {
-    Stdout,
-    Stderr,
-}
 
 /// Relays until the program itself exits, whatever its children keep open, and returns its code.
 pub async fn run(child: &mut Child, reader: &mut Reader, writer: &mut Writer) -> i32 {

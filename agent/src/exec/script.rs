@@ -14,9 +14,8 @@ use std::rc::Rc;
 use simmer_protocol::Language;
 
 use crate::account::Account;
+use crate::files::SCRIPT;
 
-/// How its name starts.
-pub const SCRIPT: &str = ".simmer-code-";
 const STICKY: u32 = 0o1000;
 /// These are tried if the working directory is full or read-only.
 const ELSEWHERE: [&str; 2] = ["/dev/shm", "/tmp"];

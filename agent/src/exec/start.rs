@@ -10,9 +10,9 @@ use super::child::Child;
 use super::launch::Launch;
 use super::script::Script;
 use super::spares::Offer;
+use crate::connection::Reader;
 use crate::failure::{Explain, Result};
 use crate::files::make_folders;
-use crate::server::Reader;
 
 /// What an exec of code needs besides a process.
 pub struct Code {

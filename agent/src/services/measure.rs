@@ -4,7 +4,7 @@ use simmer_protocol::services::Measure;
 
 use crate::exec::Processes;
 use crate::failure::{Explain, Result};
-use crate::files::read_config;
+use crate::small_files::read_config;
 
 pub fn take(processes: &Processes, own_kernel: bool) -> Result<Measure> {
     let disk = rustix::fs::statvfs("/").or_cannot("measure the disk")?;

@@ -123,7 +123,7 @@ async fn import(args: Import) -> Result<()> {
     let config = gateway.location.load()?;
     let names_a_gateway = gateway.url.is_some() && gateway.location.data_dir.is_none();
     if !names_a_gateway
-        && !crate::rootless::is_wanted()
+        && !crate::config::is_rootless()
         && let Some(dir) = DataDir::try_open(&config.data_dir)?
     {
         let opened = host::open(&dir, &config, host::choose_backend(&config)?)?;

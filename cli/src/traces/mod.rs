@@ -13,7 +13,6 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{Sampler, SdkTracerProvider};
 use reqwest::header::HeaderMap;
-use serde::Deserialize;
 use simmer_runtime::spans;
 use tracing::{Level, Span, Subscriber};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
@@ -23,23 +22,16 @@ use tracing_subscriber::registry::LookupSpan;
 
 use self::activations::Activations;
 use self::collector::Collector;
-use crate::config::variable;
+use crate::config::{TraceSettings, variable};
 
 /// How long a collector that does not answer may hold up a shutdown.
 const FLUSH_WITHIN: Duration = Duration::from_secs(3);
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Settings {
-    endpoint: Option<String>,
-    sample_ratio: Option<f64>,
-}
 
 pub struct Traces(SdkTracerProvider);
 
 impl Traces {
     /// `None` if they are off. Not for an async thread.
-    pub fn start(settings: &Settings) -> Result<Option<Self>> {
+    pub fn start(settings: &TraceSettings) -> Result<Option<Self>> {
         ensure!(
             settings.sample_ratio.is_none_or(|ratio| (0.0..=1.0).contains(&ratio)),
             "traces.sample_ratio must be from 0 to 1"

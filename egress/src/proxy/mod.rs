@@ -178,7 +178,7 @@ impl Connection {
         let rules = self.gate.rules();
         let has_domains = rules.policy.has_domains();
         let needs_name =
-            has_domains || !rules.secrets.is_empty() || dns::is_stand_in(self.dialled.ip());
+            has_domains || !rules.secrets.is_empty() || crate::gate::is_stand_in(self.dialled.ip());
         let mut sniffer = Sniffer::default();
         let opening = match self.server_speaks_first(&guest, needs_name).await? {
             true => Opening::Other,

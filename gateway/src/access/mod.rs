@@ -7,10 +7,13 @@ mod teams;
 
 use std::collections::HashMap;
 
+use axum::http::HeaderMap;
 use parking_lot::RwLock;
+use sha2::{Digest, Sha256};
 use simmer_protocol::unix_ms;
 use simmer_sandboxes::{Port, Sandbox};
 use simmer_store::{Change, Document, Store};
+use subtle::ConstantTimeEq;
 
 pub use self::keys::{Key, generate_key};
 pub use self::signer::Signer;
@@ -69,6 +72,19 @@ impl Access {
 
     pub fn token_opens(&self, token: &str, sandbox: &Sandbox) -> bool {
         self.signer.verifies(token, &subject(sandbox))
+    }
+
+    /// E2B's traffic token opens a sandbox's ports and its list of contexts, but runs no code.
+    pub fn traffic_token(&self, sandbox: &Sandbox) -> String {
+        hex::encode(Sha256::digest(format!("traffic:{}", self.token(sandbox))))
+    }
+
+    /// Removes the header, and says whether it held the sandbox's traffic token.
+    pub fn take_traffic_token(&self, sandbox: &Sandbox, headers: &mut HeaderMap) -> bool {
+        let given = headers.remove("e2b-traffic-access-token");
+        given.is_some_and(|given| {
+            given.as_bytes().ct_eq(self.traffic_token(sandbox).as_bytes()).into()
+        })
     }
 
     pub fn preview_token(

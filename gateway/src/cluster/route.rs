@@ -26,7 +26,8 @@ use crate::connection_limit::mark_trusted;
 use crate::dispatch::Address;
 use crate::e2b::template_name;
 use crate::error::{ApiError, Code, Result};
-use crate::guard::{header_text, key_of};
+use crate::guard::key_of;
+use crate::headers::header_text;
 
 /// This header names the host that served a call.
 const SERVED_BY: &str = "x-simmer-host";

@@ -18,7 +18,7 @@ use crate::App;
 use crate::access::Key;
 use crate::call::Call;
 use crate::error::{ApiError, Code, Result};
-use crate::guard::{header_text, offered_protocol};
+use crate::headers::{header_text, offered_protocol};
 use crate::preview::{host, is_secure};
 use crate::table::{Table, Who};
 

@@ -3,20 +3,18 @@
 use std::sync::Arc;
 
 use axum::Json;
+use axum::http::HeaderValue;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, HeaderValue};
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
-use sha2::{Digest, Sha256};
 use simmer_sandboxes::Sandbox;
-use subtle::ConstantTimeEq;
 
 use super::envd::connect;
 use super::signature::{Signed, is_signed};
 use super::{PREFIX, gone, refuse};
 use crate::App;
 use crate::error::{ApiError, Result};
-use crate::guard::header_text;
+use crate::headers::header_text;
 
 const ENVD_PORT: u16 = 49983;
 const INTERPRETER_PORT: u16 = 49999;
@@ -68,17 +66,6 @@ impl Shape {
         };
         (error.headers(), response).into_response()
     }
-}
-
-/// This token opens a sandbox's ports and its list of contexts, but runs no code.
-pub fn traffic_token(app: &App, sandbox: &Sandbox) -> String {
-    hex::encode(Sha256::digest(format!("traffic:{}", app.access.token(sandbox))))
-}
-
-/// Removes the header, and says whether it held the sandbox's token.
-pub fn take_traffic_token(app: &App, sandbox: &Sandbox, headers: &mut HeaderMap) -> bool {
-    let given = headers.remove("e2b-traffic-access-token");
-    given.is_some_and(|given| given.as_bytes().ct_eq(traffic_token(app, sandbox).as_bytes()).into())
 }
 
 fn has_prefix(path: &str) -> bool {
@@ -150,7 +137,7 @@ pub async fn find_sandbox(
         Some(sandbox) if !is_signed => {
             // The SDKs send no access token with these.
             let is_proven = head.uri.path().starts_with("/contexts")
-                && take_traffic_token(app, &sandbox, &mut head.headers);
+                && app.access.take_traffic_token(&sandbox, &mut head.headers);
             Ok((sandbox, is_proven))
         }
         named => Ok((Signed::read(head)?.signer(app.clone(), named).await?, true)),

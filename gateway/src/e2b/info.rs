@@ -10,7 +10,6 @@ use simmer_sandboxes::{Query, Record, Sample, Sandbox};
 use simmer_snapshotter::{SYSTEM_PREFIX, shown_name};
 
 use super::ENVD_VERSION;
-use super::edge::traffic_token;
 use super::network::{self, NetworkReply};
 use super::sandboxes::template_name;
 use crate::call::{Call, timestamp};
@@ -113,7 +112,7 @@ pub fn opened(call: &Call, sandbox: &Sandbox) -> SandboxReply {
     let access = Access {
         domain: crate::preview::domain(&call.app, &call.head.headers),
         envd_access_token: call.app.access.token(sandbox),
-        traffic_access_token: traffic_token(&call.app, sandbox),
+        traffic_access_token: call.app.access.traffic_token(sandbox),
     };
     SandboxReply { access: Some(access), ..sandbox.read(describe) }
 }

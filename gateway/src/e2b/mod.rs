@@ -21,7 +21,7 @@ use simmer_pool::{Overrides, Session};
 use simmer_protocol::{Context, Env};
 use simmer_sandboxes::Sandbox;
 
-pub use self::edge::{Plane, Shape, find_sandbox, recognise, take_traffic_token, takes_port};
+pub use self::edge::{Plane, Shape, find_sandbox, recognise, takes_port};
 pub use self::envd::connect::Requests;
 pub use self::envd::form::Form;
 pub use self::sandboxes::template_name;

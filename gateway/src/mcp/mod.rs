@@ -25,7 +25,7 @@ use utoipa::ToSchema;
 
 use crate::call::{Call, MAX_JSON, check_key};
 use crate::error::{ApiError, Code, Result};
-use crate::guard::header_text;
+use crate::headers::header_text;
 use crate::preview;
 use crate::table::{Table, Who};
 

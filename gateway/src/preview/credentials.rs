@@ -96,7 +96,7 @@ pub fn admit(
     let in_cookies = take_cookies(headers);
     remove_keys(app, sandbox, headers);
     let opens = |token: &&String| app.access.preview_token_opens(token, sandbox, number, port);
-    let has_traffic_token = crate::e2b::take_traffic_token(app, sandbox, headers);
+    let has_traffic_token = app.access.take_traffic_token(sandbox, headers);
     if !port.is_private
         || (has_traffic_token && port.token_version == 0)
         || in_header.iter().any(|token| opens(&token))

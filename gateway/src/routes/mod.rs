@@ -1,4 +1,4 @@
-//! Every route.
+//! The native API.
 
 mod admin;
 mod archive;
@@ -28,50 +28,25 @@ pub use self::sandboxes::{SandboxReply, idempotency};
 pub use self::settings::checked;
 use crate::error::{ApiError, Result};
 use crate::guard::Made;
-use crate::table::{About, Table};
+use crate::table::Table;
 
-/// What the routes under each path are about. In a cluster this decides which host serves a call.
-const SUBJECTS: &[(About, &[&str])] = &[
-    (About::Run, &["/run"]),
-    (About::NewSandbox, &["/sandboxes", "/e2b/sandboxes", "/e2b/v2/sandboxes"]),
-    (About::Sandbox, &["/sandboxes/{id}", "/exec", "/files"]),
-    (About::Sandbox, &["/e2b/sandboxes/{id}", "/e2b/v2/sandboxes/{id}", "/e2b/envd/{id}"]),
-    (About::Tenant, &["/tenants/{key}"]),
-    (About::NewWorkspace, &["/workspaces"]),
-    (About::Workspace, &["/workspaces/{name}"]),
-    (About::Templates, &["/templates", "/build-contexts", "/e2b/uploads"]),
-    (About::Templates, &["/e2b/templates", "/e2b/v2/templates", "/e2b/v3/templates"]),
-    (
-        About::Shared,
-        &["/keys", "/teams", "/secrets", "/secrets-key", "/snapshots", "/e2b/snapshots"],
-    ),
-    (About::Host, &["/", "/console", "/health", "/ready", "/metrics", "/openapi.json", "/audit"]),
-    (About::Host, &["/hosts", "/pools", "/providers", "/tenants", "/templates/import"]),
-    (About::Host, &["/superserve.boxd.v1.DesktopService"]),
-];
-
-pub fn table() -> Table {
-    let mut table = Table::new(SUBJECTS);
-    service::routes(&mut table);
-    data_plane::routes(&mut table);
-    folders::routes(&mut table);
-    sandboxes::routes(&mut table);
-    tenants::routes(&mut table);
-    snapshots::routes(&mut table);
-    workspaces::routes(&mut table);
-    network::routes(&mut table);
-    secrets::routes(&mut table);
-    tunnels::routes(&mut table);
-    previews::routes(&mut table);
-    templates::routes(&mut table);
-    pools::routes(&mut table);
-    hosts::routes(&mut table);
-    admin::routes(&mut table);
-    code::routes(&mut table);
-    crate::console::routes(&mut table);
-    crate::mcp::routes(&mut table);
-    crate::e2b::routes(&mut table);
-    table
+pub fn routes(table: &mut Table) {
+    service::routes(table);
+    data_plane::routes(table);
+    folders::routes(table);
+    sandboxes::routes(table);
+    tenants::routes(table);
+    snapshots::routes(table);
+    workspaces::routes(table);
+    network::routes(table);
+    secrets::routes(table);
+    tunnels::routes(table);
+    previews::routes(table);
+    templates::routes(table);
+    pools::routes(table);
+    hosts::routes(table);
+    admin::routes(table);
+    code::routes(table);
 }
 
 /// The two ways to name a lasting sandbox.

@@ -1,6 +1,4 @@
-//! Health, readiness, metrics and the API's description.
-
-use std::sync::LazyLock;
+//! Health, readiness and metrics.
 
 use axum::Json;
 use axum::http::header;
@@ -22,9 +20,6 @@ pub fn routes(table: &mut Table) {
     table
         .add("GET /metrics", Who::Monitor, "Prometheus metrics", metrics)
         .gives_media("text/plain");
-    table
-        .add("GET /openapi.json", Who::Anyone, "This document", openapi)
-        .gives_media("application/json");
 }
 
 #[derive(Serialize, ToSchema)]
@@ -62,9 +57,4 @@ async fn metrics(call: Call) -> Result<impl IntoResponse> {
         [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
         call.app.telemetry.render(),
     ))
-}
-
-async fn openapi(_: Call) -> Result<impl IntoResponse> {
-    static DOCUMENT: LazyLock<String> = LazyLock::new(|| super::table().openapi().to_string());
-    Ok(([(header::CONTENT_TYPE, "application/json")], DOCUMENT.as_str()))
 }

@@ -231,7 +231,7 @@ impl Pools {
         if wants.network {
             // With nothing denied, `allow_out` is all that the sandbox reaches.
             network.policy.deny_out.clear();
-            Gate::new(egress, machine.id(), network, false).open(machine).await?;
+            simmer_egress::serve(&Gate::new(egress, machine.id(), network, false), machine).await?;
         }
         if let Some(script) = &member.template.settings.claim_cmd {
             let ran = machine.agent().run_claim_cmd(script, &defaults).await;

@@ -17,7 +17,7 @@ use crate::cgroup::Cgroup;
 use crate::disk::LostWrite;
 use crate::host::SOCKET;
 use crate::loop_disk::open_mounted;
-use crate::process::{InProcess, MachineFile};
+use crate::process::InProcess;
 use crate::saved::{self, DISK, Manifest, NamedFile, WORKSPACE};
 use crate::{
     Control, Host, Image, Machine, Phases, Process, Resources, Sandboxes, blocking, helper,
@@ -226,14 +226,5 @@ fn explain(error: io::Error) -> anyhow::Error {
     match Errno::from_io_error(&error) {
         Some(Errno::IO | Errno::ROFS | Errno::NOSPC) => anyhow!(error).context(LostWrite),
         _ => anyhow!(error).context("cannot flush"),
-    }
-}
-
-/// Undoes the freeze of a copy that a crash cut short.
-pub fn thaw_disks(dir: &Path) {
-    for (image, device) in MachineFile::read(dir).unwrap_or_default().loop_disks(dir) {
-        if let Ok(root) = open_mounted(&image, &device) {
-            let _ = set_frozen(root.as_fd(), false);
-        }
     }
 }

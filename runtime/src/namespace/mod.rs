@@ -3,13 +3,13 @@
 mod bare;
 mod container;
 mod one_call;
+pub mod rootless;
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use async_trait::async_trait;
 
-pub use self::container::thaw_disks;
 use self::container::{Container, Start};
 use self::one_call::{Residents, Slots};
 use crate::backend::with_service;
@@ -69,7 +69,7 @@ impl Backend for Namespace {
 
     async fn adopt(&self, id: &str) -> Result<Option<Arc<dyn Machine>>> {
         let Some(process) = Process::adopt(&self.host, id) else { return Ok(None) };
-        thaw_disks(&process.dir);
+        crate::machine_file::thaw_disks(&process.dir);
         process.limit_loop_disks();
         // The last gateway may have ended while it made this one wait for its disk.
         if let Some(cgroup) = process.group.cgroup() {

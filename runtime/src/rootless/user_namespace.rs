@@ -6,7 +6,6 @@
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::CWD;
@@ -17,16 +16,10 @@ use simmer_sys::process::{parent_namespace, unshare};
 
 use super::tree;
 use crate::disk;
+use crate::privilege::{is_entered, note_entered};
 
 /// Marks a data folder whose gateways have no root.
 const MARK: &str = "rootless";
-
-static ENTERED: AtomicBool = AtomicBool::new(false);
-
-/// Whether this process only seems to be root.
-pub fn is_entered() -> bool {
-    ENTERED.load(Relaxed)
-}
 
 /// The process must have only one thread.
 pub fn enter(data_dir: &Path) -> Result<()> {
@@ -40,7 +33,7 @@ pub fn enter(data_dir: &Path) -> Result<()> {
          user.max_user_namespaces, kernel.unprivileged_userns_clone and \
          kernel.apparmor_restrict_unprivileged_userns",
     )?;
-    ENTERED.store(true, Relaxed);
+    note_entered();
     Ok(())
 }
 

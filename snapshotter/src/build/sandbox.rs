@@ -88,7 +88,11 @@ impl BuildSandbox {
         machine.set_background(true)?;
         let rules = Rules { policy: job.template.recipe.network.clone(), ..Rules::default() };
         if !is_offline {
-            Gate::new(&job.tools.egress, machine.id(), rules, false).open(machine).await?;
+            simmer_egress::serve(
+                &Gate::new(&job.tools.egress, machine.id(), rules, false),
+                machine,
+            )
+            .await?;
         }
         Ok(this)
     }

@@ -25,8 +25,8 @@ use simmer_sys::process::{Fork, fork};
 use self::root::Root;
 use self::sandbox::{Kept, Start};
 use super::helper::{enter, report};
-use super::mounts::{self, Kind, PLAIN};
 use super::{confine, namespace, view};
+use crate::mounts::{self, Kind, PLAIN};
 
 /// Sets the slot up, and leaves its launcher running.
 pub fn launch(slot: &Resident, [users, orders]: [OwnedFd; 2]) -> Result<()> {

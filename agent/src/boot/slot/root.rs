@@ -18,10 +18,10 @@ use simmer_protocol::launch::Resident;
 use simmer_sys::mount::probe_journal;
 
 use super::workdir::Workdir;
-use crate::boot::mounts::{self, Kind, Overlay};
 use crate::boot::view;
-use crate::files::read_config;
 use crate::identity;
+use crate::mounts::{self, Kind, Overlay};
+use crate::small_files::read_config;
 
 /// A layer above the template's, with the files that name a sandbox. The agent would otherwise
 /// write them, and no root would ever be unchanged.

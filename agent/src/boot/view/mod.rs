@@ -28,8 +28,8 @@ pub use self::files::covered_in_proc;
 use self::fuse::Session;
 use self::usage::Usage;
 use super::helper::{exactly, report};
-use super::mounts::{self, PLAIN};
 use super::seccomp;
+use crate::mounts::{self, PLAIN};
 
 /// Where the files are mounted, in the stage.
 const FOLDER: &str = "view";

@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::Path;
 
 use super::find_account;
-use crate::files::{read_config, write_config};
+use crate::small_files::{read_config, write_config};
 
 fn append(path: &str, line: &str) -> io::Result<()> {
     let text = read_config(path);

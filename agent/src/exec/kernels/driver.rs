@@ -15,13 +15,14 @@ use simmer_protocol::{Env, Failure};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{mpsc, watch};
 
+use crate::connection::Piece;
 use crate::exec::child::Child;
 use crate::exec::launch::Launch;
 use crate::exec::relay::{Stream, read};
 use crate::exec::spares::last_words;
 use crate::exec::{KILLED, Processes};
+use crate::failure::exhausted;
 use crate::failure::{Explain, Result};
-use crate::services::{Note, exhausted};
 
 /// A cell that outlasts its timeout is interrupted, and after this much more its kernel is killed.
 const GRACE: Duration = Duration::from_secs(5);
@@ -31,7 +32,7 @@ const MAX_WAITING: usize = 128;
 
 pub struct Task {
     pub cell: Cell,
-    pub notes: mpsc::Sender<Note>,
+    pub notes: mpsc::Sender<Piece>,
 }
 
 pub struct Driver {
@@ -103,13 +104,13 @@ impl Runner {
                 _ = read(&mut self.child.stderr) => continue,
             };
             count += 1;
-            let _ = notes.send(Note::item(&CellEvent::Began { count })).await;
+            let _ = notes.send(Piece::item(&CellEvent::Began { count })).await;
             let (death, timed_out) = self.run(&cell, &notes).await;
             if let Some(cause) = &death {
                 queue.close();
                 let _ = notes.send(died(cause)).await;
             }
-            let _ = notes.send(Note::item(&CellEvent::Finished { timed_out })).await;
+            let _ = notes.send(Piece::item(&CellEvent::Finished { timed_out })).await;
             if death.is_some() {
                 break;
             }
@@ -118,7 +119,7 @@ impl Runner {
         self.processes.groups.kill(self.child.group);
         while let Some(Task { notes, .. }) = queue.recv().await {
             let _ = notes.try_send(died("ended before this cell's turn"));
-            let _ = notes.try_send(Note::item(&CellEvent::Finished { timed_out: false }));
+            let _ = notes.try_send(Piece::item(&CellEvent::Finished { timed_out: false }));
         }
     }
 
@@ -135,7 +136,7 @@ impl Runner {
     }
 
     /// Returns how the kernel died, if it did, and whether the cell timed out.
-    async fn run(&mut self, cell: &Cell, notes: &mpsc::Sender<Note>) -> (Option<String>, bool) {
+    async fn run(&mut self, cell: &Cell, notes: &mpsc::Sender<Piece>) -> (Option<String>, bool) {
         let (request, processes) = (self.request(cell), self.processes.clone());
         let (pid, group, kills) = (self.child.pid, self.child.group, processes.groups.oom_kills());
         let mut timed_out = false;
@@ -173,7 +174,7 @@ impl Runner {
     }
 
     /// Returns the kernel's exit code if it ends before the cell does.
-    async fn exchange(&mut self, request: &[u8], notes: &mpsc::Sender<Note>) -> Option<i32> {
+    async fn exchange(&mut self, request: &[u8], notes: &mpsc::Sender<Piece>) -> Option<i32> {
         let Child { channel, stdout, stderr, exit, group, .. } = &mut self.child;
         let (mut answers, mut requests) = channel.split();
         let mut sending = pin!(async {
@@ -194,7 +195,7 @@ impl Runner {
                 }
             };
             if let Some((stream, chunk)) = output {
-                let _ = notes.send(Note::Output(stream, chunk.into())).await;
+                let _ = notes.send(Piece::Output(stream, chunk.into())).await;
                 continue;
             }
             // What was printed before an event comes before it.
@@ -203,7 +204,7 @@ impl Runner {
                 let (waiting, mut rest) =
                     (rustix::io::ioctl_fionread(file).unwrap_or(0), Vec::new());
                 let _ = file.take(waiting).read_to_end(&mut rest);
-                let _ = notes.send(Note::Output(stream, rest.into())).await;
+                let _ = notes.send(Piece::Output(stream, rest.into())).await;
             }
             if ended.is_some() {
                 return ended;
@@ -213,7 +214,7 @@ impl Runner {
                 if line.len() == 1 {
                     return None;
                 }
-                let _ = notes.send(Note::Item(line)).await;
+                let _ = notes.send(Piece::Item(line)).await;
             }
             searched = buffer.len();
             if searched > MAX_ITEM {
@@ -223,7 +224,7 @@ impl Runner {
     }
 }
 
-fn died(cause: &str) -> Note {
+fn died(cause: &str) -> Piece {
     let value = format!("the interpreter {cause}, and its state is lost");
-    Note::item(&CellEvent::Raised { name: "ContextDied".into(), traceback: value.clone(), value })
+    Piece::item(&CellEvent::Raised { name: "ContextDied".into(), traceback: value.clone(), value })
 }

@@ -14,9 +14,10 @@ use self::driver::{Driver, Task};
 use super::Processes;
 use super::launch::Launch;
 use super::spares::is_read_at_start;
+use crate::connection::{Reader, Writer};
+use crate::connection::{give, relay};
 use crate::failure::Result;
-use crate::server::{Reader, Writer};
-use crate::services::{exhausted, give, missing, relay};
+use crate::failure::{exhausted, missing};
 use crate::trust;
 
 const MAX_KERNELS: usize = 32;

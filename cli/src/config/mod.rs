@@ -1,5 +1,7 @@
 //! Settings: the file, overridden by variables and flags.
 
+mod cluster;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::net::SocketAddr;
@@ -16,7 +18,7 @@ use simmer_pool::MemorySettings;
 use simmer_runtime::firecracker;
 use simmer_snapshotter::ImageSettings;
 
-use crate::{cluster, rootless, traces};
+pub use self::cluster::ClusterSettings;
 
 const SYSTEM_FILE: &str = "/etc/simmer/simmer.toml";
 
@@ -69,7 +71,7 @@ pub struct Config {
     pub data_dir: PathBuf,
     pub database: Option<String>,
     pub storage: Option<String>,
-    pub cluster: cluster::Settings,
+    pub cluster: ClusterSettings,
     pub uploads: cluster::Uploads,
     pub backend: BackendChoice,
     pub default_template: Option<String>,
@@ -82,7 +84,7 @@ pub struct Config {
     pub memory: MemorySettings,
     pub tls: Option<Tls>,
     pub preview_domain: Option<String>,
-    pub traces: traces::Settings,
+    pub traces: TraceSettings,
     pub egress: simmer_egress::Settings,
     pub firecracker: firecracker::Settings,
     pub templates: BTreeMap<String, simmer_snapshotter::Settings>,
@@ -95,7 +97,7 @@ impl Default for Config {
             listen: ([127, 0, 0, 1], 8787).into(),
             max_connections: const { NonZeroU32::new(20_000).unwrap() },
             expose_without_limits: false,
-            data_dir: rootless::data_dir().unwrap_or("/var/lib/simmer".into()),
+            data_dir: user_data_dir().unwrap_or("/var/lib/simmer".into()),
             database: None,
             storage: None,
             cluster: Default::default(),
@@ -215,6 +217,24 @@ fn parse(text: &str) -> Result<Config> {
             None => bail!("line {line}: {}", error.message()),
         }
     })
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TraceSettings {
+    pub endpoint: Option<String>,
+    pub sample_ratio: Option<f64>,
+}
+
+pub fn is_rootless() -> bool {
+    simmer_runtime::rootless::is_entered() || !rustix::process::geteuid().is_root()
+}
+
+/// The default data folder of a user who is not root.
+fn user_data_dir() -> Option<PathBuf> {
+    let folder = |name| std::env::var_os(name).map(PathBuf::from).filter(|it| it.is_absolute());
+    let share = folder("XDG_DATA_HOME").or_else(|| Some(folder("HOME")?.join(".local/share")));
+    Some(share.filter(|_| is_rootless())?.join("simmer"))
 }
 
 #[cfg(test)]

@@ -17,12 +17,11 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::task::{JoinHandle, spawn_local};
 
-use super::{entries, exhausted, give, hang_up, missing};
 use crate::account::Names;
-use crate::exec::SCRIPT;
-use crate::failure::{Explain, Result};
-use crate::files::{DRAFT, REPLACES};
-use crate::server::{Reader, Writer};
+use crate::connection::{Reader, Writer, give, hang_up};
+use crate::entries;
+use crate::failure::{Explain, Result, exhausted, missing};
+use crate::files::{DRAFT, REPLACES, SCRIPT};
 
 const MAX_WATCHES: usize = 32;
 const MAX_UNREAD: usize = 10_000;

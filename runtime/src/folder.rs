@@ -13,7 +13,6 @@ use anyhow::{Context, Result};
 use simmer_protocol::launch::DISK_FOLDERS;
 
 use crate::disk;
-use crate::saved::DISK;
 
 pub const FOLDER: &str = "files";
 
@@ -28,23 +27,23 @@ pub fn create(dir: &Path) -> Result<()> {
 }
 
 /// Readies a stopped sandbox's folder, which may have come from a snapshot.
-pub fn reopen(dir: &Path) -> Result<()> {
-    let (archive, folder) = (dir.join(DISK), dir.join(FOLDER));
+pub fn reopen(dir: &Path, archive: &Path) -> Result<()> {
+    let folder = dir.join(FOLDER);
     if !archive.exists() {
         return Ok(());
     }
     // The archive goes last, so an unpacking that a crash cut short starts over.
     disk::remove(&folder)?;
     fs::create_dir(&folder)?;
-    disk::run(tar(&archive, &folder).args(["--extract", "--same-permissions"]))?;
+    disk::run(tar(archive, &folder).args(["--extract", "--same-permissions"]))?;
     flush(dir)?;
-    disk::remove(&archive)?;
+    disk::remove(archive)?;
     disk::sync(dir)
 }
 
-/// Writes the files of the sandbox in `dir`, which is at rest, into the snapshot in `to`.
-pub fn pack(dir: &Path, to: &Path) -> Result<()> {
-    let mut tar = tar(&to.join(DISK), &dir.join(FOLDER));
+/// Writes the files of the sandbox in `dir`, which is at rest, into an archive.
+pub fn pack(dir: &Path, archive: &Path) -> Result<()> {
+    let mut tar = tar(archive, &dir.join(FOLDER));
     disk::run(tar.args(["--create", "--sparse", "."])).map(drop)
 }
 
@@ -58,8 +57,4 @@ fn tar(archive: &Path, folder: &Path) -> Command {
 
 pub fn flush(dir: &Path) -> Result<()> {
     rustix::fs::syncfs(File::open(dir)?).context("cannot flush")
-}
-
-pub fn remove_tree(path: &Path) -> Result<()> {
-    disk::run(Command::new("rm").args(["-rf", "--"]).arg(path)).map(drop)
 }

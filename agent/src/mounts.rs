@@ -16,8 +16,6 @@ use simmer_protocol::WORKSPACE;
 use simmer_protocol::launch::{Layer, MAX_TERMINALS};
 use simmer_sys::mount::map_ids;
 
-use crate::identity::BOOT_ID;
-
 pub const BOOT_ID_IN_PROC: &str = "sys/kernel/random/boot_id";
 pub const TTY_GROUP: u32 = 5;
 pub const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
@@ -226,3 +224,6 @@ pub fn place_workspace(workspace: OwnedFd) -> Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     mount::move_mount(workspace, "", target, "", flags).context("cannot attach the workspace")
 }
+
+/// Mounted over the kernel's `boot_id`.
+pub const BOOT_ID: &str = "/dev/.boot_id";
