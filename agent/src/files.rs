@@ -5,7 +5,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, chown, fchown};
+use std::os::unix::fs::{FileExt, MetadataExt, chown, fchown};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Advice, CWD, RenameFlags};

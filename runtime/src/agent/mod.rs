@@ -159,7 +159,7 @@ impl Agent {
             let mut connection = self.open(request).await?;
             match connection.reader.next().await? {
                 Some(Frame::Message(
-                    reply @ (Reply::Done | Reply::Usage(_) | Reply::Used { .. }),
+                    reply @ (Reply::Done | Reply::Usage(_) | Reply::Used { .. } | Reply::Bare(_)),
                 )) => {
                     self.keep(connection);
                     Ok(reply)

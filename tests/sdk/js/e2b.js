@@ -75,7 +75,8 @@ test("code keeps its state in a context", async () => {
     "42 /tmp\n",
   ]);
   await box.removeCodeContext(context);
-  assert.deepEqual(await box.listCodeContexts(), []);
+  const left = (await box.listCodeContexts()).map(({ id }) => id);
+  assert.deepEqual(left, ["python", "javascript"]);
   assert.equal((await box.runCode("6 * 7")).text, "42");
 });
 
