@@ -32,7 +32,7 @@ pub(crate) struct UnboundSockets {
 /// Both sockets are non-blocking. An accepted connection's local address is its destination.
 pub struct EgressSockets {
     pub connections: TcpListener,
-    /// `None` if a program in the sandbox has taken the port.
+    /// This is `None` if a program in the sandbox has taken the port.
     pub dns: Option<UdpSocket>,
     /// Connections land for as long as this is held.
     pub steering: Steering,
@@ -75,7 +75,7 @@ impl UnboundSockets {
 
     pub fn bind(self) -> Result<EgressSockets> {
         let Self { steering, connections, dns } = self;
-        steering.steer_to(&connections).context("cannot steer connections")?;
+        steering.steer_to(&connections).context("cannot steer its connections")?;
         let dns = net::bind(&dns, &SocketAddrV4::new(RESOLVER, 53)).ok().map(|()| dns.into());
         Ok(EgressSockets { connections: connections.into(), dns, steering })
     }
