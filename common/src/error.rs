@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use simmer_egress::secrets;
 use simmer_protocol::FailureKind;
+use simmer_runtime::CannotSave;
 use simmer_runtime::agent::AgentError;
 use simmer_runtime::disk::{self, LostWrite};
 use simmer_runtime::rootless::NeedsRoot;
@@ -113,7 +114,10 @@ impl Error {
 impl From<anyhow::Error> for Error {
     fn from(error: anyhow::Error) -> Self {
         let text = format!("{error:#}");
-        if disk::is_full(&error) {
+        // A lost write may have a full disk as its cause, and is the worse news.
+        if error.is::<LostWrite>() {
+            Self::SandboxFailed(text)
+        } else if disk::is_full(&error) {
             tracing::error!(cause = text, "the host's disk is full");
             Self::DiskFull("the host's disk is full".into())
         } else if let Some(refusal) = error.downcast_ref::<Refusal>() {
@@ -124,8 +128,8 @@ impl From<anyhow::Error> for Error {
             }
         } else if error.is::<Unreachable>() {
             Self::outage("object storage", &text)
-        } else if error.is::<LostWrite>() {
-            Self::SandboxFailed(text)
+        } else if error.is::<CannotSave>() {
+            Self::Conflict(text)
         } else if error.is::<Damaged>() {
             Self::Damaged(text)
         } else if error.is::<Invalid>() || error.is::<NeedsRoot>() {

@@ -23,6 +23,21 @@ pub const ZYGOTE_GROUP: u32 = 0x7fff_0000;
 /// The folders of a blank disk: an upper and a work folder for each possible [`Layer`].
 pub const DISK_FOLDERS: [&str; 4] = ["root", "root.work", "usr", "usr.work"];
 
+/// The host's end of the network card of a sandbox that has its own kernel.
+pub const TAP: &str = "tap0";
+
+/// The folders from which `runsc` reads a checkpoint, and to which it writes one.
+pub const TO_RESTORE: &str = "restore";
+pub const SAVED: &str = "saved";
+/// These two are as a gVisor sandbox's supervisor sees them.
+pub const GVISOR_SHARED: &str = "/shared";
+pub const GVISOR_LOG: &str = "/log";
+
+/// Names a volume's drive in a microVM, and its folder among those that are shared with gVisor.
+pub fn volume_name(slot: Option<usize>) -> String {
+    slot.map_or("workspace".into(), |slot| format!("slot{slot}"))
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Job {
     /// Starts a namespace sandbox.
@@ -31,8 +46,12 @@ pub enum Job {
     Rootless(Rootless),
     /// Starts a program in a cgroup and an empty network namespace, with output to `log`.
     Confine { cgroup: Placement, argv: Vec<String>, log: PathBuf },
-    /// Mounts a workspace image in the namespace sandbox whose agent is `pid`.
-    Attach { pid: i32, image: PathBuf },
+    /// Mounts a gVisor sandbox's root, and leaves its supervisor running.
+    Gvisor(Gvisor),
+    /// Runs `runsc` in a gVisor sandbox's namespaces. Takes a descriptor for its supervisor.
+    Runsc(Runsc),
+    /// Mounts a workspace image on `target`, in the mount namespace of `pid`.
+    Attach { pid: i32, image: PathBuf, target: String },
     /// Gives back a new user namespace. It is nested in the one that the job is given, if any.
     Users(Users),
     /// Mounts a slot's root and leaves its launcher running. Takes the slot's user namespace, and
@@ -95,6 +114,30 @@ pub struct Sandbox {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+pub struct Gvisor {
+    pub sandbox: Sandbox,
+    pub pids: u32,
+    pub runsc: PathBuf,
+    /// Names the folder within the sandbox's that holds [`TO_RESTORE`] and [`SAVED`].
+    pub checkpoints: String,
+    /// Whether it starts a new agent, and restores none.
+    pub boots: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Runsc {
+    Boot(Placement),
+    /// Removes `manifest` first, since the disks stop fitting the memory as soon as programs run.
+    Restore {
+        cgroup: Placement,
+        manifest: PathBuf,
+    },
+    /// Writes a checkpoint. Even if that fails, the sandbox is left paused.
+    Save,
+    Resume,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Rootless {
     /// The sandbox's folder on the host.
     pub dir: PathBuf,
@@ -118,7 +161,7 @@ pub struct Layer {
     pub lowers: Vec<PathBuf>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Placement {
     /// The cgroup v2 folder in which the process is born.
     pub unified: PathBuf,

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Cost, Limit, Limits};
+
 pub type Env = BTreeMap<String, String>;
 
 /// This limit applies in the answer to [`Request::LendFreeBlocks`].
@@ -65,8 +67,12 @@ pub enum Request {
     LendFreeBlocks,
     /// Stops or continues every program in a microVM. `Renew` continues them too.
     HoldPrograms(bool),
-    /// Mounts a microVM's third drive.
-    MountWorkspace,
+    /// Makes the folder `path`, and mounts there what the host has readied: the workspace, or what is in
+    /// a slot. Where the kernel is the host's, the host mounts it afterwards.
+    Mount {
+        slot: Option<usize>,
+        path: String,
+    },
     /// The agent answers with `Connected`. The host then sends one byte, so that the agent knows
     /// that it has stopped reading frames, and from there on the connection is the port's.
     Dial {
@@ -104,6 +110,12 @@ pub struct Usage {
     /// Moves, up or down, by about what is read from the disks or written to them.
     pub disk_traffic: u64,
     pub oom_kills: u64,
+    /// Whether this agent measures and limits execs. That of a sandbox paused under format 1 does not.
+    pub has_meter: bool,
+    /// Whether it runs services and takes mounts, which that agent does not either.
+    pub has_services: bool,
+    /// Whether a process runs that has asked not to be paused.
+    pub is_kept_awake: bool,
 }
 
 /// What makes a clone an individual.
@@ -159,10 +171,44 @@ pub struct Exec {
     pub unix_ms: u64,
     #[serde(default)]
     pub manner: Manner,
+    #[serde(default)]
+    pub limits: Limits,
+    /// Their contents follow in this order, as data frames ahead of any input.
+    #[serde(default)]
+    pub attachments: Vec<Attachment>,
+}
+
+impl Exec {
+    /// Describes a program that the agent starts by itself, with no input and no limits.
+    pub fn new(program: Program, context: Context) -> Self {
+        Self {
+            id: 0,
+            program,
+            context,
+            stdin: false,
+            terminal: None,
+            timeout_ms: None,
+            is_internal: false,
+            unix_ms: 0,
+            manner: Manner::default(),
+            limits: Limits::default(),
+            attachments: Vec::new(),
+        }
+    }
+}
+
+/// A file that replaces any of its name, and goes when the program ends.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Attachment {
+    /// This is relative to the working directory.
+    pub path: String,
+    pub mode: u32,
+    pub size: u64,
 }
 
 /// What the caller knows that lets a program be run better.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Manner {
     /// All of the input follows at once, so code can be given it as a file.
     pub has_whole_input: bool,
@@ -170,6 +216,12 @@ pub struct Manner {
     pub is_watched: bool,
     /// Nobody named the working directory, so it is made again if it has been deleted.
     pub has_default_dir: bool,
+    /// The timeout leaves out the time that the program waits for a core or a disk.
+    pub excuses_waiting: bool,
+    /// Standard error goes to standard output.
+    pub merges_output: bool,
+    /// The sandbox is not idle while anything that the program started still runs.
+    pub keeps_awake: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -188,6 +240,8 @@ pub enum Program {
     /// Reads a tar archive from standard input into the working directory.
     Unpack,
     Build(BuildTask),
+    Desktop(crate::desktop::Task),
+    Contents(crate::contents::Task),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -225,6 +279,10 @@ pub enum Language {
     Bash,
     /// Python on an IPython kernel. Only for a pool to start ahead.
     Ipython,
+    /// These three are only for cells, which run on a Jupyter kernel.
+    Typescript,
+    R,
+    Java,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -243,6 +301,11 @@ pub struct Exit {
     /// The sandbox's count of such kills, of any process, as the program started and as it ended.
     #[serde(default)]
     pub oom_kills: (u64, u64),
+    /// The signal that ended it.
+    pub signal: Option<i32>,
+    pub limit: Option<Limit>,
+    /// This is `None` for a job, and from an agent that has no meter.
+    pub cost: Option<Cost>,
 }
 
 impl Exit {
@@ -263,6 +326,7 @@ pub struct WriteFile {
     /// Whether to fail, with `Exists`, if anything has that name.
     #[serde(default)]
     pub only_new: bool,
+    pub mode: Option<u32>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

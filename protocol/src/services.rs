@@ -15,6 +15,8 @@ pub type Formats = BTreeMap<String, Box<serde_json::value::RawValue>>;
 /// The largest item that the host accepts.
 pub const MAX_ITEM: usize = 32 << 20;
 
+pub const MAX_MATCHES: usize = 1024;
+
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Service {
@@ -29,8 +31,24 @@ pub enum Service {
     PollWatch(u64),
     EndWatch(u64),
     Kernel(KernelCall),
+    Supervise(crate::supervision::Call),
+    /// Removes these from a microVM's own disk, and gives the paths that are left on it.
+    ReviewFiles(Vec<String>),
     /// Gives a [`Measure`].
     Measure,
+    /// Gives the regular files that match, as up to [`MAX_MATCHES`] and one more [`Match`]es.
+    Glob {
+        folder: String,
+        patterns: Vec<String>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Match {
+    /// This is relative to the folder if its pattern is.
+    pub path: String,
+    pub mode: u32,
+    pub size: u64,
 }
 
 /// A job is a process that no connection owns.
@@ -241,6 +259,9 @@ impl Language {
             Self::Javascript => "javascript",
             Self::Bash => "bash",
             Self::Ipython => "ipython",
+            Self::Typescript => "typescript",
+            Self::R => "r",
+            Self::Java => "java",
         }
     }
 }

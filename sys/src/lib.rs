@@ -5,6 +5,7 @@ compile_error!("Simmer runs on x86-64 Linux");
 
 pub mod bpf;
 pub mod device;
+pub mod epoll;
 pub mod ext4;
 pub mod mount;
 pub mod net;
@@ -14,6 +15,7 @@ pub mod process;
 pub mod procfs;
 pub mod seccomp;
 pub mod tproxy;
+pub mod upper;
 
 use std::fs::File;
 use std::io;

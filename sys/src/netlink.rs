@@ -3,13 +3,25 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use libc::{AF_INET, AF_INET6, NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REQUEST};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 const HEADER: usize = 16;
 pub const LOOPBACK: u32 = 1;
+
+const VETH_INFO_PEER: u16 = 1;
+
+fn attributes(all: &[(u16, &[u8])]) -> Vec<u8> {
+    let mut packed = Vec::new();
+    for (kind, value) in all {
+        packed.extend([(4 + value.len() as u16).to_ne_bytes(), kind.to_ne_bytes()].concat());
+        packed.extend(*value);
+        packed.resize(packed.len().next_multiple_of(4), 0);
+    }
+    packed
+}
 
 /// Speaks for the network namespace of the thread that opened it.
 pub struct Netlink(OwnedFd);
@@ -28,12 +40,7 @@ impl Netlink {
         body: &[u8],
         extras: &[(u16, &[u8])],
     ) -> io::Result<[u8; 8]> {
-        let mut message = [&[0; HEADER], body].concat();
-        for (kind, value) in extras {
-            message.extend([(4 + value.len() as u16).to_ne_bytes(), kind.to_ne_bytes()].concat());
-            message.extend(*value);
-            message.resize(message.len().next_multiple_of(4), 0);
-        }
+        let mut message = [&[0; HEADER], body, &attributes(extras)].concat();
         let length = message.len() as u32;
         message[..4].copy_from_slice(&length.to_ne_bytes());
         message[4..6].copy_from_slice(&kind.to_ne_bytes());
@@ -59,6 +66,16 @@ impl Netlink {
 
     pub fn index(&self, interface: &str) -> io::Result<u32> {
         Ok(rustix::net::netdevice::name_to_index(&self.0, interface)?)
+    }
+
+    /// Makes a pair of interfaces, with `peer` in the network namespace `there`.
+    pub fn add_veth(&self, name: &str, peer: &str, there: BorrowedFd) -> io::Result<()> {
+        let (link, there) = ([0; 16], there.as_raw_fd().to_ne_bytes());
+        let peer = [(libc::IFLA_IFNAME, peer.as_bytes()), (libc::IFLA_NET_NS_FD, &there)];
+        let data = attributes(&[(VETH_INFO_PEER, &[&link, &attributes(&peer)[..]].concat())]);
+        let info = attributes(&[(libc::IFLA_INFO_KIND, b"veth"), (libc::IFLA_INFO_DATA, &data)]);
+        let extras = [(libc::IFLA_IFNAME, name.as_bytes()), (libc::IFLA_LINKINFO, &info)];
+        self.add(libc::RTM_NEWLINK, &link, &extras)
     }
 
     pub fn set_up(&self, index: u32, hardware_address: Option<[u8; 6]>) -> io::Result<()> {

@@ -3,7 +3,9 @@
 use std::ffi::{CStr, CString, c_char};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitStatus;
 
 use rustix::process::{Pid, WaitOptions};
 use rustix::thread::UnshareFlags;
@@ -146,8 +148,8 @@ fn renumber(descriptors: &[BorrowedFd]) -> io::Result<Vec<OwnedFd>> {
         // SAFETY: whatever owned `target` is never used or dropped again in this process.
         check(unsafe { libc::dup3(source, target, flags) })?;
     }
-    // SAFETY: as above, for every higher number.
-    check(unsafe { libc::syscall(libc::SYS_close_range, count, u32::MAX, 0) })?;
+    // SAFETY: as above, for every higher number. gVisor refuses one that looks negative.
+    check(unsafe { libc::syscall(libc::SYS_close_range, count, i32::MAX, 0) })?;
     // SAFETY: each was just created by `dup3`, and nothing else holds it.
     Ok((3..count).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }).collect())
 }
@@ -161,6 +163,30 @@ pub fn execve(path: &CStr, argv: &[CString], env: &[CString]) -> io::Error {
     // SAFETY: the arrays are null-terminated, and their strings outlive the call.
     unsafe { libc::execve(path.as_ptr(), argv.as_ptr(), env.as_ptr()) };
     io::Error::last_os_error()
+}
+
+/// How a child has ended.
+pub struct Reaped {
+    pub pid: i32,
+    pub status: ExitStatus,
+    /// These two cover the children that it has waited for.
+    pub cpu_us: u64,
+    pub peak_memory_kib: u64,
+}
+
+/// Reaps a child that has ended, if there is one. It also reports the stop of a traced child.
+pub fn reap() -> Option<Reaped> {
+    // SAFETY: it consists of integers, for which zero will do.
+    let (mut status, mut usage) = (0, unsafe { std::mem::zeroed::<libc::rusage>() });
+    // SAFETY: both pointers are to values of the right type, which outlive the call.
+    let pid = unsafe { libc::wait4(-1, &mut status, libc::WNOHANG, &mut usage) };
+    let micros = |time: libc::timeval| (time.tv_sec * 1_000_000 + time.tv_usec) as u64;
+    (pid > 0).then(|| Reaped {
+        pid,
+        status: ExitStatus::from_raw(status),
+        cpu_us: micros(usage.ru_utime) + micros(usage.ru_stime),
+        peak_memory_kib: usage.ru_maxrss as u64,
+    })
 }
 
 /// Kills every other process in the PID namespace. It does nothing unless the caller is PID 1.

@@ -46,6 +46,19 @@ impl Stat {
         self.0.starts_with('T')
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.0.starts_with(['Z', 'X'])
+    }
+
+    /// Whether it runs, or waits for a core or a disk.
+    pub fn is_busy(&self) -> bool {
+        self.0.starts_with(['R', 'D'])
+    }
+
+    pub fn session(&self) -> u64 {
+        self.field(6)
+    }
+
     pub fn is_kernel_thread(&self) -> bool {
         self.field(9) & libc::PF_KTHREAD as u64 != 0
     }
