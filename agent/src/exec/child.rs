@@ -7,18 +7,20 @@
 //! may be Node's snapshot.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Seek};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::FileExt;
+use std::path::Path;
 
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, Mode, memfd_create};
+use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal, kill_process};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{Winsize, tcsetwinsize};
 use rustix::thread::UnshareFlags;
 use simmer_protocol::{Failure, WindowSize};
 use simmer_sys::process::{Fork, fork, spawn};
+use simmer_sys::procfs::{Stat, pids};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -26,7 +28,7 @@ use tokio::sync::oneshot;
 
 use super::groups::Groups;
 use super::launch::{self, Launch};
-use super::reaper::Reaper;
+use super::reaper::{Ended, Reaper};
 use crate::failure::{Explain, Result};
 
 /// Our end of a pipe or a terminal.
@@ -35,7 +37,7 @@ pub type Port = AsyncFd<File>;
 pub struct Child {
     pub pid: Pid,
     pub group: u64,
-    pub exit: oneshot::Receiver<i32>,
+    pub exit: oneshot::Receiver<Ended>,
     pub channel: UnixStream,
     pub terminal: bool,
     pub stdin: Option<Port>,
@@ -51,6 +53,7 @@ impl Child {
         size: Option<WindowSize>,
         snapshot: Option<OwnedFd>,
     ) -> io::Result<Self> {
+        crate::process_limit::check_room()?;
         let (theirs, ours) = Ends::open(size)?;
         let descriptors: Vec<_> = theirs.iter().chain(&snapshot).map(AsFd::as_fd).collect();
         let (descriptors, terminal) = (&descriptors, size.is_some());
@@ -65,13 +68,13 @@ impl Child {
     /// Starts a program with no fork. Only for a sandbox's first process, which nothing can disturb.
     pub fn spawn(
         launch: &Launch,
-        input: &[u8],
+        input: Option<&File>,
         reaper: &Reaper,
         snapshot: Option<OwnedFd>,
     ) -> Result<Self> {
         let action = "start a process";
         let (theirs, ours) = Ends::open(None).or_cannot(action)?;
-        ours.input_file.write_all_at(input, 0).or_cannot(action)?;
+        copy_input(input, &ours.input_file).or_cannot(action)?;
         let descriptors: Vec<_> = theirs.iter().chain(&snapshot).map(AsFd::as_fd).collect();
         let pid = spawn(&descriptors, launch::run_at_once, launch);
         Ok(Self { input_file: None, ..Self::new(pid.or_cannot(action)??, 0, ours, reaper) })
@@ -84,8 +87,8 @@ impl Child {
         Self { pid, group, exit, channel, terminal, stdin, stdout, stderr, input_file }
     }
 
-    pub fn fill_input_file(&mut self, input: &[u8]) -> io::Result<()> {
-        self.input_file.take().map_or(Ok(()), |file| file.write_all_at(input, 0))
+    pub fn fill_input_file(&mut self, input: Option<&File>) -> io::Result<()> {
+        self.input_file.take().map_or(Ok(()), |file| copy_input(input, &file))
     }
 
     pub fn is_alive(&self) -> bool {
@@ -114,6 +117,14 @@ impl Child {
         let header = format!("{:08}", message.len());
         self.channel.write_all_buf(&mut bytes::Buf::chain(header.as_bytes(), message)).await
     }
+}
+
+/// It does not pass through the agent's memory, whose peak a child inherits.
+fn copy_input(input: Option<&File>, mut to: &File) -> io::Result<()> {
+    let Some(mut input) = input else { return Ok(()) };
+    input.rewind()?;
+    io::copy(&mut input, &mut to)?;
+    to.rewind()
 }
 
 /// Our ends of a child's descriptors.
@@ -160,13 +171,35 @@ fn terminal(size: WindowSize) -> io::Result<Streams> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = pty::openpt(flags)?;
     pty::unlockpt(&master)?;
-    resize(&master, size)?;
-    let theirs = pty::ioctl_tiocgptpeer(&master, flags)?;
+    set_size(&master, size)?;
+    let theirs = match pty::ioctl_tiocgptpeer(&master, flags) {
+        // gVisor opens a terminal only by its name.
+        Err(Errno::NOTTY) => {
+            rustix::fs::open(pty::ptsname(&master, [])?, flags.into(), Mode::empty())?
+        }
+        opened => opened?,
+    };
     let ours = [port(master.try_clone()?)?, port(master)?, None];
     Ok(([theirs.try_clone()?, theirs.try_clone()?, theirs], ours))
 }
 
-pub fn resize(master: impl AsFd, size: WindowSize) -> io::Result<()> {
+/// `leader` is the first process on the terminal.
+pub fn resize(master: impl AsFd, size: WindowSize, leader: Pid) -> io::Result<()> {
+    set_size(master, size)?;
+    // gVisor tells nobody. The signal does no harm to those of the session that are in the background.
+    if crate::guest::is_gvisor() {
+        let proc = Path::new("/proc");
+        let is_in_session = |pid: &i32| {
+            Stat::read(proc, *pid).is_some_and(|it| it.session() == leader.as_raw_pid() as u64)
+        };
+        for pid in pids(proc).into_iter().filter(is_in_session).filter_map(Pid::from_raw) {
+            let _ = kill_process(pid, Signal::WINCH);
+        }
+    }
+    Ok(())
+}
+
+fn set_size(master: impl AsFd, size: WindowSize) -> io::Result<()> {
     let size = Winsize { ws_row: size.rows, ws_col: size.cols, ws_xpixel: 0, ws_ypixel: 0 };
     Ok(tcsetwinsize(master, size)?)
 }

@@ -11,11 +11,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use rustix::io::FdFlags;
-use rustix::process::{DumpableBehavior, Gid, Uid};
+use rustix::process::{DumpableBehavior, Gid, Pid, Resource, Rlimit, Uid, getrlimit, prlimit};
 use rustix::{stdio, thread};
 use serde::{Deserialize, Serialize};
 use simmer_protocol::{
-    BuildTask, Context, Env, Exec, Failure, FailureKind, Language, Prestart, Program,
+    BuildTask, Context, Env, Exec, Failure, FailureKind, Language, Prestart, Program, contents,
+    desktop,
 };
 use simmer_sys::process::{execve, reset_signals};
 
@@ -39,6 +40,9 @@ pub struct Launch {
     has_input_file: bool,
     /// Whether it learns only later which input it has.
     waits_for_code: bool,
+    merges_output: bool,
+    file_bytes: Option<u64>,
+    stack_bytes: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,13 +51,15 @@ enum Action {
     Pack,
     Unpack,
     Build(BuildTask),
+    Desktop(desktop::Task),
+    Contents(contents::Task),
 }
 
 fn command(language: Language, code: &str) -> Vec<String> {
     let [program, flag] = match language {
-        Language::Python | Language::Ipython => ["python3", "-c"],
         Language::Javascript => ["node", "-e"],
         Language::Bash => ["bash", "-c"],
+        _ => ["python3", "-c"],
     };
     vec![program.into(), flag.into(), code.into()]
 }
@@ -66,13 +72,17 @@ fn driver(language: Language, arguments: &[String]) -> Result<Action> {
                 .or_cannot("write to /dev")?;
             vec!["node".into(), NODE_DRIVER.into()]
         }
-        Language::Bash => return Err(Failure::invalid("bash cannot wait for code")),
+        other => return Err(Failure::invalid(format!("{} cannot wait for code", other.name()))),
     };
     Ok(Action::Run([&start, arguments].concat()))
 }
 
 pub fn arguments(exec: &Exec) -> &[String] {
     if let Program::Code { args, .. } = &exec.program { args } else { &[] }
+}
+
+pub fn has_input_file(exec: &Exec) -> bool {
+    exec.manner.has_whole_input && matches!(exec.program, Program::Code { .. } | Program::Argv(_))
 }
 
 /// Gives a driver's flags: `i` if the input is a file, `t` on a terminal, and `w` if the output is
@@ -96,6 +106,9 @@ impl Launch {
             uses_driver,
             has_input_file: false,
             waits_for_code: false,
+            merges_output: false,
+            file_bytes: None,
+            stack_bytes: None,
         })
     }
 
@@ -115,8 +128,16 @@ impl Launch {
             Program::Pack => Action::Pack,
             Program::Unpack => Action::Unpack,
             Program::Build(task) => Action::Build(task.clone()),
+            Program::Desktop(task) => Action::Desktop(task.clone()),
+            Program::Contents(task) => Action::Contents(task.clone()),
         };
-        let mut launch = Self::new(action, &exec.context, false)?;
+        let mut launch = Self {
+            has_input_file: has_input_file(exec),
+            merges_output: exec.manner.merges_output,
+            file_bytes: exec.limits.file_bytes,
+            stack_bytes: exec.limits.stack_bytes,
+            ..Self::new(action, &exec.context, false)?
+        };
         if exec.terminal.is_some() {
             launch.env.entry("TERM".into()).or_insert_with(|| "xterm-256color".into());
         }
@@ -125,7 +146,6 @@ impl Launch {
 
     /// Completes the plan of an exec of code.
     pub fn run_file(&mut self, language: Language, path: String, exec: &Exec) -> Result<()> {
-        self.has_input_file = exec.manner.has_whole_input;
         self.action = match language {
             Language::Bash => Action::Run([&["bash".into(), path], arguments(exec)].concat()),
             _ => driver(language, &[&["run".into(), path, flags(exec)], arguments(exec)].concat())?,
@@ -155,6 +175,22 @@ impl Launch {
         self.env.insert("NODE_OPTIONS".into(), "--snapshot-blob=/proc/self/fd/5".into());
     }
 
+    pub fn has_kernel_limits(&self) -> bool {
+        self.file_bytes.or(self.stack_bytes).is_some()
+    }
+
+    /// Sets the limits that the kernel keeps, on a process or on this one.
+    pub fn limit(&self, pid: Option<Pid>) -> io::Result<()> {
+        for (resource, bytes) in
+            [(Resource::Fsize, self.file_bytes), (Resource::Stack, self.stack_bytes)]
+        {
+            let Some(bytes) = bytes else { continue };
+            let most = Some(bytes.min(getrlimit(resource).maximum.unwrap_or(u64::MAX)));
+            prlimit(pid, resource, Rlimit { current: most, maximum: most })?;
+        }
+        Ok(())
+    }
+
     pub fn is_program(&self) -> bool {
         matches!(self.action, Action::Run(_))
     }
@@ -172,7 +208,7 @@ impl Launch {
         let argv = match language {
             Language::Javascript => command(language, include_str!("../drivers/kernel.js")),
             Language::Bash => command(language, include_str!("../drivers/kernel.sh")),
-            Language::Python | Language::Ipython => {
+            _ => {
                 let start = command(language, include_str!("../drivers/kernel.py"));
                 [&start[..], &[language.name().into()], preload].concat()
             }
@@ -230,6 +266,8 @@ pub fn wait_and_run(mut files: Vec<OwnedFd>, terminal: &bool) -> i32 {
             drop(channel);
             let done = match action {
                 Action::Build(task) => super::build::run(task),
+                Action::Desktop(task) => crate::desktop::run(task, launch.env.get("DISPLAY")),
+                Action::Contents(task) => return super::contents::run(task),
                 Action::Pack => pack(),
                 _ => unpack(),
             };
@@ -249,11 +287,15 @@ fn receive(channel: &mut UnixStream) -> anyhow::Result<Launch> {
     Ok(serde_json::from_slice(&message)?)
 }
 
-/// Takes on the input, the user and the working directory.
+/// Takes on the input, the limits, the user and the working directory.
 fn settle(launch: &Launch, files: &[OwnedFd]) -> Result<()> {
     if launch.has_input_file {
         stdio::dup2_stdin(&files[0]).or_cannot("open the input")?;
     }
+    if launch.merges_output {
+        stdio::dup2_stderr(stdio::stdout()).or_cannot("merge the output")?;
+    }
+    launch.limit(None).or_cannot("set the limits")?;
     for kept in &files[usize::from(!launch.waits_for_code)..] {
         rustix::io::fcntl_setfd(kept, FdFlags::empty()).or_cannot("keep a file open")?;
     }

@@ -4,10 +4,12 @@ use std::fs::File;
 use std::future::pending;
 use std::io::{self, Read, Write};
 
+use rustix::process::Pid;
 use simmer_protocol::{Frame, Request};
-use tokio::io::{AsyncReadExt, Interest};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 
 use super::child::{Child, Port, resize};
+use super::reaper::Ended;
 pub use crate::connection::Stream;
 use crate::connection::{Reader, Writer};
 
@@ -16,19 +18,28 @@ const PIPE: usize = 64 * 1024;
 /// This is more than the kernel buffers for a terminal.
 const TERMINAL_BACKLOG: u64 = 128 * 1024;
 
-/// Relays until the program itself exits, whatever its children keep open, and returns its code.
-pub async fn run(child: &mut Child, reader: &mut Reader, writer: &mut Writer) -> i32 {
-    let input = feed(child.stdin.take(), child.terminal, reader);
+/// Relays until the program itself exits, whatever its children keep open.
+///
+/// `admit` says how many of some bytes of output to pass on.
+pub async fn run(
+    child: &mut Child,
+    reader: &mut Reader,
+    writer: &mut Writer,
+    admit: impl Fn(usize) -> usize,
+) -> Ended {
+    let input = feed(child.stdin.take(), child.terminal, child.pid, reader);
     let mut sink = Some(writer);
+    let pass_on =
+        async |stream, data: &[u8]| forward(&mut sink, stream, &data[..admit(data.len())]).await;
     tokio::select! {
         biased;
-        code = output(child, async |stream, data: &[u8]| forward(&mut sink, stream, data).await) => code,
-        code = input => code,
+        ended = output(child, pass_on) => ended,
+        ended = input => ended,
     }
 }
 
 /// This never returns.
-async fn feed(mut stdin: Option<Port>, terminal: bool, reader: &mut Reader) -> i32 {
+async fn feed(mut stdin: Option<Port>, terminal: bool, pid: Pid, reader: &mut Reader) -> Ended {
     while let Ok(Some(frame)) = reader.next().await {
         let Some(port) = &stdin else { continue };
         let written = match frame {
@@ -36,7 +47,7 @@ async fn feed(mut stdin: Option<Port>, terminal: bool, reader: &mut Reader) -> i
             // A terminal has no half-close; its end-of-file is a key.
             Frame::Message(Request::CloseStdin) if terminal => write_all(port, b"\x04").await,
             Frame::Message(Request::CloseStdin) => Err(io::ErrorKind::BrokenPipe.into()),
-            Frame::Message(Request::Resize(size)) if terminal => resize(port, size),
+            Frame::Message(Request::Resize(size)) if terminal => resize(port, size, pid),
             _ => Ok(()),
         };
         if written.is_err() {
@@ -55,19 +66,25 @@ pub async fn write_all(port: &Port, mut data: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-pub async fn output(child: &mut Child, mut pass_on: impl AsyncFnMut(Stream, &[u8])) -> i32 {
+pub async fn output(child: &mut Child, mut pass_on: impl AsyncFnMut(Stream, &[u8])) -> Ended {
     let Child { stdout, stderr, exit, channel, terminal, .. } = child;
     let ended = async {
         tokio::select! {
-            code = exit => code.unwrap_or(255),
+            ended = &mut *exit => ended.unwrap_or(Ended::UNKNOWN),
             // A driver sends `X` when the program has succeeded and only teardown remains.
-            Ok(b'X') = channel.read_u8() => 0,
+            Ok(b'X') = channel.read_u8() => if crate::guest::is_gvisor() {
+                // It tells a process's peak memory only to the parent that reaps it.
+                let _ = channel.shutdown().await;
+                Ended { code: 0, signal: None, ..exit.await.unwrap_or_default() }
+            } else {
+                Ended::default()
+            },
         }
     };
     let mut ended = std::pin::pin!(ended);
-    let code = loop {
+    let end = loop {
         let (stream, chunk) = tokio::select! {
-            code = &mut ended => break code,
+            end = &mut ended => break end,
             chunk = read(stdout) => (Stream::Stdout, chunk),
             chunk = read(stderr) => (Stream::Stderr, chunk),
         };
@@ -84,7 +101,7 @@ pub async fn output(child: &mut Child, mut pass_on: impl AsyncFnMut(Stream, &[u8
         let _ = file.take(backlog).read_to_end(&mut rest);
         pass_on(stream, &rest).await;
     }
-    code
+    end
 }
 
 /// Output is dropped once the host is gone, so that the program can go on.

@@ -38,7 +38,7 @@ fn extensions(language: Language, code: &str) -> &'static [&'static str] {
         // Only Node can tell which it is, and its driver may have no right to rename the file.
         Language::Javascript if may_be_module() => &["cjs", "mjs"],
         Language::Javascript => &["cjs"],
-        Language::Bash => &["sh"],
+        _ => &["sh"],
     }
 }
 

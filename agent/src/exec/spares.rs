@@ -7,14 +7,16 @@ use std::cell::{Cell, RefCell};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use simmer_protocol::{Exec, Failure, Language, Prestart};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use rustix::process::Pid;
+use simmer_protocol::{Exec, Failure, Language, Prestart, Program};
+use tokio::io::AsyncReadExt;
 
 use super::child::Child;
+use super::footprint::Footprint;
 use super::groups::Groups;
 use super::launch::{Launch, arguments, flags};
 use super::reaper::Reaper;
-use super::start::Code;
+use super::script::Script;
 use super::zygote::Zygote;
 use crate::failure::{Explain, Result};
 use crate::trust;
@@ -56,6 +58,9 @@ const READ_AT_START: &[&str] = &[
 /// Folders whose files an interpreter may have read as it started.
 const READ_FOLDERS: &[&str] = &["/bin", "/etc", "/lib", "/lib64", "/opt", "/sbin", "/usr"];
 
+/// What a Python holds beyond this as it waits is its template's imports, which no program pays for.
+const BARE_PYTHON_KIB: u64 = 8 << 10;
+
 struct Interpreter {
     language: Language,
     launch: Launch,
@@ -72,9 +77,15 @@ pub struct Shortcuts {
 
 /// How an exec can have its interpreter.
 pub enum Offer {
-    /// It has been given the code.
-    Waiting(Child),
+    Waiting(Waiting),
     NodeSnapshot(OwnedFd),
+}
+
+pub struct Waiting {
+    pub child: Child,
+    /// The interpreter runs the code once this is written to its channel.
+    pub request: String,
+    pub imports_kib: u64,
 }
 
 #[derive(Default)]
@@ -85,17 +96,23 @@ pub struct Spares {
     /// them.
     shortcuts: RefCell<Option<Shortcuts>>,
     stale: Cell<bool>,
+    has_imports: Cell<bool>,
+    /// What a Python that did its own imports held then. After a restore gVisor shows less, until it runs.
+    imported_kib: Cell<u64>,
 }
 
 impl Spares {
     pub fn new(shortcuts: Option<Shortcuts>) -> Self {
-        Self { shortcuts: shortcuts.into(), ..Self::default() }
+        let has_imports =
+            shortcuts.as_ref().is_some_and(|it| !it.prestart.preload.is_empty()).into();
+        Self { shortcuts: shortcuts.into(), has_imports, ..Self::default() }
     }
 
     /// Starts what is missing. A language that the template lacks is no error.
     pub async fn fill(&self, wanted: &Prestart, groups: &Groups, reaper: &Reaper) -> Result<()> {
         let fork =
             |snapshot| Child::fork(groups, reaper, None, snapshot).or_cannot("start a process");
+        self.has_imports.set(!wanted.preload.is_empty());
         if self.stale.get() {
             self.drop_stale(groups).await;
             self.stale.set(false);
@@ -122,6 +139,9 @@ impl Spares {
             let mut child = fork(snapshot)?;
             match child.start(&launch).await {
                 Ok(()) => {
+                    if language == Language::Python && self.has_imports.get() {
+                        self.imported_kib.set(Footprint::of(child.pid).resident);
+                    }
                     self.interpreters.borrow_mut().push(Interpreter { language, launch, child })
                 }
                 Err(failure) if language == Language::Python && !wanted.preload.is_empty() => {
@@ -141,21 +161,28 @@ impl Spares {
         self.blank.take().filter(Child::is_alive)
     }
 
-    /// Hands the exec's code to a waiting interpreter, if one can run it as a new one would.
+    pub fn holds(&self, pid: Pid) -> bool {
+        let (blank, interpreters) = (self.blank.borrow(), self.interpreters.borrow());
+        blank.iter().chain(interpreters.iter().map(|it| &it.child)).any(|it| it.pid == pid)
+    }
+
+    /// Offers the exec a waiting interpreter, if one can run it as a new one would.
     pub async fn serve(
         &self,
         exec: &Exec,
         fresh: &Launch,
-        code: Option<&Code>,
+        script: Option<&Script>,
         reaper: &Reaper,
     ) -> Option<Offer> {
         let (shortcuts, was_stale) = (self.shortcuts.take(), self.stale.replace(true));
-        let &Code { language, ref script, ref input } = code?;
-        if was_stale || exec.terminal.is_some() {
+        let (&Program::Code { language, .. }, script) = (&exec.program, script?) else {
+            return None;
+        };
+        if was_stale || exec.terminal.is_some() || exec.manner.merges_output {
             return None;
         }
         let index = self.interpreters.borrow().iter().position(|s| s.language == language);
-        let (mut child, changed) = match (index, shortcuts) {
+        let (child, changed) = match (index, shortcuts) {
             (Some(index), _) => {
                 let mut waiting = self.interpreters.borrow_mut();
                 let changed = changed_variables(language, &waiting[index].launch, fresh)?;
@@ -180,14 +207,23 @@ impl Spares {
             }
             (None, None) => return None,
         };
-        child.fill_input_file(input).ok()?;
         // The request: the file, flags, the working directory, `NAME=value` entries, and arguments
         // as entries with no name. It ends in an empty field.
         let arguments = arguments(exec).iter().map(|text| format!("={text}")).collect();
         let fields =
             [vec![script.path(), flags(exec), fresh.working_dir.clone()], changed, arguments];
-        child.channel.write_all((fields.concat().join("\0") + "\0\0").as_bytes()).await.ok()?;
-        Some(Offer::Waiting(child))
+        let imports_kib = match language == Language::Python && self.has_imports.get() {
+            true => Footprint::of(child.pid)
+                .resident
+                .max(self.imported_kib.get())
+                .saturating_sub(BARE_PYTHON_KIB),
+            false => 0,
+        };
+        Some(Offer::Waiting(Waiting {
+            child,
+            request: fields.concat().join("\0") + "\0\0",
+            imports_kib,
+        }))
     }
 
     pub fn file_changed(&self, path: &str) {

@@ -1,103 +1,119 @@
 //! Giving an exec its process: a waiting interpreter, a blank child or a new one.
 
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use simmer_protocol::{Exec, Failure, Frame, Language, Program, Request};
+use simmer_protocol::{Exec, Program};
+use tokio::io::AsyncWriteExt;
 
 use super::Processes;
+use super::attachments::{Attached, receive_input};
 use super::child::Child;
-use super::launch::Launch;
+use super::launch::{Launch, has_input_file};
+use super::meter::Baseline;
 use super::script::Script;
-use super::spares::Offer;
+use super::spares::{Offer, Waiting};
+use crate::account::as_user;
 use crate::connection::Reader;
 use crate::failure::{Explain, Result};
 use crate::files::make_folders;
 
-/// What an exec of code needs besides a process.
-pub struct Code {
-    pub language: Language,
-    pub script: Script,
-    /// Empty unless it is given as a file.
-    pub input: Vec<u8>,
-}
-
 pub struct Started {
     pub child: Child,
     pub was_waiting: bool,
-    /// Keep it until the program has ended.
-    pub script: Option<Script>,
-}
-
-/// The whole input, if it is to be a file. Programs can then size it, map it and seek in it.
-pub async fn gather_input(exec: &Exec, reader: &mut Reader) -> Result<Vec<u8>> {
-    let mut input = Vec::new();
-    while has_input_file(exec) {
-        match reader.next().await.or_cannot("read the input")? {
-            Some(Frame::Data(data)) => input.extend_from_slice(&data),
-            Some(Frame::Message(Request::CloseStdin)) => break,
-            _ => return Err(Failure::invalid("the input was cut off")),
-        }
-    }
-    Ok(input)
-}
-
-fn has_input_file(exec: &Exec) -> bool {
-    exec.manner.has_whole_input && matches!(exec.program, Program::Code { .. })
+    pub baseline: Baseline,
+    /// Keep them until the program has ended.
+    pub files: (Option<Script>, Attached),
 }
 
 impl Processes {
-    pub(super) async fn start(&self, exec: &Exec, input: Vec<u8>) -> Result<Started> {
+    /// `reader` has what follows the exec, unless it is a job's.
+    pub(super) async fn start(&self, exec: &Exec, reader: Option<&mut Reader>) -> Result<Started> {
         let launch = Launch::plan(exec)?;
+        let (folder, owner) = (&launch.working_dir, &launch.account);
         if exec.manner.has_default_dir {
             // If this fails, so does entering it, which says why.
-            let _ = make_folders(Path::new(&launch.working_dir), &launch.account);
+            let _ = make_folders(Path::new(folder), owner);
         }
-        let mut code = None;
-        if let Program::Code { language, code: text, .. } = &exec.program {
-            let script = self.scripts.write(&launch.working_dir, *language, text, &launch.account);
-            code = Some(Code {
-                language: *language,
-                script: script.or_cannot("write the code")?,
-                input,
-            });
+        let (mut attached, mut input, mut script) = (Attached::default(), None, None);
+        if let Some(reader) = reader {
+            attached = Attached::receive(&exec.attachments, folder, owner, reader).await?;
+            if has_input_file(exec) {
+                input = receive_input(reader).await?;
+            }
+        }
+        if let Program::Code { language, code, .. } = &exec.program {
+            script = Some(
+                self.scripts.write(folder, *language, code, owner).or_cannot("write the code")?,
+            );
         }
         let offer = match exec.is_internal {
             true => None,
-            false => self.spares.serve(exec, &launch, code.as_ref(), &self.reaper).await,
+            false => self.spares.serve(exec, &launch, script.as_ref(), &self.reaper).await,
         };
-        let (mut child, was_waiting) = match offer {
-            Some(Offer::Waiting(child)) => (child, true),
-            Some(Offer::NodeSnapshot(file)) => {
-                (self.start_new(exec, launch, code.as_ref(), Some(file)).await?, false)
+        let (served, snapshot) = match offer {
+            Some(Offer::Waiting(waiting)) => {
+                (self.hand_over(waiting, &launch, input.as_ref()).await, None)
             }
-            None => (self.start_new(exec, launch, code.as_ref(), None).await?, false),
+            Some(Offer::NodeSnapshot(file)) => (None, Some(file)),
+            None => (None, None),
+        };
+        let was_waiting = served.is_some();
+        let (mut child, baseline) = match served {
+            Some(served) => served,
+            None => {
+                let baseline = Baseline::take(&self.groups, None, 0);
+                (
+                    self.start_new(exec, launch, script.as_ref(), input.as_ref(), snapshot).await?,
+                    baseline,
+                )
+            }
         };
         self.is_unused.set(false);
         if exec.terminal.is_none() && (!exec.stdin || has_input_file(exec)) {
             child.stdin = None;
         }
-        Ok(Started { child, was_waiting, script: code.map(|code| code.script) })
+        Ok(Started { child, was_waiting, baseline, files: (script, attached) })
+    }
+
+    /// If this fails, the interpreter sees its channel close, and ends.
+    async fn hand_over(
+        &self,
+        waiting: Waiting,
+        launch: &Launch,
+        input: Option<&File>,
+    ) -> Option<(Child, Baseline)> {
+        let Waiting { mut child, request, imports_kib } = waiting;
+        child.fill_input_file(input).ok()?;
+        if launch.has_kernel_limits() {
+            as_user(launch.account.uid, launch.account.gid, || launch.limit(Some(child.pid)))
+                .ok()?;
+        }
+        let baseline = Baseline::take(&self.groups, Some(child.group), imports_kib);
+        child.channel.write_all(request.as_bytes()).await.ok()?;
+        Some((child, baseline))
     }
 
     async fn start_new(
         &self,
         exec: &Exec,
         mut launch: Launch,
-        code: Option<&Code>,
+        script: Option<&Script>,
+        input: Option<&File>,
         snapshot: Option<OwnedFd>,
     ) -> Result<Child> {
-        match code {
-            Some(Code { language, script, .. }) => {
+        match (&exec.program, script) {
+            (Program::Code { language, .. }, Some(script)) => {
                 launch.run_file(*language, script.path(), exec)?
             }
             // A Python that a command starts has no driver to flush its lines.
-            None if exec.manner.is_watched && exec.terminal.is_none() => {
+            _ if exec.manner.is_watched && exec.terminal.is_none() => {
                 launch.env.entry("PYTHONUNBUFFERED".into()).or_insert_with(|| "1".into());
             }
-            None => {}
+            _ => {}
         }
-        let (input, is_plain) = (code.map_or(&[][..], |code| &code.input), exec.terminal.is_none());
+        let is_plain = exec.terminal.is_none();
         if snapshot.is_some() {
             launch.use_node_snapshot();
         }

@@ -52,14 +52,22 @@ impl Cgroups {
         });
     }
 
+    pub fn members(&self, number: u64) -> Option<Vec<Pid>> {
+        let file = self.open(&format!("{number}/cgroup.procs"), OFlags::RDONLY);
+        let listed = file.and_then(io::read_to_string).ok()?;
+        Some(listed.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)).collect())
+    }
+
     pub fn others(&self, own: u64) -> Option<Vec<Pid>> {
         let (all, mut pids) = (self.existing.borrow(), Vec::new());
         for number in (all.len() <= 16).then_some(&*all)?.iter().filter(|it| **it != own) {
-            let file = self.open(&format!("{number}/cgroup.procs"), OFlags::RDONLY);
-            let listed = file.and_then(io::read_to_string).ok()?;
-            pids.extend(listed.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)));
+            pids.extend(self.members(*number)?);
         }
         Some(pids)
+    }
+
+    pub fn cpu_counter_of(&self, number: u64) -> io::Result<File> {
+        self.open(&format!("{number}/cpu.stat"), OFlags::RDONLY)
     }
 
     pub fn cpu_counter(&self) -> io::Result<File> {

@@ -2,17 +2,13 @@
 //! does not enforce, and which every descendant inherits through `fork`, `setsid` and `execve`.
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
 use std::path::Path;
 use std::{fs, io};
 
-use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 use simmer_sys::procfs::{Stat, pids};
 
 const PROC: &str = "/proc";
-/// This bound stops a program that forks as fast as it is killed from holding the agent's one
-/// thread.
-const MAX_ROUNDS: usize = 64;
 
 /// Marks count down, since a hard limit can only be lowered.
 pub struct Marks(Cell<u64>);
@@ -37,23 +33,12 @@ fn mark_of(pid: i32) -> Option<u64> {
     line.split_whitespace().nth(1)?.parse().ok()
 }
 
-pub fn kill(mark: u64) {
-    let mut killed = BTreeSet::new();
-    // Another round finds what was forked during the last.
-    for _ in 0..MAX_ROUNDS {
-        let before = killed.len();
-        for pid in pids(Path::new(PROC)) {
-            if mark_of(pid) == Some(mark) && killed.insert(pid) {
-                let _ = Pid::from_raw(pid).map(|pid| kill_process(pid, Signal::KILL));
-            }
-        }
-        if killed.len() == before {
-            return;
-        }
-    }
+pub fn members(mark: u64) -> Vec<i32> {
+    pids(Path::new(PROC)).into_iter().filter(|pid| mark_of(*pid) == Some(mark)).collect()
 }
 
-pub fn cpu_us() -> u64 {
-    let all = pids(Path::new(PROC)).into_iter();
+/// Adds up one group's processes, or all.
+pub fn cpu_us(mark: Option<u64>) -> u64 {
+    let all = mark.map_or_else(|| pids(Path::new(PROC)), members).into_iter();
     all.filter_map(|pid| Stat::read(Path::new(PROC), pid)).map(|stat| stat.cpu_us()).sum()
 }

@@ -1,17 +1,28 @@
 //! Each exec's processes as one group, so that a timeout ends those that have detached themselves.
 
+mod accounts;
 mod cgroups;
 mod marks;
+mod whole;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::FileExt;
 
 use rustix::process::{Pid, Signal, kill_process};
+use rustix::time::{ClockId, clock_gettime};
 
+use self::accounts::Accounts;
+pub use self::accounts::Tally;
 use self::cgroups::Cgroups;
 use self::marks::Marks;
+use self::whole::Whole;
+use crate::small_files::counter;
+
+/// This bound stops a program that forks as fast as it is killed from holding the agent's one
+/// thread.
+const MAX_KILL_ROUNDS: usize = 64;
 
 pub struct Groups {
     kind: Kind,
@@ -20,12 +31,10 @@ pub struct Groups {
 }
 
 enum Kind {
+    Accounts(Accounts),
     Cgroups(Cgroups),
     Marks(Marks),
-    /// A sandbox for one call ends with its program, so it needs no group within itself.
-    Whole {
-        cpu_counter: File,
-    },
+    Whole(Whole),
 }
 
 impl Groups {
@@ -34,12 +43,16 @@ impl Groups {
         Self { kind: Kind::Cgroups(Cgroups::new(folder)), oom_counter: Some(oom_counter) }
     }
 
+    pub fn accounts(folder: OwnedFd, oom_counter: File) -> Self {
+        Self { kind: Kind::Accounts(Accounts::new(folder)), oom_counter: Some(oom_counter) }
+    }
+
     pub fn marks() -> Self {
         Self { kind: Kind::Marks(Marks::new()), oom_counter: None }
     }
 
     pub fn whole(oom_counter: File, cpu_counter: File) -> Self {
-        Self { kind: Kind::Whole { cpu_counter }, oom_counter: Some(oom_counter) }
+        Self { kind: Kind::Whole(Whole::new(cpu_counter)), oom_counter: Some(oom_counter) }
     }
 
     /// Makes a group of the process that `fork` starts, in the cgroup that it is given.
@@ -52,25 +65,43 @@ impl Groups {
                 let (number, folder) = cgroups.create()?;
                 Ok((number, fork(Some(folder.as_fd()))?))
             }
+            Kind::Accounts(accounts) => {
+                let pid = fork(None)?;
+                Ok((accounts.add(pid)?, pid))
+            }
             Kind::Marks(marks) => {
                 let pid = fork(None)?;
                 Ok((marks.mark(pid)?, pid))
             }
-            Kind::Whole { .. } => Ok((0, fork(None)?)),
+            Kind::Whole(_) => Ok((0, fork(None)?)),
         }
     }
 
     pub fn kill(&self, group: u64) {
         match &self.kind {
             Kind::Cgroups(cgroups) => cgroups.kill(group),
-            Kind::Marks(_) => marks::kill(group),
-            Kind::Whole { .. } => simmer_sys::process::kill_all_others(),
+            Kind::Accounts(_) | Kind::Marks(_) => self.kill_each(group),
+            Kind::Whole(_) => simmer_sys::process::kill_all_others(),
+        }
+    }
+
+    fn kill_each(&self, group: u64) {
+        let mut killed = BTreeSet::new();
+        // Another round finds what was forked during the last.
+        for _ in 0..MAX_KILL_ROUNDS {
+            let before = killed.len();
+            for pid in self.members(group).into_iter().filter(|it| killed.insert(it.as_raw_pid())) {
+                let _ = kill_process(pid, Signal::KILL);
+            }
+            if killed.len() == before {
+                return;
+            }
         }
     }
 
     /// Ends a process that was started ahead and not used. `pid` is `None` once it has been reaped.
     pub fn kill_spare(&self, group: u64, pid: Option<Pid>) {
-        if !matches!(self.kind, Kind::Whole { .. }) {
+        if !matches!(self.kind, Kind::Whole(_)) {
             self.kill(group);
         } else if let Some(pid) = pid {
             let _ = kill_process(pid, Signal::KILL);
@@ -79,21 +110,69 @@ impl Groups {
 
     /// Forgets the groups that have no process left.
     pub fn collect(&self) {
-        if let Kind::Cgroups(cgroups) = &self.kind {
-            cgroups.collect();
+        match &self.kind {
+            Kind::Accounts(accounts) => accounts.collect(),
+            Kind::Cgroups(cgroups) => cgroups.collect(),
+            Kind::Marks(_) | Kind::Whole(_) => {}
         }
     }
 
     pub fn is_whole(&self) -> bool {
-        matches!(self.kind, Kind::Whole { .. })
+        matches!(self.kind, Kind::Whole(_))
     }
 
     /// The processes of every other group, unless they would take long to list.
     pub fn others(&self, group: u64) -> Option<Vec<Pid>> {
         match &self.kind {
+            Kind::Accounts(accounts) => accounts.others(group),
             Kind::Cgroups(cgroups) => cgroups.others(group),
             _ => Some(Vec::new()),
         }
+    }
+
+    /// In a sandbox that is one group, these include the processes that wait for an exec.
+    pub fn members(&self, group: u64) -> Vec<Pid> {
+        match &self.kind {
+            Kind::Accounts(accounts) => accounts.members(group),
+            Kind::Cgroups(cgroups) => cgroups.members(group).unwrap_or_default(),
+            Kind::Marks(_) => marks::members(group).into_iter().filter_map(Pid::from_raw).collect(),
+            Kind::Whole(whole) => whole.members(),
+        }
+    }
+
+    /// Keeps what runs now from being counted as the next group's.
+    pub fn note_services(&self, is_spare: impl Fn(Pid) -> bool) {
+        if let Kind::Whole(whole) = &self.kind {
+            whole.note_services(is_spare);
+        }
+    }
+
+    /// Reads a counter that grows by the group's CPU time. `None` is the group that is started next.
+    pub fn cpu_us_of(&self, group: Option<u64>) -> u64 {
+        let counted = match (&self.kind, group) {
+            (Kind::Whole(whole), _) => {
+                // Reading our own clock brings the cgroup's counter up to date, so it comes first.
+                let others = whole.services_cpu_us() + own_cpu_us();
+                self.cpu_us().map(|all| all.wrapping_sub(others))
+            }
+            (Kind::Cgroups(cgroups), Some(group)) => {
+                cgroups.cpu_counter_of(group).and_then(|file| counter(&file, "usage_usec "))
+            }
+            (Kind::Accounts(accounts), Some(group)) => Ok(accounts.cpu_us_of(group)),
+            (Kind::Marks(_), Some(mark)) => Ok(marks::cpu_us(Some(mark))),
+            (_, None) => Ok(0),
+        };
+        counted.unwrap_or(0)
+    }
+
+    /// Gives a tally where the kernel's counts include the wait for a core.
+    pub fn tally(&self) -> Option<Tally> {
+        if let Kind::Accounts(accounts) = &self.kind { accounts.tally() } else { None }
+    }
+
+    /// Whether `cpu_us_of` loses the time of a process once the agent has reaped it.
+    pub fn forgets_the_dead(&self) -> bool {
+        matches!(self.kind, Kind::Marks(_))
     }
 
     pub fn has_limits(&self) -> bool {
@@ -106,18 +185,15 @@ impl Groups {
 
     pub fn cpu_us(&self) -> io::Result<u64> {
         match &self.kind {
+            Kind::Accounts(accounts) => Ok(accounts.cpu_us()),
             Kind::Cgroups(cgroups) => counter(&cgroups.cpu_counter()?, "usage_usec "),
-            Kind::Marks(_) => Ok(marks::cpu_us()),
-            Kind::Whole { cpu_counter } => counter(cpu_counter, "usage_usec "),
+            Kind::Marks(_) => Ok(marks::cpu_us(None)),
+            Kind::Whole(whole) => counter(&whole.cpu_counter, "usage_usec "),
         }
     }
 }
 
-fn counter(file: &File, prefix: &str) -> io::Result<u64> {
-    let mut buffer = [0; 512];
-    let length = file.read_at(&mut buffer, 0)?;
-    String::from_utf8_lossy(&buffer[..length])
-        .lines()
-        .find_map(|line| line.strip_prefix(prefix)?.parse().ok())
-        .ok_or_else(|| io::ErrorKind::InvalidData.into())
+pub fn own_cpu_us() -> u64 {
+    let time = clock_gettime(ClockId::ThreadCPUTime);
+    (time.tv_sec * 1_000_000 + time.tv_nsec / 1000) as u64
 }
