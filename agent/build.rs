@@ -4,6 +4,8 @@ use std::env;
 use std::process::Command;
 
 fn main() {
+    // `simmer_sys::epoll` says why.
+    println!("cargo::rustc-link-arg-bins=-Wl,--wrap=epoll_ctl");
     println!("cargo::rerun-if-changed=../sys/zygote/src");
     let status = Command::new(env::var_os("RUSTC").expect("cargo sets RUSTC"))
         .args(["../sys/zygote/src/lib.rs", "--crate-name=zygote", "--crate-type=cdylib"])

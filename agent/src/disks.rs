@@ -3,17 +3,26 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::OnceLock;
 
-use rustix::fs::StatVfsMountFlags;
+use rustix::fs::{AtFlags, Mode, StatVfsMountFlags};
 use rustix::io::Errno;
-use simmer_protocol::WORKSPACE;
 
 use crate::drives;
 use crate::small_files::read_config;
 
+const PROBE: &str = ".simmer-probe";
+
+static WORKSPACE: OnceLock<String> = OnceLock::new();
+
+pub fn add_workspace(path: &str) {
+    let _ = WORKSPACE.set(path.into());
+}
+
 fn roots() -> impl Iterator<Item = io::Result<File>> {
     // The trailing dot makes the open fail, not block, if this is no longer a folder.
-    let opened = [format!("{WORKSPACE}/."), "/".into()].into_iter().map(File::open);
+    let workspace = WORKSPACE.get().map(|path| format!("{path}/."));
+    let opened = workspace.into_iter().chain(["/".into()]).map(File::open);
     // Any other failure is of the owner's making.
     opened.filter(|root| {
         root.as_ref().err().is_none_or(|e| Errno::from_io_error(e) == Some(Errno::IO))
@@ -44,12 +53,24 @@ pub fn moved_by_processes() -> u64 {
     simmer_sys::procfs::pids("/proc".as_ref()).into_iter().map(moved).fold(0, u64::wrapping_add)
 }
 
+/// gVisor passes the usual probe on to no disk. It does pass on a change of names.
+fn probe_by_name(root: &File) -> io::Result<()> {
+    if let Err(error @ Errno::ROFS) = rustix::fs::mkdirat(root, PROBE, Mode::empty()) {
+        return Err(error.into());
+    }
+    let _ = rustix::fs::unlinkat(root, PROBE, AtFlags::REMOVEDIR);
+    Ok(())
+}
+
 /// Fails if a disk has lost a write. One that its owner has made read-only has not.
 pub fn probe() -> io::Result<()> {
     for root in roots() {
         let root = root?;
         if !rustix::fs::fstatvfs(&root)?.f_flag.contains(StatVfsMountFlags::RDONLY) {
             simmer_sys::mount::probe(root.as_fd())?;
+            if crate::guest::is_gvisor() {
+                probe_by_name(&root)?;
+            }
         } else if rustix::fs::fsync(&root) == Err(Errno::ROFS) {
             // On older kernels a failure also shows as read-only, and only this tells them apart.
             return Err(Errno::ROFS.into());

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use simmer_protocol::{MAX_FREE_RANGES, WORKSPACE};
+use simmer_protocol::MAX_FREE_RANGES;
 use simmer_sys::ext4::{self, Reserve};
 use simmer_sys::mount::set_frozen;
 
@@ -21,8 +21,8 @@ pub fn hold_disk(root: &str) -> io::Result<()> {
     File::open(root).map(|root| drop(ROOTS[0].set(root)))
 }
 
-pub fn hold_workspace() -> io::Result<()> {
-    File::open(WORKSPACE).map(|root| drop(ROOTS[1].set(root)))
+pub fn hold_workspace(root: &str) -> io::Result<()> {
+    File::open(root).map(|root| drop(ROOTS[1].set(root)))
 }
 
 /// None unless this is a microVM.
@@ -33,6 +33,10 @@ fn mounted() -> impl Iterator<Item = (usize, &'static File)> {
 /// A flush through the overlay does not report what the disk beneath has lost.
 pub fn flush() -> io::Result<()> {
     mounted().try_for_each(|(_, root)| Ok(rustix::fs::syncfs(root)?))
+}
+
+pub fn review(dropped: &[String]) -> io::Result<Vec<String>> {
+    simmer_sys::upper::review(ROOTS[0].get().ok_or(io::ErrorKind::Unsupported)?.as_fd(), dropped)
 }
 
 pub fn limit(growth: Option<u64>) -> io::Result<()> {

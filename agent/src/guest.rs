@@ -1,30 +1,47 @@
-//! Requests that only a microVM's agent gets.
+//! What differs where the kernel is the sandbox's own.
 
-use std::fs::{self, File};
-use std::io::{Seek, SeekFrom};
-use std::path::Path;
-use std::time::Duration;
+use std::net::SocketAddrV4;
+use std::os::fd::BorrowedFd;
+use std::{fs, io};
 
-use anyhow::{Result, bail};
+use simmer_protocol::RESOLVER;
 
-use crate::{drives, mounts};
-
-/// Once the agent has booted, this shows the cgroup of every process but itself.
+/// Once a microVM's agent has booted, this shows the cgroup of every process but itself.
 pub const CGROUPS: &str = "/sys/fs/cgroup";
+/// In gVisor, the host shares this folder and what it mounts there.
+pub const SHARED: &str = "/dev/.simmer";
 
-pub fn hold_programs(held: bool) -> std::io::Result<()> {
-    fs::write(format!("{CGROUPS}/cgroup.freeze"), if held { "1" } else { "0" })
+/// The agent's first argument in gVisor.
+pub const GVISOR: &str = "gvisor";
+
+pub fn is_gvisor() -> bool {
+    std::env::args_os().nth(1).is_some_and(|mode| mode == GVISOR)
 }
 
-pub async fn mount_workspace() -> Result<()> {
-    let device = Path::new("/dev/vdc");
-    // The kernel learns of the swap from an interrupt, which can arrive after this request.
-    for _ in 0..5000 {
-        if File::open(device)?.seek(SeekFrom::End(0))? > 4096 {
-            mounts::place_workspace(mounts::open_workspace(device)?)?;
-            return Ok(drives::hold_workspace()?);
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kernel {
+    Shared,
+    /// It takes its clock and its randomness from the host.
+    Gvisor,
+    MicroVm,
+}
+
+impl Kernel {
+    /// Readies a new connection, unless it comes from a program in the sandbox.
+    pub fn admits(self, socket: BorrowedFd) -> bool {
+        match self {
+            Self::Shared => true,
+            Self::Gvisor => {
+                let _ = rustix::net::sockopt::set_tcp_nodelay(socket, true);
+                let peer = rustix::net::getpeername(socket).ok().flatten();
+                peer.and_then(|it| SocketAddrV4::try_from(it).ok())
+                    .is_some_and(|it| *it.ip() == RESOLVER)
+            }
+            Self::MicroVm => simmer_sys::net::vsock_peer_is_host(socket),
         }
-        tokio::time::sleep(Duration::from_millis(1)).await;
     }
-    bail!("the workspace drive did not appear")
+}
+
+pub fn hold_programs(held: bool) -> io::Result<()> {
+    fs::write(format!("{CGROUPS}/cgroup.freeze"), if held { "1" } else { "0" })
 }

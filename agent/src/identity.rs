@@ -8,17 +8,20 @@ use rustix::time::{ClockId, Timespec, clock_settime};
 use simmer_protocol::Renewal;
 
 use crate::failure::{Explain, Result};
+use crate::guest::Kernel;
 use crate::mounts::{BOOT_ID, DEVICES, LINKS};
 use crate::small_files::{read_config, write_config};
 
 /// A larger `/etc/hosts` is left as it is.
 pub const MAX_HOSTS: u64 = 1 << 20;
 
-pub fn renew(renewal: &Renewal, own_kernel: bool) -> Result<()> {
+pub fn renew(renewal: &Renewal, kernel: Kernel) -> Result<()> {
     let Renewal { hostname, entropy, unix_ms, .. } = renewal;
-    if own_kernel {
+    if kernel == Kernel::MicroVm {
         set_clock(*unix_ms).or_cannot("set the clock")?;
         simmer_sys::device::reseed(*entropy).or_cannot("reseed the kernel")?;
+    }
+    if kernel != Kernel::Shared {
         rustix::system::sethostname(hostname.as_bytes()).or_cannot("set the host name")?;
     }
     // These files are the user's to fill the disk around or to break, and that must not keep

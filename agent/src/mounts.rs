@@ -1,4 +1,4 @@
-//! The mounts that both kinds of sandbox have. Paths are relative to the working directory.
+//! The mounts that every kind of sandbox has. Paths are relative to the working directory.
 
 use std::ffi::CString;
 use std::fs::{self, File};
@@ -12,7 +12,6 @@ use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags, OpenTreeFlags,
     fsconfig_create, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen,
 };
-use simmer_protocol::WORKSPACE;
 use simmer_protocol::launch::{Layer, MAX_TERMINALS};
 use simmer_sys::mount::map_ids;
 
@@ -83,6 +82,10 @@ pub fn clone_folder(folder: &Path) -> Result<OwnedFd> {
 /// Attaches a detached mount on a new folder.
 pub fn place(mount: impl AsFd, target: &str) -> Result<()> {
     fs::create_dir(target)?;
+    place_on(mount, target)
+}
+
+pub fn place_on(mount: impl AsFd, target: &str) -> Result<()> {
     mount::move_mount(mount, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
         .with_context(|| format!("cannot attach a mount on {target}"))
 }
@@ -172,8 +175,7 @@ pub fn dev_with_nodes() -> Result<OwnedFd> {
 }
 
 pub fn place_dev(dev: OwnedFd) -> Result<()> {
-    mount::move_mount(dev, "", CWD, "root/dev", MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
-        .context("cannot attach /dev")
+    place_on(dev, "root/dev")
 }
 
 /// Completes `root/dev`. `tty_group` is the owner of terminals as the caller sees it.
@@ -217,12 +219,11 @@ pub fn open_workspace(device: &Path) -> Result<OwnedFd> {
     Ok(workspace)
 }
 
-pub fn place_workspace(workspace: OwnedFd) -> Result<()> {
+pub fn place_volume(volume: OwnedFd, target: &str) -> Result<()> {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let target = rustix::fs::open(WORKSPACE, flags, Mode::empty())
-        .with_context(|| format!("{WORKSPACE} is not a folder"))?;
+    let target = rustix::fs::open(target, flags, Mode::empty()).context("it is not a folder")?;
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    mount::move_mount(workspace, "", target, "", flags).context("cannot attach the workspace")
+    mount::move_mount(volume, "", target, "", flags).context("cannot attach the volume")
 }
 
 /// Mounted over the kernel's `boot_id`.

@@ -14,7 +14,7 @@ use simmer_protocol::launch::{Job, Placement, Report};
 use simmer_sys::passing;
 use simmer_sys::process::{Fork, execve, fork, reset_signals};
 
-use super::{namespace, rootless, slot, users, zygote};
+use super::{gvisor, namespace, rootless, slot, users, zygote};
 
 pub fn run() -> ExitCode {
     match run_job() {
@@ -35,7 +35,9 @@ fn run_job() -> Result<()> {
         Job::Sandbox(sandbox) => namespace::launch(&sandbox),
         Job::Rootless(sandbox) => rootless::launch(&sandbox),
         Job::Confine { cgroup, argv, log } => confine(&cgroup, argv, &log),
-        Job::Attach { pid, image } => namespace::attach(pid, &image),
+        Job::Gvisor(job) => gvisor::launch(&job),
+        Job::Runsc(order) => gvisor::runsc::run(&order, exactly(given)?),
+        Job::Attach { pid, image, target } => namespace::attach(pid, &image, &target),
         Job::Users(users) => {
             let made = users::create(&users, given.pop())?;
             Ok(passing::send(io::stderr(), b"!", &[made.as_fd()])?)

@@ -1,7 +1,7 @@
 //! Booting a microVM from the initramfs.
 //!
-//! The drives are `vda`, the template's read-only base; `vdb`, the sandbox's own disk; and
-//! `vdc`, a placeholder until the host swaps a workspace in.
+//! The drives are `vda`, the template's read-only base, and `vdb`, the sandbox's own disk. The rest
+//! are placeholders until the host swaps in a workspace, as `vdc`, or a read-only volume.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -14,7 +14,7 @@ use rustix::thread::UnshareFlags;
 use simmer_protocol::{OWN_ADDRESS, RESOLVER, VSOCK_PORT};
 use simmer_sys::netlink::{LOOPBACK, Netlink};
 
-use super::{Listener, World};
+use super::{Kernel, Listener, World};
 use crate::drives;
 use crate::exec::Groups;
 use crate::guest::CGROUPS;
@@ -60,12 +60,8 @@ pub fn boot() -> Result<World> {
     let (folder, events) = (File::open(work)?, File::open(work.join("memory.events"))?);
     show_as_root_cgroup(work).context("cannot show programs their cgroup")?;
     let listener = simmer_sys::net::vsock_listen(VSOCK_PORT).context("cannot listen on vsock")?;
-    Ok(World {
-        listener: Listener::Accepting(listener),
-        groups: Groups::cgroups(folder.into(), events),
-        shortcuts: None,
-        own_kernel: true,
-    })
+    let groups = Groups::cgroups(folder.into(), events);
+    Ok(World::new(Listener::Accepting(listener), groups, Kernel::MicroVm))
 }
 
 /// Programs look for their limits in `/sys/fs/cgroup`, and the true root has none.

@@ -1,6 +1,7 @@
 //! Everything that happens before the agent serves.
 
 mod confine;
+pub mod gvisor;
 pub mod helper;
 pub mod microvm;
 mod namespace;
@@ -11,5 +12,6 @@ mod users;
 mod view;
 mod zygote;
 
+use crate::guest::Kernel;
 use crate::mounts;
 use crate::server::{Listener, World};

@@ -15,6 +15,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use rustix::fs::Mode;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
+use rustix::process::Pid;
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 use simmer_protocol::launch::{ID_RANGE, Report, Sandbox};
 use simmer_sys::device::{LoopDevice, attach_loop};
@@ -23,7 +24,7 @@ use simmer_sys::process::{Fork, fork, unshare};
 
 use super::helper::{enter, exactly, report, report_failure};
 use super::seccomp::Setns;
-use super::{Listener, World, confine, view};
+use super::{Kernel, Listener, World, confine, view};
 use crate::exec::Groups;
 use crate::mounts::{self, Kind, PLAIN, TTY_GROUP, mount};
 
@@ -39,7 +40,7 @@ pub fn launch(sandbox: &Sandbox) -> Result<()> {
     for delegated in [&sandbox.cgroup.unified, &sandbox.cgroup.unified.join("cgroup.procs")] {
         chown(delegated, Some(sandbox.id_base), None).context("cannot delegate the cgroup")?;
     }
-    let view = view::Server::spawn(sandbox)?;
+    let view = view::Server::spawn(sandbox, true)?;
     let oom_counter = File::open(&sandbox.cgroup.oom_counter)?;
     std::env::set_current_dir(&sandbox.dir)?;
     let listener = UnixListener::bind(&sandbox.socket).context("cannot bind the agent's socket")?;
@@ -75,15 +76,20 @@ pub fn launch(sandbox: &Sandbox) -> Result<()> {
         rustix::process::setpriority_process(None, 19)?;
     }
 
-    for map in ["uid_map", "gid_map"] {
-        fs::write(format!("/proc/{pid}/{map}"), format!("0 {} {ID_RANGE}", sandbox.id_base))
-            .with_context(|| format!("cannot write {map}"))?;
-    }
-    build_root(sandbox, &disk, &File::open(format!("/proc/{pid}/ns/user"))?)?;
+    build_root(sandbox, &disk, &map_range(pid, sandbox.id_base)?)?;
     let ipc = File::open(format!("/proc/{pid}/ns/ipc"))?;
     rustix::thread::move_into_link_name_space(ipc.as_fd(), None)?;
     confine::limit_ipc(sandbox.memory_mib)?;
     Ok(go.write_all(b"!")?)
+}
+
+/// Gives the new user namespace of `pid` its ids, and opens it.
+pub fn map_range(pid: Pid, id_base: u32) -> Result<File> {
+    for map in ["uid_map", "gid_map"] {
+        fs::write(format!("/proc/{pid}/{map}"), format!("0 {id_base} {ID_RANGE}"))
+            .with_context(|| format!("cannot write {map}"))?;
+    }
+    Ok(File::open(format!("/proc/{pid}/ns/user"))?)
 }
 
 pub fn own_mounts() -> Result<()> {
@@ -119,9 +125,14 @@ pub fn place_disk(disk: &LoopDevice, users: BorrowedFd, kind: Kind) -> Result<()
     mounts::place_mapped(mounts::detached("ext4", &disk.path, &flags)?, users, "disk")
 }
 
+/// Mounts the disk over the template's layers, at `root`.
+pub fn stack_layers(sandbox: &Sandbox, disk: &LoopDevice, users: BorrowedFd) -> Result<()> {
+    place_disk(disk, users, Kind::Lasting)?;
+    mounts::stack(&mounts::attach_mapped_lowers(&sandbox.layers, users)?, Kind::Lasting)
+}
+
 fn build_root(sandbox: &Sandbox, disk: &LoopDevice, users: &File) -> Result<()> {
-    place_disk(disk, users.as_fd(), Kind::Lasting)?;
-    mounts::stack(&mounts::attach_mapped_lowers(&sandbox.layers, users.as_fd())?, Kind::Lasting)?;
+    stack_layers(sandbox, disk, users.as_fd())?;
     view::mount_sys()?;
     mounts::place_dev(mounts::dev_with_nodes()?)?;
     mounts::finish_dev(sandbox.id_base + TTY_GROUP, sandbox.memory_mib.into())
@@ -154,7 +165,7 @@ fn enter_root(descriptors: Vec<OwnedFd>, sandbox: &Sandbox) -> Result<Option<Wor
     confine_to_root(Setns::Denied)?;
     let groups = Groups::cgroups(folder, oom_counter.into());
     let listener = Listener::Accepting(listener);
-    Ok(Some(World { listener, groups, shortcuts: None, own_kernel: false }))
+    Ok(Some(World::new(listener, groups, Kernel::Shared)))
 }
 
 /// Makes the remaining namespaces. Returns whether the helper has built the root.
@@ -203,15 +214,18 @@ pub fn pivot(folder: &str) -> Result<()> {
 /// Leaves all privileges behind, once the root is the sandbox's.
 pub fn confine_to_root(setns: Setns) -> Result<()> {
     confine::drop_privileges(confine::KEPT, setns)?;
-
     // Closing the report pipe tells the gateway that the sandbox is up.
+    close_stdio()
+}
+
+pub fn close_stdio() -> Result<()> {
     let null = File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stderr(&null)?;
     Ok(rustix::stdio::dup2_stdout(&null)?)
 }
 
-pub fn attach(pid: i32, image: &Path) -> Result<()> {
+pub fn attach(pid: i32, image: &Path, target: &str) -> Result<()> {
     let users = File::open(format!("/proc/{pid}/ns/user"))?;
     let mounts = File::open(format!("/proc/{pid}/ns/mnt"))?;
     let device = open_image(image)?;
@@ -219,5 +233,5 @@ pub fn attach(pid: i32, image: &Path) -> Result<()> {
     map_ids(workspace.as_fd(), users.as_fd())?;
     // From here on, every path resolves inside the sandbox.
     rustix::thread::move_into_link_name_space(mounts.as_fd(), Some(LinkNameSpaceType::Mount))?;
-    mounts::place_workspace(workspace)
+    mounts::place_volume(workspace, target)
 }

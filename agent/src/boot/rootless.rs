@@ -20,7 +20,7 @@ use simmer_sys::procfs::birth_mark;
 
 use super::helper::{exactly, report};
 use super::seccomp::Setns;
-use super::{Listener, World, namespace};
+use super::{Kernel, Listener, World, namespace};
 use crate::exec::Groups;
 use crate::mounts::{self, DEVICES, Kind};
 
@@ -87,5 +87,5 @@ fn enter_root(descriptors: Vec<OwnedFd>, sandbox: &Rootless) -> Result<Option<Wo
     namespace::pivot("root")?;
     namespace::confine_to_root(Setns::Denied)?;
     let (listener, groups) = (Listener::Accepting(listener), Groups::marks());
-    Ok(Some(World { listener, groups, shortcuts: None, own_kernel: false }))
+    Ok(Some(World::new(listener, groups, Kernel::Shared)))
 }

@@ -1,4 +1,4 @@
-//! The system calls that a namespace sandbox may make.
+//! The system calls that a sandbox may make.
 //!
 //! The filter tests ranges of numbers. The kernel compiles it, and runs it once for every
 //! system call number, each time that a sandbox starts, so its length is start-up time. A
@@ -77,6 +77,7 @@ const ARCH: u32 = 4;
 const FAMILY: u32 = 16;
 const TYPE: u32 = 24;
 const PROTOCOL: u32 = 32;
+const LAST_TO_CLOSE: u32 = 24;
 const SETRLIMIT_RESOURCE: u32 = 16;
 const PRLIMIT_RESOURCE: u32 = 24;
 /// A pointer, in two halves.
@@ -183,6 +184,19 @@ pub fn intercepting(calls: &[c_long]) -> Vec<sock_filter> {
     let notify = statement(BPF_RET, SECCOMP_RET_USER_NOTIF);
     let tests = calls.iter().flat_map(|call| [jump(BPF_JEQ, *call, 0, 1), notify]);
     [load(NUMBER)].into_iter().chain(tests).chain([ALLOW]).collect()
+}
+
+/// gVisor calls a range of descriptors that ends past `INT_MAX` invalid, and GLib then starts no
+/// program. Told that there is no such call, it closes them one by one.
+pub fn without_long_ranges() -> Vec<sock_filter> {
+    vec![
+        load(NUMBER),
+        jump(BPF_JEQ, SYS_close_range, 0, 3),
+        load(LAST_TO_CLOSE),
+        jump(BPF_JGT, c_int::MAX, 0, 1),
+        refuse(ENOSYS),
+        ALLOW,
+    ]
 }
 
 /// A binary search that leaves by the refusal, which is `after` instructions past its end, or by

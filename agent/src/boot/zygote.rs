@@ -27,7 +27,7 @@ pub fn launch(zygote: &Resident, [users, orders, output]: [OwnedFd; 3]) -> Resul
     let sandbox = &zygote.sandbox;
     rustix::process::umask(Mode::from(0o022));
     let cgroup = enter(&sandbox.cgroup)?;
-    let view = view::Server::spawn(sandbox)?;
+    let view = view::Server::spawn(sandbox, false)?;
     namespace::own_mounts()?;
     namespace::enter_stage(&sandbox.dir)?;
     view.attach(sandbox)?;

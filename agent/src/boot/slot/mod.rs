@@ -33,7 +33,7 @@ pub fn launch(slot: &Resident, [users, orders]: [OwnedFd; 2]) -> Result<()> {
     let sandbox = &slot.sandbox;
     rustix::process::umask(Mode::from(0o022));
     enter(&sandbox.cgroup)?;
-    let view = view::Server::spawn(sandbox)?;
+    let view = view::Server::spawn(sandbox, false)?;
     let run = &sandbox.cgroup.unified;
     let own_cgroup = File::open(run.parent().context("the cgroup has no parent")?)?;
     // A zygote gets this too, and a mount of its own has no ".." that leads to other cgroups.

@@ -5,12 +5,15 @@
 //! its paths already looked up. The same goes for the entries of its `/dev`. Any other is unmounted, and its disk is emptied.
 
 use std::fs::{self, File};
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, MetadataExt, chown};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use rustix::fs::StatVfsMountFlags;
+use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::time::{ClockId, clock_gettime};
 use simmer_protocol::Renewal;
@@ -137,6 +140,17 @@ impl Root {
         Ok(state)
     }
 
+    /// An overlay that finds no room for its own folder mounts all the same, but read-only.
+    fn check_writable(&self) -> Result<()> {
+        for Overlay { name, .. } in &self.overlays {
+            let flags = rustix::fs::statvfs(mounts::overlay_target(name))?.f_flag;
+            if flags.contains(StatVfsMountFlags::RDONLY) {
+                return Err(io::Error::from(Errno::NOSPC)).context("cannot mount the root");
+            }
+        }
+        Ok(())
+    }
+
     /// Fails unless nothing is left of the sandbox that has just ended.
     pub fn remount(&mut self) -> Result<()> {
         ensure!(self.free_inodes <= free_inodes()? + MAX_LEFTOVERS, "too many files are left");
@@ -149,6 +163,7 @@ impl Root {
         }
         ensure!(free_inodes()? == self.free_inodes, "a file is still open");
         mounts::stack(&self.overlays, Kind::Volatile)?;
+        self.check_writable()?;
         self.workdir = Workdir::copy_up(&self.workdir_path);
         if self.workdir.is_none() && fs::read_dir("disk/root")?.next().is_some() {
             // A change below what has been copied up would not show in the times.

@@ -22,6 +22,7 @@ use crate::boot::mounts;
 use crate::boot::seccomp::Setns;
 use crate::boot::{Listener, World, confine, namespace, view};
 use crate::exec::{Groups, Shortcuts, Zygote};
+use crate::guest::Kernel;
 use crate::identity;
 
 const AT_BIRTH: UnshareFlags =
@@ -109,7 +110,7 @@ fn boot(mut descriptors: Vec<OwnedFd>, order: &Start) -> Result<World> {
     }
     namespace::confine_to_root(Setns::LeftToKernel)?;
     if !is_named {
-        identity::renew(renewal, false).map_err(|failure| anyhow!(failure.message))?;
+        identity::renew(renewal, Kernel::Shared).map_err(|failure| anyhow!(failure.message))?;
     }
 
     let own = pidfd_open(getpid(), PidfdFlags::empty())?;
@@ -120,7 +121,8 @@ fn boot(mut descriptors: Vec<OwnedFd>, order: &Start) -> Result<World> {
         listener: Listener::Receiving(gateway),
         groups: Groups::whole(File::from(oom_counter), File::from(cpu_counter)),
         shortcuts: Some(Shortcuts { prestart: slot.prestart.clone(), zygote, node_snapshot }),
-        own_kernel: false,
+        kernel: Kernel::Shared,
+        oom_killer: None,
     })
 }
 

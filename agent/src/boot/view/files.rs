@@ -43,13 +43,32 @@ const IN_CGROUP: [(&str, Render); 13] = [
     ("memory/memory.usage_in_bytes", |usage| format!("{}\n", usage.used_bytes())),
 ];
 
+type Describe = fn(u32, u32) -> String;
+
+const TOPOLOGY: [(&str, Describe); 7] = [
+    ("core_cpus_list", |cpu, _| format!("{cpu}\n")),
+    ("core_id", |cpu, _| format!("{cpu}\n")),
+    ("core_siblings", |_, cpus| bitmap(0..cpus)),
+    ("core_siblings_list", |_, cpus| list(cpus)),
+    ("physical_package_id", |_, _| "0\n".into()),
+    ("thread_siblings", |cpu, _| bitmap(cpu..cpu + 1)),
+    ("thread_siblings_list", |cpu, _| format!("{cpu}\n")),
+];
+
+/// The tree has a folder for each CPU that a resize could bring, and shows those that the sandbox has.
+pub fn is_shown(path: &Path, usage: &Usage) -> bool {
+    let cpu = || path.to_str()?.strip_prefix(CPU)?.strip_prefix("/cpu")?.parse::<u32>().ok();
+    cpu().is_none_or(|cpu| cpu < usage.cpus)
+}
+
 pub fn covered_in_proc() -> impl Iterator<Item = &'static str> {
     IN_PROC.into_iter().map(|(name, _)| name).chain([PRESSURE])
 }
 
 pub enum Node {
     Folder,
-    Fixed(String),
+    /// It describes one CPU, given its number and how many there are.
+    Topology(u32, Describe),
     Live(Render),
 }
 
@@ -57,7 +76,7 @@ impl Node {
     pub fn text(&self, usage: &mut Usage) -> String {
         match self {
             Self::Folder => String::new(),
-            Self::Fixed(text) => text.clone(),
+            Self::Topology(cpu, render) => render(*cpu, usage.cpus),
             Self::Live(render) => render(usage),
         }
     }
@@ -80,23 +99,15 @@ impl Tree {
                 .for_each(|(name, text)| add(format!("{folder}/{name}"), Node::Live(*text)));
         }
         for name in ["online", "present"] {
-            add(format!("{CPU}/{name}"), Node::Fixed(list(cpus)));
+            add(format!("{CPU}/{name}"), Node::Live(|usage| list(usage.cpus)));
         }
         // Allocators index arrays of this size by `getcpu`, which gives the host's numbers.
         let possible =
             |_: &mut Usage| fs::read_to_string(format!("/{CPU}/possible")).unwrap_or_default();
         add(format!("{CPU}/possible"), Node::Live(possible));
         for cpu in 0..cpus {
-            for (name, text) in [
-                ("core_cpus_list", format!("{cpu}\n")),
-                ("core_id", format!("{cpu}\n")),
-                ("core_siblings", bitmap(0..cpus)),
-                ("core_siblings_list", list(cpus)),
-                ("physical_package_id", "0\n".into()),
-                ("thread_siblings", bitmap(cpu..cpu + 1)),
-                ("thread_siblings_list", format!("{cpu}\n")),
-            ] {
-                add(format!("{CPU}/cpu{cpu}/topology/{name}"), Node::Fixed(text));
+            for (name, render) in TOPOLOGY {
+                add(format!("{CPU}/cpu{cpu}/topology/{name}"), Node::Topology(cpu, render));
             }
         }
         Self(nodes.into_iter().collect())

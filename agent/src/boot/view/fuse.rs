@@ -12,7 +12,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use rustix::io::Errno;
 
-use super::files::{Node, Tree};
+use super::files::{Node, Tree, is_shown};
 use super::usage::Usage;
 
 const LOOKUP: u32 = 1;
@@ -110,7 +110,7 @@ impl Session {
                 let name = CStr::from_bytes_until_nul(body).map_err(|_| Errno::INVAL)?;
                 let wanted = path.join(OsStr::from_bytes(name.to_bytes()));
                 let found = self.tree.0.binary_search_by(|(path, _)| path.cmp(&wanted));
-                let index = found.map_err(|_| Errno::NOENT)?;
+                let index = found.ok().filter(|_| is_shown(&wanted, usage)).ok_or(Errno::NOENT)?;
                 [
                     words(&[index as u64 + 1, 0, FOR_EVER, FOR_EVER, 0]),
                     self.attributes(index, usage),
@@ -132,7 +132,7 @@ impl Session {
                 part
             }
             OPENDIR => words(&[0, 0]),
-            READDIR => self.list(index, offset, most),
+            READDIR => self.list(index, offset, most, usage),
             RELEASE | RELEASEDIR => Vec::new(),
             STATFS => [words(&[0; 5]), half_words(&[4096, 255, 4096]), vec![0; 28]].concat(),
             _ => return Err(Errno::NOSYS),
@@ -142,19 +142,20 @@ impl Session {
     fn attributes(&self, index: usize, usage: &Usage) -> Vec<u8> {
         let (mode, size) = match &self.tree.0[index].1 {
             Node::Folder => (libc::S_IFDIR | 0o555, 0),
-            Node::Fixed(text) => (libc::S_IFREG | 0o444, text.len() as u64),
             // Some programs read no more than this.
-            Node::Live(_) => (libc::S_IFREG | 0o444, 4096 * u64::from(usage.cpus)),
+            _ => (libc::S_IFREG | 0o444, 4096 * u64::from(usage.most_cpus)),
         };
         let rest = half_words(&[0, 0, 0, mode, 1, 0, 0, 0, 4096, 0]);
         [words(&[index as u64 + 1, size, 0, 0, 0, 0]), rest].concat()
     }
 
     /// The entries of a folder, from the node at `start` on.
-    fn list(&self, folder: usize, start: usize, most: usize) -> Vec<u8> {
+    fn list(&self, folder: usize, start: usize, most: usize, usage: &Usage) -> Vec<u8> {
         let (folder, mut entries) = (&self.tree.0[folder].0, Vec::new());
         for (index, (path, node)) in self.tree.0.iter().enumerate().skip(start) {
-            let Some(name) = path.file_name().filter(|_| path.parent() == Some(folder)) else {
+            let Some(name) =
+                path.file_name().filter(|_| path.parent() == Some(folder) && is_shown(path, usage))
+            else {
                 continue;
             };
             let kind = if matches!(node, Node::Folder) { libc::DT_DIR } else { libc::DT_REG };

@@ -44,7 +44,7 @@ pub struct Server {
 
 impl Server {
     /// Call this before entering a mount namespace, which the server would keep alive.
-    pub fn spawn(sandbox: &Sandbox) -> Result<Self> {
+    pub fn spawn(sandbox: &Sandbox, can_resize: bool) -> Result<Self> {
         let cgroup = File::open(sandbox.cgroup.unified.parent().context("no parent cgroup")?)?;
         let device = File::options().read(true).write(true).open("/dev/fuse").ok();
         let restarts = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
@@ -55,8 +55,10 @@ impl Server {
             cgroup: Some(cgroup.as_fd()),
             descriptors: &[null.as_fd(), null.as_fd(), null.as_fd(), theirs.as_fd()],
         };
-        let main = |descriptors, sandbox: &Sandbox| i32::from(serve(descriptors, sandbox).is_err());
-        let pid = fork(options, main, sandbox).context("cannot start the view's server")?;
+        let main =
+            |descriptors, given: &(&Sandbox, bool)| i32::from(serve(descriptors, *given).is_err());
+        let pid = fork(options, main, &(sandbox, can_resize))
+            .context("cannot start the view's server")?;
         report(&Report::ViewPid(pid.as_raw_pid()));
         Ok(Self { socket, device, restarts })
     }
@@ -108,7 +110,7 @@ pub fn cover_proc() -> Result<()> {
 }
 
 /// Returns once the sandbox has no process left.
-fn serve(descriptors: Vec<OwnedFd>, sandbox: &Sandbox) -> Result<()> {
+fn serve(descriptors: Vec<OwnedFd>, (sandbox, can_resize): (&Sandbox, bool)) -> Result<()> {
     rustix::process::setsid()?;
     rustix::thread::set_name(c"simmer-view")?;
     std::env::set_current_dir("/")?;
@@ -124,7 +126,7 @@ fn serve(descriptors: Vec<OwnedFd>, sandbox: &Sandbox) -> Result<()> {
     let device = given.split_off(given.len().min(2)).pop();
     let [listener, restarts] = exactly(given)?;
     let (listener, mut usage) = (Listener(listener), Usage::of(sandbox));
-    let mut session = device.map(|device| Session::new(device, Tree::new(usage.cpus)));
+    let mut session = device.map(|device| Session::new(device, Tree::new(usage.most_cpus)));
     loop {
         let watched = [listener.as_fd()].into_iter().chain(session.iter().map(AsFd::as_fd));
         let mut watched: Vec<_> =
@@ -136,6 +138,9 @@ fn serve(descriptors: Vec<OwnedFd>, sandbox: &Sandbox) -> Result<()> {
         }
         if rustix::io::read(&restarts, &mut [0; 8]).is_ok() {
             usage.restart();
+        }
+        if can_resize {
+            usage.follow_limits();
         }
         if !events[0].is_empty() {
             calls::answer_one(&listener, &mut usage);

@@ -12,6 +12,8 @@ const LOAD_PERIODS: [f64; 3] = [60.0, 300.0, 900.0];
 #[derive(Clone)]
 pub struct Usage {
     pub cpus: u32,
+    /// It is never shown more CPUs than this.
+    pub most_cpus: u32,
     pub total_bytes: u64,
     /// The sandbox's folder in each hierarchy, cgroup v2's first.
     cgroups: Vec<PathBuf>,
@@ -51,6 +53,7 @@ impl Usage {
         let on_host = rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count());
         Self {
             cpus: sandbox.vcpu.min(on_host),
+            most_cpus: on_host.min(32),
             total_bytes: u64::from(sandbox.memory_mib) << 20,
             cgroups: files.filter_map(|file| file.parent()).map(Path::to_owned).collect(),
             cpu_before: [0; 2],
@@ -70,6 +73,16 @@ impl Usage {
         let mut other = (!own.ends_with(id)).then(|| Self { cgroups, ..self.clone() })?;
         other.restart();
         Some(other)
+    }
+
+    /// Takes up a resize.
+    pub fn follow_limits(&mut self) {
+        let first = |names| self.read(names).split_whitespace().next()?.parse::<u64>().ok();
+        let [quota, bytes] =
+            [&["cpu.max", "cpu.cfs_quota_us"], &["memory.max", "memory.limit_in_bytes"]]
+                .map(|it| first(it));
+        self.cpus = quota.map_or(self.cpus, |us| (us.div_ceil(100_000) as u32).min(self.most_cpus));
+        self.total_bytes = bytes.unwrap_or(self.total_bytes);
     }
 
     pub fn restart(&mut self) {
