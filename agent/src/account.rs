@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use rustix::process::{DumpableBehavior, Gid, Uid, set_dumpable_behavior};
+use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
 use serde::{Deserialize, Serialize};
 use simmer_protocol::{Context, Env, Failure};
 
@@ -17,6 +19,22 @@ pub fn allow_only_root() {
 
 pub fn has_only_root() -> bool {
     ONLY_ROOT.load(Relaxed)
+}
+
+/// Runs `work` with these ids. The agent has no capability to look into, or limit, another user's process.
+pub fn as_user<T>(uid: u32, gid: u32, work: impl FnOnce() -> T) -> T {
+    if (uid, gid) == (0, 0) {
+        return work();
+    }
+    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+    // If either fails, so does the work. The saved ids are the way back.
+    let _ = set_thread_res_gid(gid, gid, Gid::ROOT).and(set_thread_res_uid(uid, uid, Uid::ROOT));
+    let done = work();
+    set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)
+        .and(set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT))
+        .and(set_dumpable_behavior(DumpableBehavior::NotDumpable))
+        .expect("a process may always return to its saved ids");
+    done
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -5,10 +5,11 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, chown, fchown};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, chown, fchown};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Advice, CWD, RenameFlags};
+use rustix::io::Errno;
 use simmer_protocol::names::to_path;
 use simmer_protocol::{
     CHUNK, Failure, FailureKind, Frame, Reply, Request, WRITEBACK_STEP, WriteFile,
@@ -49,6 +50,9 @@ pub async fn receive(request: &WriteFile, reader: &mut Reader) -> Result<()> {
     let action = format!("write {:?}", request.path);
     let owner = Account::find(&request.user)?;
     let mut draft = Draft::create(&to_path(&request.path), &owner).or_cannot(&action)?;
+    if let Some(mode) = request.mode {
+        draft.file.set_permissions(fs::Permissions::from_mode(mode)).or_cannot(&action)?;
+    }
     let (mut size, mut flushing) = (0, 0);
     loop {
         match reader.next().await.or_cannot(&action)? {
@@ -92,7 +96,7 @@ impl Draft {
         let folder = target.parent().ok_or(io::ErrorKind::IsADirectory)?;
         make_folders(folder, owner)?;
         let mut salt = [0; 8];
-        rustix::rand::getrandom(&mut salt, rustix::rand::GetRandomFlags::INSECURE)?;
+        rustix::rand::getrandom(&mut salt, rustix::rand::GetRandomFlags::empty())?;
         let mark = if old.is_some() { REPLACES } else { "" };
         let path = folder.join(format!("{DRAFT}{:x}{mark}", u64::from_ne_bytes(salt)));
         let draft = Self { file: File::create_new(&path)?, path, target };
@@ -122,7 +126,15 @@ impl Draft {
         };
         // Whoever follows the old file must see the change. The draft stands in while that is
         // rewritten, so the name never leads to half a file.
-        rename(RenameFlags::EXCHANGE)?;
+        match rename(RenameFlags::EXCHANGE) {
+            // gVisor cannot exchange names. There, only growth is safe to write in place.
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {
+                let new = fs::read(&self.path)?;
+                let is_written = has_grown(&old.1, &new) && rewrite(old, &new, durable).is_ok();
+                return if is_written { Ok(()) } else { rename(RenameFlags::empty()) };
+            }
+            exchanged => exchanged?,
+        }
         match fs::read(&self.target).and_then(|new| rewrite(old, &new, durable)) {
             Ok(()) => rename(RenameFlags::EXCHANGE),
             Err(_) => Ok(()),
@@ -145,9 +157,13 @@ impl Draft {
     }
 }
 
+fn has_grown(old: &[u8], new: &[u8]) -> bool {
+    new.len() > old.len() && new.starts_with(old)
+}
+
 fn rewrite((file, old): (File, Vec<u8>), new: &[u8], durable: bool) -> io::Result<()> {
     // What has only grown is appended to, as a log is.
-    let kept = if new.len() > old.len() && new.starts_with(&old) { old.len() } else { 0 };
+    let kept = if has_grown(&old, new) { old.len() } else { 0 };
     file.set_len(kept as u64)?;
     file.write_all_at(&new[kept..], kept as u64)?;
     if durable { file.sync_all() } else { Ok(()) }

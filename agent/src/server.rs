@@ -19,13 +19,15 @@ use tokio::task::{LocalSet, spawn_local};
 use crate::connection::{Reader, Writer};
 use crate::exec::{Groups, Processes, Shortcuts};
 use crate::failure::{Explain, Result};
-use crate::guest;
-use crate::{dial, disks, drives, files, identity, trust};
+use crate::guest::{self, Kernel};
+use crate::oom_killer::OomKiller;
+use crate::{dial, disks, drives, files, identity, trust, volumes};
 
 pub fn serve(world: World) -> anyhow::Result<Infallible> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     LocalSet::new().block_on(&runtime, async {
-        let World { listener, groups, shortcuts, own_kernel } = world;
+        let World { listener, groups, shortcuts, kernel, oom_killer } = world;
+        drop(oom_killer.map(|killer| spawn_local(killer.watch())));
         let processes = Processes::new(groups, shortcuts)?;
         let is_passed = matches!(listener, Listener::Receiving(_));
         let (Listener::Accepting(socket) | Listener::Receiving(socket)) = listener;
@@ -33,10 +35,9 @@ pub fn serve(world: World) -> anyhow::Result<Infallible> {
         let socket = simmer_sys::watch(socket)?;
         loop {
             match if is_passed { receive(&socket).await } else { accept(&socket).await } {
-                Ok(stream)
-                    if own_kernel && !simmer_sys::net::vsock_peer_is_host(stream.as_fd()) => {}
+                Ok(stream) if !kernel.admits(stream.as_fd()) => {}
                 Ok(stream) => {
-                    drop(spawn_local(serve_connection(stream, processes.clone(), own_kernel)))
+                    drop(spawn_local(serve_connection(stream, processes.clone(), kernel)))
                 }
                 Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(error)?,
                 // Out of memory or descriptors, which passes when a program ends.
@@ -54,14 +55,14 @@ async fn receive(socket: &AsyncFd<File>) -> io::Result<UnixStream> {
     UnixStream::from_std(message.descriptors.pop().ok_or(io::ErrorKind::OutOfMemory)?.into())
 }
 
-/// A vsock stream reads and writes as a Unix one does, so one type serves both.
+/// A vsock or TCP stream reads and writes as a Unix one does, so one type serves all.
 async fn accept(listener: &AsyncFd<File>) -> io::Result<UnixStream> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let accept = |listener: &File| Ok(rustix::net::accept_with(listener, flags)?);
     UnixStream::from_std(listener.async_io(Interest::READABLE, accept).await?.into())
 }
 
-async fn serve_connection(stream: UnixStream, processes: Rc<Processes>, own_kernel: bool) {
+async fn serve_connection(stream: UnixStream, processes: Rc<Processes>, kernel: Kernel) {
     let (reader, writer) = stream.into_split();
     let (mut reader, mut writer) = (Reader::new(reader, MAX_REQUEST), Writer::new(writer));
     while let Ok(Some(frame)) = reader.next().await {
@@ -77,7 +78,7 @@ async fn serve_connection(stream: UnixStream, processes: Rc<Processes>, own_kern
             }
             Frame::Message(request) => request,
         };
-        let reply = answer(request, &processes, own_kernel, &mut reader, &mut writer).await;
+        let reply = answer(request, &processes, kernel, &mut reader, &mut writer).await;
         if writer.message(&reply.unwrap_or_else(Reply::Failed)).await.is_err() {
             return;
         }
@@ -88,13 +89,13 @@ async fn serve_connection(stream: UnixStream, processes: Rc<Processes>, own_kern
 async fn answer(
     request: Request,
     processes: &Rc<Processes>,
-    own_kernel: bool,
+    kernel: Kernel,
     reader: &mut Reader,
     writer: &mut Writer,
 ) -> Result<Reply> {
     match request {
         Request::Exec(exec) => {
-            if own_kernel {
+            if kernel == Kernel::MicroVm {
                 identity::follow_clock(exec.unix_ms);
             }
             if let Some(pem) = &exec.context.trust {
@@ -107,9 +108,9 @@ async fn answer(
             return Ok(Reply::Bare(processes.is_empty() && identity::is_untouched(&names)));
         }
         Request::Renew(renewal) => {
-            let renewed = identity::renew(&renewal, own_kernel);
+            let renewed = identity::renew(&renewal, kernel);
             // A guest's root can unmount the cgroups, and then nothing was held.
-            let _ = own_kernel.then(|| guest::hold_programs(false));
+            let _ = (kernel == Kernel::MicroVm).then(|| guest::hold_programs(false));
             renewed?;
         }
         Request::HoldPrograms(held) => guest::hold_programs(held).or_cannot("stop programs")?,
@@ -130,15 +131,17 @@ async fn answer(
         }
         Request::ReadFile { path } => files::send(&path, writer).await?,
         Request::Service { service, unix_ms } => {
-            if own_kernel {
+            if kernel == Kernel::MicroVm {
                 identity::follow_clock(unix_ms);
             }
-            crate::services::answer(service, processes, own_kernel, reader, writer).await?;
+            crate::services::answer(service, processes, kernel, reader, writer).await?;
         }
         Request::Sync => disks::flush().or_cannot("flush the disks")?,
         Request::ProbeDisks => disks::probe().or_cannot("write to the disks")?,
-        Request::MountWorkspace => {
-            guest::mount_workspace().await.map_err(|e| Failure::invalid(format!("{e:#}")))?;
+        Request::Mount { slot, path } => {
+            processes.file_changed(&path);
+            let refusal = |error| Failure::invalid(format!("cannot mount on {path:?}: {error:#}"));
+            volumes::mount(kernel, slot, &path).await.map_err(refusal)?;
         }
         Request::Ping
         | Request::CloseStdin
@@ -155,8 +158,14 @@ pub struct World {
     pub listener: Listener,
     pub groups: Groups,
     pub shortcuts: Option<Shortcuts>,
-    /// Whether the kernel, and so the clock and the random pool, is the sandbox's own.
-    pub own_kernel: bool,
+    pub kernel: Kernel,
+    pub oom_killer: Option<OomKiller>,
+}
+
+impl World {
+    pub fn new(listener: Listener, groups: Groups, kernel: Kernel) -> Self {
+        Self { listener, groups, shortcuts: None, kernel, oom_killer: None }
+    }
 }
 
 /// Where the host's connections come from.

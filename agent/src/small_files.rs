@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 pub fn open_regular(path: impl AsRef<Path>, options: &mut OpenOptions) -> io::Result<File> {
@@ -35,4 +35,14 @@ pub fn write_config(path: &str, text: &str) -> io::Result<()> {
     let mut file = open_regular(path, File::options().write(true).create(true))?;
     file.write_all(text.as_bytes())?;
     file.set_len(text.len() as u64)
+}
+
+/// Reads the number after `prefix` in a cgroup's file.
+pub fn counter(file: &File, prefix: &str) -> io::Result<u64> {
+    let mut buffer = [0; 512];
+    let length = file.read_at(&mut buffer, 0)?;
+    String::from_utf8_lossy(&buffer[..length])
+        .lines()
+        .find_map(|line| line.strip_prefix(prefix)?.parse().ok())
+        .ok_or_else(|| io::ErrorKind::InvalidData.into())
 }

@@ -1,7 +1,8 @@
 """A Python kernel. agent/src/exec/kernels/driver.rs describes the channel, descriptor 3.
 
 With ipykernel installed, that runs on the main thread, and a second thread is its client.
-Without, cells run in a plain namespace. Arguments: `python` or `ipython`, then modules to import.
+Without, cells run in a plain namespace. For another language, this is the client of that one's
+Jupyter kernel. Arguments: the language or `ipython`, then modules to import.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ import re
 import signal
 import tempfile
 import threading
+import time
 import traceback
 import types
 from typing import Any, Iterator
@@ -31,6 +33,14 @@ CHANNEL = 3
 LARGEST_EVENT = 30 << 20
 LARGEST_TABLE = 100_000
 TABLE = "application/vnd.simmer.table+json"
+COLOUR = r"\x1b\[[0-9;]*m"
+CHART = "application/vnd.e2b.chart+json"
+# How each language sets a variable, and unsets one. Java can change only its properties.
+VARIABLES = {
+    "typescript": ("void (process.env[{}] = {});", "void delete process.env[{}];"),
+    "r": ("invisible(Sys.setenv({} = {}))", "invisible(Sys.unsetenv({}))"),
+    "java": ("System.setProperty({}, {});", "System.clearProperty({});"),
+}
 
 
 def write(descriptor: int, data: bytes) -> None:
@@ -112,11 +122,30 @@ def as_table(value: Any) -> object:
             return None
         if hasattr(cell, "isoformat"):
             return cell.isoformat()
-        plain = as_json(cell.tolist() if hasattr(cell, "tolist") else cell)
+        known = as_json(cell.tolist() if hasattr(cell, "tolist") else cell)
         # JSON has no number for an infinity or a decimal.
-        return str(cell) if plain is None else plain
+        return str(cell) if known is None else known
 
     return {str(name): [exact(cell) for cell in column.tolist()] for name, column in value.items()}
+
+
+def as_chart(value: Any) -> object:
+    """The data that a matplotlib figure shows."""
+    figures = sys.modules.get("matplotlib.figure")
+    if not figures or not isinstance(value, figures.Figure):
+        return None
+    try:
+        chart = importlib.import_module("e2b_charts").chart_figure_to_chart(value)
+        return json.loads(
+            json.dumps(chart.model_dump(), default=plain), parse_constant=lambda _: None
+        )
+    except Exception:
+        # The library is missing, or cannot read this kind of figure. The picture is still shown.
+        return None
+
+
+def plain(value: Any) -> object:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def as_json(value: object) -> object:
@@ -133,7 +162,7 @@ def relay(message: dict[str, Any]) -> None:
     elif kind in ("execute_result", "display_data", "update_display_data"):
         tell("shown", main=kind == "execute_result", formats=content["data"])
     elif kind == "error":
-        lines = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(content["traceback"]))
+        lines = re.sub(COLOUR, "", "\n".join(content["traceback"]))
         tell("raised", name=content["ename"], value=content["evalue"], traceback=lines)
 
 
@@ -176,10 +205,11 @@ def serve_ipython(preload: list[str]) -> None:
     app.initialize(["--HistoryManager.hist_file=:memory:"])
     formats = app.shell.display_formatter
     base = importlib.import_module("IPython.core.formatters").BaseFormatter
-    table = base(parent=formats, format_type=TABLE, print_method="_repr_simmer_table_")
-    table._return_type = dict
-    table.for_type(object, as_table)
-    formats.formatters[TABLE] = table
+    for media_type, convert in ((TABLE, as_table), (CHART, as_chart)):
+        formatter = base(parent=formats, format_type=media_type, print_method="_repr_simmer_")
+        formatter._return_type = dict
+        formatter.for_type(object, convert)
+        formats.formatters[media_type] = formatter
     for kind in (dict, list):
         formats.formatters["application/json"].for_type(kind, as_json)
     if importlib.util.find_spec("PIL"):
@@ -198,10 +228,77 @@ def serve_ipython(preload: list[str]) -> None:
     app.start()
 
 
+def start_jupyter_kernel(language: str) -> Any:
+    if importlib.util.find_spec("jupyter_client"):
+        jupyter = importlib.import_module("jupyter_client")
+        for name, found in sorted(jupyter.kernelspec.KernelSpecManager().get_all_specs().items()):
+            if found["spec"]["language"].lower() == language:
+                manager = jupyter.KernelManager(kernel_name=name)
+                manager.start_kernel()
+                return manager
+    sys.exit(f"the template has no Jupyter kernel for {language}")
+
+
+def run_cell(execute: Any, code: str) -> None:
+    """Reports a failure even if the kernel only prints it, as tslab does."""
+    has_raised, printed = False, ""
+
+    def watch(message: dict[str, Any]) -> None:
+        nonlocal has_raised, printed
+        has_raised |= message["msg_type"] == "error"
+        if message["msg_type"] == "stream" and message["content"]["name"] == "stderr":
+            printed = (printed + message["content"]["text"])[-65536:]
+        relay(message)
+
+    if execute(code, output_hook=watch) == "error" and not has_raised:
+        lines = re.sub(COLOUR, "", printed).strip()
+        thrown = re.findall(r"^(\w*Error): (.*)", lines, re.MULTILINE)
+        name, value = thrown[-1] if thrown else ("Error", lines.partition("\n")[0])
+        tell("raised", name=name, value=value, traceback=lines)
+
+
+def serve_other(language: str) -> None:
+    manager, (setting, unsetting) = start_jupyter_kernel(language), VARIABLES[language]
+    process, client, known = manager.provisioner.process, manager.blocking_client(), {**os.environ}
+    threading.Thread(target=lambda: os._exit(process.wait() % 256), daemon=True).start()
+    client.context.setsockopt(importlib.import_module("zmq").RCVHWM, 0)
+    client.start_channels(stdin=False, hb=False, control=False)
+    client.wait_for_ready()
+    quote, is_busy = functools.partial(json.dumps, ensure_ascii=False), threading.Event()
+
+    def execute(code: str, **options: object) -> str:
+        """Gives the status. For 0.2 s after a failure, tslab refuses to run cells."""
+        while True:
+            reply = client.execute_interactive(
+                code, allow_stdin=False, stop_on_error=False, **options
+            )
+            if reply["content"]["status"] != "abort" or language != "typescript":
+                return str(reply["content"]["status"])
+            time.sleep(0.05)
+
+    def interrupt(*_: object) -> None:
+        # The handler runs inside the client's loop. An idle kernel may die of the signal.
+        if is_busy.is_set():
+            threading.Thread(target=manager.interrupt_kernel, daemon=True).start()
+
+    signal.signal(signal.SIGINT, interrupt)
+    for code in cells():
+        changes = [setting.format(*map(quote, it)) for it in os.environ.items() - known.items()]
+        changes += [unsetting.format(quote(name)) for name in known.keys() - os.environ.keys()]
+        known = {**os.environ}
+        if changes:
+            execute("\n".join(changes), output_hook=lambda _: None, store_history=False)
+        is_busy.set()
+        run_cell(execute, code)
+        is_busy.clear()
+
+
 def start() -> None:
     os.set_inheritable(CHANNEL, False)
     wanted, preload, sys.argv[1:] = sys.argv[1], sys.argv[2:], []
-    if wanted == "ipython" or importlib.util.find_spec("ipykernel"):
+    if wanted in VARIABLES:
+        serve_other(wanted)
+    elif wanted == "ipython" or importlib.util.find_spec("ipykernel"):
         serve_ipython(preload)
     else:
         sys.path.insert(0, "")

@@ -5,14 +5,16 @@ use std::collections::VecDeque;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, lchown};
 use std::rc::Rc;
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal};
 use simmer_protocol::services::{JobCall, JobEvent, JobLabel, NewJob, Selector};
-use simmer_protocol::{Exec, Failure, Frame, Program, Request, WORKSPACE};
+use simmer_protocol::{Exec, Failure, Frame, Limit, Program, Request, WORKSPACE};
 use tokio::sync::mpsc;
 
 use super::child::{Child, Port, resize};
-use super::{Limit, Processes, relay};
+use super::supervise::Supervisor;
+use super::{Processes, relay};
 use crate::account::Account;
 use crate::connection::{self, Piece, give};
 use crate::connection::{Reader, Writer};
@@ -128,8 +130,8 @@ impl Processes {
                 }
             },
             JobCall::Resize(selector, size) => {
-                resize(&*self.find_job(&selector, false)?.stdin()?, size)
-                    .or_cannot("resize the terminal")
+                let job = self.find_job(&selector, false)?;
+                resize(&*job.stdin()?, size, job.pid).or_cannot("resize the terminal")
             }
             JobCall::Signal(selector, number) => {
                 let job = self.find_job(&selector, false)?;
@@ -165,20 +167,9 @@ impl Processes {
         }
         offer_workspace(&context.user);
         let program = Program::Argv(label.argv.clone());
-        let (id, is_internal, unix_ms, manner) = (0, false, 0, Default::default());
-        let exec = Exec {
-            id,
-            program,
-            context,
-            stdin,
-            terminal,
-            timeout_ms,
-            is_internal,
-            unix_ms,
-            manner,
-        };
+        let exec = Exec { stdin, terminal, timeout_ms, ..Exec::new(program, context) };
         let kills_before = self.groups.oom_kills();
-        let mut child = self.start(&exec, Vec::new()).await?.child;
+        let mut child = self.start(&exec, None).await?.child;
         let job = Rc::new(Job {
             pid: child.pid,
             label,
@@ -201,7 +192,13 @@ impl Processes {
                 job.publish(Piece::Output(stream, data.into())).await;
             }
         });
-        let exit = self.supervise(group, Limit { ms: limit, warned: None }, kills, output).await;
+        let late = async {
+            tokio::time::sleep(limit.map_or(Duration::MAX, Duration::from_millis)).await;
+            Limit::Timeout
+        };
+        let supervisor =
+            Supervisor { groups: &self.groups, group, warned: None, kills_before: kills };
+        let (exit, _) = supervisor.run(late, output).await;
         self.tidy_later(child);
         job.stdin.take();
         let signal = job.signalled.get().filter(|signal| exit.code == 128 + signal);

@@ -4,17 +4,23 @@
 //! an interpreter's whole start, can happen before the request arrives.
 
 mod archive;
+mod attachments;
 mod build;
 mod child;
+mod contents;
+mod daemons;
+mod footprint;
 mod groups;
 mod jobs;
 mod kernels;
 mod launch;
+mod meter;
 mod reaper;
 mod relay;
 mod script;
 mod spares;
 mod start;
+mod supervise;
 mod zygote;
 
 use std::cell::{Cell, RefCell};
@@ -23,44 +29,26 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal};
 use simmer_protocol::{
     Exec, Exit, Failure, FailureKind, Language, Prestart, Program, Reply, Usage,
 };
 
 use self::child::Child;
+pub use self::footprint::Footprint;
 pub use self::groups::Groups;
 pub use self::launch::Launch;
+use self::meter::Meter;
 use self::reaper::Reaper;
 use self::script::Scripts;
 pub use self::spares::Shortcuts;
 use self::spares::Spares;
-use self::start::{Started, gather_input};
+use self::start::Started;
+use self::supervise::Supervisor;
 pub use self::zygote::Zygote;
 use crate::connection::{Reader, Writer};
 use crate::disks;
 use crate::failure::{Explain, Result};
-
-const TIMED_OUT: i32 = 124;
-const KILLED: i32 = 128 + libc::SIGKILL;
-/// Has Python's driver flush its output and end. Nothing else sends it.
-const TIME_IS_UP: Signal = Signal::STKFLT;
-const TIME_TO_FLUSH: Duration = Duration::from_millis(200);
-
-struct Limit {
-    ms: Option<u64>,
-    /// A process that is told first.
-    warned: Option<Pid>,
-}
-
-/// One that has been killed lets go of its memory first, and may take a while to be reaped.
-fn has_ended(pid: Pid) -> bool {
-    let status = crate::small_files::read_config(&format!("/proc/{pid}/status"));
-    let mut pending = status.lines().filter_map(|line| line.strip_prefix("ShdPnd:"));
-    let is_killed =
-        |mask: &str| u64::from_str_radix(mask.trim(), 16).is_ok_and(|it| it & 1 << 8 != 0);
-    !status.contains("VmRSS:") || pending.any(is_killed)
-}
 
 pub struct Processes {
     groups: Groups,
@@ -69,11 +57,16 @@ pub struct Processes {
     scripts: Scripts,
     /// Whether no process has been started yet.
     is_unused: Cell<bool>,
+    /// Whether the last exec was one of the gateway's own, which may have left a service.
+    was_internal: Cell<bool>,
     /// Execs that have no process yet. Killing one takes it out.
     starting: RefCell<BTreeSet<u64>>,
     /// The process and group of each running exec.
     running: RefCell<BTreeMap<u64, (Pid, u64)>>,
     jobs: RefCell<Vec<Rc<jobs::Job>>>,
+    daemons: daemons::Daemons,
+    /// The groups of execs that keep the sandbox awake.
+    awake: RefCell<Vec<u64>>,
     kernels: kernels::Kernels,
     pub watches: crate::watch::Watches,
 }
@@ -86,9 +79,12 @@ impl Processes {
             spares: Spares::new(shortcuts),
             scripts: Scripts::default(),
             is_unused: true.into(),
+            was_internal: false.into(),
             starting: RefCell::default(),
             running: RefCell::default(),
             jobs: RefCell::default(),
+            daemons: Default::default(),
+            awake: RefCell::default(),
             kernels: Default::default(),
             watches: Default::default(),
         }))
@@ -101,11 +97,15 @@ impl Processes {
         writer: &mut Writer,
     ) -> Result<Exit> {
         let kills_before = self.groups.oom_kills();
+        if self.was_internal.replace(exec.is_internal) && !exec.is_internal {
+            self.groups.note_services(|pid| self.spares.holds(pid));
+        }
         self.starting.borrow_mut().insert(exec.id);
-        let started = async { self.start(&exec, gather_input(&exec, reader).await?).await }.await;
+        let started = self.start(&exec, Some(reader)).await;
         let was_killed = !self.starting.borrow_mut().remove(&exec.id);
-        let Started { mut child, was_waiting, script: _script } = started?;
+        let Started { mut child, was_waiting, baseline, files: _files } = started?;
         self.running.borrow_mut().insert(exec.id, (child.pid, child.group));
+        self.awake.borrow_mut().extend(exec.manner.keeps_awake.then_some(child.group));
         if was_killed {
             self.kill(exec.id);
         }
@@ -113,55 +113,19 @@ impl Processes {
         let _ = writer.message(&Reply::Started { prestarted: was_waiting }).await;
 
         let is_python = matches!(exec.program, Program::Code { language: Language::Python, .. });
-        let limit = Limit { ms: exec.timeout_ms, warned: is_python.then_some(child.pid) };
-        let (group, relaying) = (child.group, relay::run(&mut child, reader, writer));
-        let exit = self.supervise(group, limit, kills_before, relaying).await;
+        let (groups, group, warned) = (&self.groups, child.group, is_python.then_some(child.pid));
+        let meter = Meter::new(groups, &self.spares, &exec, (child.pid, group), baseline);
+        let relaying = relay::run(&mut child, reader, writer, |size| meter.admit(size));
+        let supervisor = Supervisor { groups, group, warned, kills_before };
+        let (exit, ended) = supervisor.run(meter.breach(), relaying).await;
+        let (cost, passed) = meter.finish(ended);
+        if meter.is_strict() {
+            // Nothing would hold its background children to the limits.
+            groups.kill(group);
+        }
         self.running.borrow_mut().remove(&exec.id);
         self.tidy_later(child);
-        Ok(exit)
-    }
-
-    /// Waits for an exit code, enforcing the timeout, and says what lay behind it.
-    async fn supervise(
-        &self,
-        group: u64,
-        limit: Limit,
-        kills_before: u64,
-        exit_code: impl Future<Output = i32>,
-    ) -> Exit {
-        let (mut is_late, others) = (false, self.groups.others(group));
-        let watchdog = async {
-            if let Some(ms) = limit.ms {
-                tokio::time::sleep(Duration::from_millis(ms)).await;
-                is_late = true;
-                if limit.warned.is_some_and(|pid| kill_process(pid, TIME_IS_UP).is_ok()) {
-                    tokio::time::sleep(TIME_TO_FLUSH).await;
-                }
-                self.groups.kill(group);
-            }
-            std::future::pending().await
-        };
-        let code = tokio::select! {
-            biased;
-            code = exit_code => code,
-            code = watchdog => code,
-        };
-        let timed_out = is_late && [KILLED, 128 + TIME_IS_UP.as_raw()].contains(&code);
-        if timed_out {
-            self.groups.kill(group);
-        }
-        let kills = self.groups.oom_kills();
-        // The kernel does not say whom it has killed, so a kill is ours unless another's process is gone.
-        let is_ours = |count| {
-            let gone = |all: Vec<Pid>| all.into_iter().filter(|pid| has_ended(*pid)).count() as u64;
-            (code == KILLED && !timed_out) || others.is_some_and(|all| gone(all) < count)
-        };
-        Exit {
-            code: if timed_out { TIMED_OUT } else { code },
-            timed_out,
-            out_of_memory: kills > kills_before && is_ours(kills - kills_before),
-            oom_kills: (kills_before, kills),
-        }
+        Ok(Exit { cost: Some(cost), limit: exit.limit.or(passed), ..exit })
     }
 
     /// Leaves the CPU to the reply first.
@@ -192,11 +156,12 @@ impl Processes {
         self.groups.collect();
     }
 
-    /// Whether it keeps nothing for a later call: no exec, job, context or watcher.
+    /// Whether it keeps nothing for a later call: no exec, job, service, context or watcher.
     pub fn is_empty(&self) -> bool {
         let is_idle = self.starting.borrow().is_empty() && self.running.borrow().is_empty();
         is_idle
             && self.jobs.borrow().is_empty()
+            && self.daemons.is_empty()
             && self.kernels.is_empty()
             && self.watches.is_empty()
     }
@@ -226,7 +191,15 @@ impl Processes {
         // Without limits there is no disk of its own either, and the host's changes all the time.
         let used = if self.groups.has_limits() { disks::used_bytes() } else { 0 };
         let disk_traffic = used.wrapping_add(disks::moved_by_processes());
-        Ok(Usage { cpu_us: self.cpu_us()?, disk_traffic, oom_kills: self.groups.oom_kills() })
+        self.awake.borrow_mut().retain(|group| !self.groups.members(*group).is_empty());
+        Ok(Usage {
+            cpu_us: self.cpu_us()?,
+            disk_traffic,
+            oom_kills: self.groups.oom_kills(),
+            has_meter: true,
+            has_services: true,
+            is_kept_awake: self.daemons.keep_awake() || !self.awake.borrow().is_empty(),
+        })
     }
 
     pub fn cpu_us(&self) -> Result<u64> {

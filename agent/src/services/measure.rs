@@ -4,13 +4,14 @@ use simmer_protocol::services::Measure;
 
 use crate::exec::Processes;
 use crate::failure::{Explain, Result};
+use crate::guest::Kernel;
 use crate::small_files::read_config;
 
-pub fn take(processes: &Processes, own_kernel: bool) -> Result<Measure> {
+pub fn take(processes: &Processes, kernel: Kernel) -> Result<Measure> {
     let disk = rustix::fs::statvfs("/").or_cannot("measure the disk")?;
     Ok(Measure {
         cpu_us: processes.cpu_us()?,
-        memory: own_kernel.then(memory).flatten(),
+        memory: (kernel != Kernel::Shared).then(memory).flatten(),
         disk_used: disk.f_blocks.saturating_sub(disk.f_bfree) * disk.f_frsize,
         disk_total: disk.f_blocks * disk.f_frsize,
     })

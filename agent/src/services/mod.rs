@@ -1,5 +1,6 @@
 //! Answering [`Service`] requests.
 
+mod matches;
 mod measure;
 
 use std::rc::Rc;
@@ -9,22 +10,30 @@ use simmer_protocol::services::{FileCall, Service};
 use crate::account::Account;
 use crate::connection::{Reader, Writer, give};
 use crate::exec::Processes;
-use crate::failure::Result;
-use crate::{entries, watch};
+use crate::failure::{Explain, Result};
+use crate::guest::Kernel;
+use crate::{drives, entries, watch};
 
 pub async fn answer(
     service: Service,
     processes: &Rc<Processes>,
-    own_kernel: bool,
+    kernel: Kernel,
     reader: &mut Reader,
     writer: &mut Writer,
 ) -> Result<()> {
     let (owner, path, call) = match service {
         Service::Job(call) => return processes.job(call, reader, writer).await,
         Service::Kernel(call) => return processes.kernel(call, reader, writer).await,
+        Service::Supervise(call) => return processes.supervise(call, reader, writer).await,
+        Service::ReviewFiles(dropped) => {
+            return give(writer, &drives::review(&dropped).or_cannot("review the disk")?).await;
+        }
         Service::PollWatch(id) => return give(writer, &processes.watches.poll(id)?).await,
         Service::EndWatch(id) => return processes.watches.end(id),
-        Service::Measure => return give(writer, &measure::take(processes, own_kernel)?).await,
+        Service::Measure => return give(writer, &measure::take(processes, kernel)?).await,
+        Service::Glob { folder, patterns } => {
+            return give(writer, &matches::find(&folder, &patterns)?).await;
+        }
         Service::Files { user, path, call } => {
             let owner = Account::find(&user)?;
             let path = owner.resolve(&path);

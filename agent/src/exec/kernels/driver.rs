@@ -16,11 +16,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{mpsc, watch};
 
 use crate::connection::Piece;
+use crate::exec::Processes;
 use crate::exec::child::Child;
 use crate::exec::launch::Launch;
 use crate::exec::relay::{Stream, read};
 use crate::exec::spares::last_words;
-use crate::exec::{KILLED, Processes};
+use crate::exec::supervise::KILLED;
 use crate::failure::exhausted;
 use crate::failure::{Explain, Result};
 
@@ -190,7 +191,7 @@ impl Runner {
                 chunk = read(stderr) => Some((Stream::Stderr, chunk)),
                 Ok(1..) = answers.read_buf(&mut buffer) => None,
                 code = &mut *exit => {
-                    ended = Some(code.unwrap_or(255));
+                    ended = Some(code.map_or(255, |ended| ended.code));
                     None
                 }
             };
