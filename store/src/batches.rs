@@ -242,8 +242,13 @@ impl Log {
         spool.seek(SeekFrom::Start(offset))?;
         let mut line = Vec::new();
         while spool.read_until(b'\n', &mut line)? > 0 {
-            match serde_json::from_slice::<Vec<_>>(&line) {
-                Ok(batch) => self.insert(&batch).await?,
+            match serde_json::from_slice::<Vec<Vec<_>>>(&line) {
+                Ok(mut batch) => {
+                    // An earlier release may have spooled it, before the table had its last columns.
+                    let width = self.table.split(',').count();
+                    batch.iter_mut().for_each(|row| row.resize(width, Value::Text(None)));
+                    self.insert(&batch).await?
+                }
                 Err(_) if line.trim_ascii().is_empty() => {}
                 Err(error) => {
                     let spool = self.spool.display();

@@ -48,6 +48,14 @@ pub(crate) fn columns(document: &impl Document) -> Result<Vec<Value>> {
     Ok(vec![document.id().into(), document.team_id().into(), document.unique_name().into(), record])
 }
 
+pub(crate) fn upsert<D: Document>(documents: &[D]) -> Result<Statement> {
+    Ok(Statement::insert(
+        &format!("{} (id, team_id, name, record)", D::TABLE),
+        documents.iter().map(columns).collect::<Result<Vec<_>>>()?,
+        "ON CONFLICT (id) DO UPDATE SET name = excluded.name, record = excluded.record",
+    ))
+}
+
 impl Store {
     /// Inserts or replaces it.
     pub async fn put<D: Document>(&self, document: &D) -> Result<()> {
@@ -56,12 +64,9 @@ impl Store {
 
     /// All of them, or none.
     pub(crate) async fn put_all<D: Document>(&self, documents: &[D]) -> Result<()> {
-        let statement = Statement::insert(
-            &format!("{} (id, team_id, name, record)", D::TABLE),
-            documents.iter().map(columns).collect::<Result<Vec<_>>>()?,
-            "ON CONFLICT (id) DO UPDATE SET name = excluded.name, record = excluded.record",
-        );
-        self.change(statement).await.with_context(|| format!("cannot write to {}", D::TABLE))
+        self.change(upsert(documents)?)
+            .await
+            .with_context(|| format!("cannot write to {}", D::TABLE))
     }
 
     /// This is like `put`, but a record that has been deleted stays so.

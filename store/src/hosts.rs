@@ -39,7 +39,7 @@ pub struct Beat {
     pub tick: i64,
 }
 
-const SILENCE_MS: &str = "(extract(epoch FROM now() - beat_at) * 1000)::BIGINT";
+pub(crate) const SILENCE_MS: &str = "(extract(epoch FROM now() - beat_at) * 1000)::BIGINT";
 
 fn read(row: &Row) -> Option<HostRow> {
     let period = |column| Duration::from_millis(row.number(column).unwrap_or(0).max(0) as u64);

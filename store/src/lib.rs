@@ -1,14 +1,18 @@
 //! Durable records, in SQLite or PostgreSQL. Callers see documents and never SQL.
 
 mod audit;
+mod backup;
 mod batches;
 mod changes;
 mod data_dir;
 mod documents;
+mod events;
 mod hosts;
+mod jobs;
 mod membership;
 mod migrations;
 mod network_log;
+mod notes;
 mod owned;
 mod postgres;
 mod reserve;
@@ -17,6 +21,8 @@ mod sqlite;
 #[cfg(test)]
 mod tests;
 mod transfer;
+mod usage;
+mod webhooks;
 
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
@@ -28,17 +34,22 @@ use anyhow::{Context, Result, ensure};
 use sqlx::SqlitePool;
 use sqlx::error::ErrorKind;
 
-pub use crate::audit::{AuditEntry, AuditLog, AuditQuery};
+pub use crate::audit::{AuditEntry, AuditLog, AuditQuery, SandboxNames};
 pub use crate::changes::{Announce, Change};
 pub use crate::data_dir::DataDir;
 pub use crate::documents::Document;
+pub use crate::events::{Event, EventQuery};
 pub use crate::hosts::{Beat, HostRow, NewHost};
+pub use crate::jobs::{JobRow, JobStatus};
 pub use crate::membership::Membership;
 pub use crate::network_log::{NetworkEntry, NetworkLog, NetworkQuery, SecretUse, Verdict};
 pub use crate::owned::{Key, Listing, Order, Owned, Placed, Search};
 use crate::postgres::Postgres;
 use crate::sql::{Row, Statement};
+pub use crate::sqlite::{FILE as DATABASE_FILE, has_records};
 pub use crate::transfer::Transfer;
+pub use crate::usage::{Amounts, Consumer, GroupBy, UsageLog, UsageQuery, UsageRow};
+pub use crate::webhooks::{Delivery, WebhookRow};
 
 /// The setting that tells one installation's database and objects from another's.
 const INSTALLATION: &str = "installation";
@@ -77,12 +88,20 @@ pub struct Store {
     /// Numbers writes to owned records.
     written: Arc<AtomicI64>,
     announce: Arc<OnceLock<Announce>>,
+    new_events: Arc<tokio::sync::Notify>,
 }
 
 impl Store {
     fn new(database: Database, data_dir: &Path) -> Self {
-        let (host_id, written, announce) = Default::default();
-        Self { database: database.into(), data_dir: data_dir.into(), host_id, written, announce }
+        let (host_id, written, announce, new_events) = Default::default();
+        Self {
+            database: database.into(),
+            data_dir: data_dir.into(),
+            host_id,
+            written,
+            announce,
+            new_events,
+        }
     }
 
     /// The folder's own SQLite database.
@@ -131,6 +150,11 @@ impl Store {
         self.setting_or(INSTALLATION, || Ok(uuid::Uuid::new_v4().to_string())).await
     }
 
+    /// Whether other hosts may write to it too.
+    pub fn is_shared(&self) -> bool {
+        self.postgres().is_ok()
+    }
+
     pub fn host_id(&self) -> &str {
         &self.host_id
     }
@@ -169,6 +193,17 @@ impl Store {
     /// This is like `run`, for a caller that has something better to do than wait out an outage.
     async fn run_now(&self, statements: &[Statement]) -> Result<Vec<Row>> {
         self.run_within(statements, Duration::ZERO).await
+    }
+
+    /// Runs a query that may take long. On SQLite it gets a connection of its own, so that no write waits.
+    async fn read_aside(&self, query: Statement) -> Result<Vec<Row>> {
+        if self.is_shared() {
+            return self.run(&[query]).await;
+        }
+        let aside = Self::new(Database::Sqlite(sqlite::aside(&self.data_dir)), &self.data_dir);
+        let rows = aside.run(&[query]).await;
+        aside.close().await;
+        rows
     }
 
     /// This is boxed, or every crate that awaits a query would compile both database drivers again.

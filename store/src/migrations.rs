@@ -8,9 +8,16 @@ const SQLITE: &[(&str, &str)] = &[
     ("initial", include_str!("../migrations/sqlite/0001_initial.sql")),
     ("network", include_str!("../migrations/sqlite/0002_network.sql")),
     ("templates", include_str!("../migrations/sqlite/0003_templates.sql")),
+    ("jobs", include_str!("../migrations/sqlite/0004_jobs.sql")),
+    ("tenants", include_str!("../migrations/sqlite/0005_tenants.sql")),
+    ("audit", include_str!("../migrations/sqlite/0006_audit.sql")),
 ];
-const POSTGRES: &[(&str, &str)] =
-    &[("initial", include_str!("../migrations/postgres/0001_initial.sql"))];
+const POSTGRES: &[(&str, &str)] = &[
+    ("initial", include_str!("../migrations/postgres/0001_initial.sql")),
+    ("jobs", include_str!("../migrations/postgres/0002_jobs.sql")),
+    ("tenants", include_str!("../migrations/postgres/0003_tenants.sql")),
+    ("audit", include_str!("../migrations/postgres/0004_audit.sql")),
+];
 
 pub fn sqlite() -> Migrator {
     migrator(SQLITE)

@@ -8,9 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
-use crate::documents::columns;
+use crate::documents::{columns, upsert};
 use crate::sql::{Row, Statement, Value, sql};
-use crate::{Document, Refusal, Store};
+use crate::{Document, Event, Refusal, Store, events, reserve};
 
 pub trait Owned: Document {
     fn fence(&self) -> i64;
@@ -18,6 +18,11 @@ pub trait Owned: Document {
     fn set_fence(&mut self, fence: i64);
 
     fn listing(&self) -> Listing;
+
+    /// They are written with it, or not at all.
+    fn events(&self) -> &[Event] {
+        &[]
+    }
 }
 
 /// What other hosts find a record by.
@@ -116,26 +121,33 @@ impl Store {
         self.postgres().is_err()
     }
 
+    async fn write<D: Owned>(&self, documents: &[D], changes: Vec<Statement>) -> Result<Vec<Row>> {
+        let events = documents.iter().flat_map(D::events).map(events::insertion);
+        let (count, statements) = (changes.len(), events.chain(changes).collect::<Vec<_>>());
+        let rows = self.run(&statements).await;
+        if statements.len() > count {
+            self.new_events.notify_one();
+        }
+        rows.with_context(|| format!("cannot write to {}", D::TABLE))
+    }
+
     /// All of them, or none. `quota` is the most sandboxes that their team may have on all hosts.
     pub async fn insert<D: Owned>(&self, documents: &[D], quota: Option<u32>) -> Result<()> {
         if self.is_sqlite() {
-            return self.put_all(documents).await;
+            return self.write(documents, vec![upsert(documents)?]).await.map(drop);
         }
         let insertions = documents.iter().map(|document| insertion(document, &self.host_id));
         let mut statements = insertions.collect::<Result<Vec<_>>>()?;
         statements.extend(documents.first().zip(quota).map(|(first, quota)| {
             sql!("SELECT check_quota($1, $2)", first.team_id(), i64::from(quota))
         }));
-        self.run(&statements)
-            .await
-            .map(drop)
-            .with_context(|| format!("cannot write to {}", D::TABLE))
+        self.write(documents, statements).await.map(drop)
     }
 
     /// Writes of one record must not overlap.
     pub async fn save<D: Owned>(&self, document: &D) -> Result<()> {
         match self.is_sqlite() {
-            true => self.put(document).await,
+            true => self.insert(std::slice::from_ref(document), None).await,
             false => self.update(document, Some(&self.host_id)).await,
         }
     }
@@ -158,21 +170,23 @@ impl Store {
         );
         update.push(" AND owner = ?", self.host_id());
         update.push(" AND fence = ? RETURNING id", document.fence());
-        let rows =
-            self.run(&[update]).await.with_context(|| format!("cannot write to {}", D::TABLE))?;
+        let rows = self.write(std::slice::from_ref(document), vec![update]).await?;
         ensure!(!rows.is_empty(), Refusal::Fenced);
         Ok(())
     }
 
     pub async fn remove<D: Owned>(&self, document: &D) -> Result<()> {
+        let own = std::slice::from_ref(document);
         if self.is_sqlite() {
-            return self.delete::<D>(document.id()).await;
+            reserve::balance(&self.data_dir);
+            let delete = sql!(format!("DELETE FROM {} WHERE id = $1", D::TABLE), document.id());
+            return self.write(own, vec![delete]).await.map(drop);
         }
         let delete =
             format!("DELETE FROM {} WHERE id = $1 AND owner = $2 AND fence = $3", D::TABLE);
         let left = sql!(format!("SELECT id FROM {} WHERE id = $1", D::TABLE), document.id());
         let rows = self
-            .run(&[sql!(delete, document.id(), self.host_id(), document.fence()), left])
+            .write(own, vec![sql!(delete, document.id(), self.host_id(), document.fence()), left])
             .await?;
         ensure!(rows.is_empty(), Refusal::Fenced);
         Ok(())

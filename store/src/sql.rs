@@ -56,6 +56,14 @@ impl Statement {
         self
     }
 
+    /// This is `push`, if there is a value.
+    pub fn push_if(&mut self, text: &str, value: &Option<String>) -> &mut Self {
+        match value {
+            Some(value) => self.push(text, &**value),
+            None => self,
+        }
+    }
+
     /// `table` is followed by its columns.
     pub fn insert(table: &str, rows: impl IntoIterator<Item = Vec<Value>>, tail: &str) -> Self {
         let mut statement = sql!(format!("INSERT INTO {table} VALUES "));

@@ -8,7 +8,9 @@ use sqlx::{Connection, PgConnection};
 use crate::owned::insertion;
 use crate::postgres::{self, Postgres};
 use crate::sql::{Statement, run_on, sql};
-use crate::{INSTALLATION, Membership, Owned, Store, audit, network_log, sqlite};
+use crate::{
+    INSTALLATION, Membership, Owned, Store, audit, events, jobs, network_log, sqlite, usage,
+};
 
 const SHARED: [&str; 6] = ["teams", "api_keys", "secrets", "snapshots", "templates", "builds"];
 const PAGE: i64 = 1000;
@@ -44,7 +46,7 @@ impl Transfer {
             "the database is not empty: only the first host's records can be moved in"
         );
         let all = format!(
-            "{}, settings, hosts, sandboxes, workspaces, audit, network_log",
+            "{}, settings, hosts, sandboxes, workspaces, audit, network_log, jobs, usage, notes, events, webhooks",
             SHARED.join(", ")
         );
         transfer.write(sql!(format!("TRUNCATE {all}"))).await?;
@@ -68,12 +70,19 @@ impl Transfer {
     }
 
     async fn copy(&mut self, table: &str, columns: &str) -> Result<()> {
-        let mut after = i64::MIN;
+        // One job can be tens of megabytes.
+        let (mut after, page) = (i64::MIN, if table == "jobs" { 16 } else { PAGE });
+        // A table without row numbers is given them by a copy.
+        let mut source = table;
+        if table == "usage" {
+            source = "usage_rows";
+            self.from.run(&[sql!("CREATE TEMP TABLE usage_rows AS SELECT * FROM usage")]).await?;
+        }
         loop {
             let text = format!(
-                "SELECT {columns}, rowid FROM {table} WHERE rowid > $1 ORDER BY rowid LIMIT $2"
+                "SELECT {columns}, rowid FROM {source} WHERE rowid > $1 ORDER BY rowid LIMIT $2"
             );
-            let mut rows = self.from.run(&[sql!(text, after, PAGE)]).await?;
+            let mut rows = self.from.run(&[sql!(text, after, page)]).await?;
             let Some(last) = rows.last().and_then(|row| row.number(row.0.len() - 1)) else {
                 return Ok(());
             };
@@ -94,6 +103,19 @@ impl Transfer {
             self.copy(table, "id, team_id, name, record").await?;
         }
         self.copy("settings", "name, value").await?;
+        self.copy("jobs", jobs::STORED).await?;
+        // Triggers have filled the first of these. Events come before webhooks, or they would be owed again.
+        self.write(sql!("TRUNCATE disks, deliveries")).await?;
+        for (table, columns) in [
+            ("disks", "sandbox_id, team_id, tenant, template, size_mib, from_ms, to_ms"),
+            ("usage", usage::COLUMNS),
+            ("notes", "sandbox_id, name, note"),
+            ("events", events::COLUMNS),
+            ("webhooks", "id, team_id, types, record, last_error"),
+            ("deliveries", "webhook_id, event_id, at_ms, due_ms, tries"),
+        ] {
+            self.copy(table, columns).await?;
+        }
         for (table, columns) in [("audit", audit::COLUMNS), ("network_log", network_log::COLUMNS)] {
             self.copy(table, &format!("id, {columns}")).await?;
             let go_on = format!(

@@ -1,13 +1,15 @@
 use std::time::Duration;
 
+use serde_json::json;
+
 use super::server::Server;
 use super::{Sandbox, Shared, refusal, thing};
 use crate::batches::Writer;
 use crate::network_log::{Grown, KEPT_OF_A_KIND};
 use crate::sql::sql;
 use crate::{
-    AuditEntry, AuditLog, AuditQuery, NetworkEntry, NetworkLog, NetworkQuery, Refusal, SecretUse,
-    Store, Transfer,
+    AuditEntry, AuditLog, AuditQuery, NetworkEntry, NetworkLog, NetworkQuery, Refusal,
+    SandboxNames, SecretUse, Store, Transfer,
 };
 
 const HOSTILE: &str = "'; -- $1 ? \\ \"é🦀";
@@ -52,7 +54,7 @@ fn entry(target: Option<&str>) -> AuditEntry {
 }
 
 pub async fn targets(log: &AuditLog) -> Vec<Option<String>> {
-    let query = AuditQuery { team_id: "team".into(), target: None, before: None, limit: 10 };
+    let query = AuditQuery { team_id: Some("team".into()), limit: 10, ..Default::default() };
     log.read(query).await.unwrap().into_iter().map(|entry| entry.target).collect()
 }
 
@@ -63,6 +65,31 @@ async fn the_audit_log_takes_any_text_and_no_change(store: &Store) {
     }
     assert_eq!(targets(&log).await, [Some("a\u{fffd}".into()), Some(HOSTILE.into()), None]);
     assert!(store.run(&[sql!("UPDATE audit SET status = 500")]).await.is_err());
+}
+
+async fn the_audit_log_finds_a_sandbox_by_each_name_and_takes_an_older_spool(store: &Store) {
+    let (now, text) = (simmer_protocol::unix_ms(), |it: &str| json!({"Text": it}));
+    let seven = json!([[{"Number": now}, text("past"), text("key"), text("GET /"), text("acme"), {"Number": 200}, {"Text": null}]]);
+    std::fs::write(store.data_dir.join("audit.spool"), seven.to_string()).unwrap();
+    let log = AuditLog::start(store.clone(), Duration::MAX);
+    let sandbox = SandboxNames {
+        id: "0123456789".into(),
+        tenant: Some("acme".into()),
+        name: Some("shop".into()),
+    };
+    log.append(AuditEntry { team_id: "now".into(), sandbox: Some(sandbox), ..entry(Some("acme")) })
+        .await;
+    for (target, teams) in [
+        ("acme", &["now", "past"][..]),
+        ("shop", &["now"]),
+        ("012345678", &["now"]),
+        ("01234567x", &[]),
+    ] {
+        let (target, action) = (Some(target.into()), Some("get".into()));
+        let found =
+            log.read(AuditQuery { target, action, limit: 10, ..Default::default() }).await.unwrap();
+        assert_eq!(found.iter().map(|it| &*it.team_id).collect::<Vec<_>>(), teams);
+    }
 }
 
 async fn a_flood_of_connections_pushes_out_only_its_own_kind_and_sandbox(store: &Store) {
@@ -98,6 +125,7 @@ async fn check(store: &Store) {
     a_batch_with_a_taken_name_writes_nothing(store).await;
     a_setting_is_made_once(store).await;
     the_audit_log_takes_any_text_and_no_change(store).await;
+    the_audit_log_finds_a_sandbox_by_each_name_and_takes_an_older_spool(store).await;
     a_flood_of_connections_pushes_out_only_its_own_kind_and_sandbox(store).await;
 }
 
