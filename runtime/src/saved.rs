@@ -70,6 +70,11 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    /// Describes memory that only a host with this fingerprint can restore.
+    pub(crate) fn of_memory(fingerprint: &str) -> Self {
+        Self { fingerprint: Some(fingerprint.into()), ..Self::default() }
+    }
+
     pub fn read(dir: &Path) -> Result<Option<Self>> {
         match fs::read(dir.join(MANIFEST)) {
             Ok(text) => Ok(serde_json::from_slice(&text).map_err(|_| Damaged(MANIFEST.into()))?),
@@ -131,12 +136,39 @@ pub(crate) fn seal_snapshot(dir: &Path, manifest: Manifest) -> Result<()> {
     manifest.seal(dir, &[DISK, WORKSPACE, STATE, MEMORY])
 }
 
-/// Snapshots a sandbox that is not running.
-pub fn snapshot_stopped(from: &Path, to: &Path) -> Result<()> {
+/// Completes the folder of a sandbox whose memory has been saved there.
+pub(crate) fn seal_in_place(dir: &Path, manifest: Manifest) -> Result<()> {
+    sync_disks(dir)?;
+    manifest.seal(dir, &[STATE, MEMORY])
+}
+
+fn copy_disks(from: &Path, to: &Path) -> Result<()> {
     copy_files(from, to, &[DISK, WORKSPACE])?;
     if privilege::is_entered() && !to.join(DISK).exists() {
         folder::pack(from, &to.join(DISK))?;
     }
+    Ok(())
+}
+
+/// Gives the empty folder `to` all that a sandbox which is not running would start from.
+pub fn copy_stopped(from: &Path, to: &Path) -> Result<()> {
+    copy_disks(from, to)?;
+    copy_files(from, to, &[STATE, MEMORY, SHARED_MEMORY, MANIFEST])
+}
+
+/// Snapshots only the files of a sandbox that is not running.
+pub fn snapshot_files(from: &Path, to: &Path) -> Result<()> {
+    copy_disks(from, to).and_then(|()| seal_files(to))
+}
+
+/// Makes a snapshot of a folder that has only copies of disks.
+pub fn seal_files(dir: &Path) -> Result<()> {
+    seal_snapshot(dir, Manifest::default())
+}
+
+/// Snapshots a sandbox that is not running.
+pub fn snapshot_stopped(from: &Path, to: &Path) -> Result<()> {
+    copy_disks(from, to)?;
     let manifest = Manifest::read(from)?.unwrap_or_default();
     if manifest.fingerprint.is_some() {
         manifest.check(from)?;

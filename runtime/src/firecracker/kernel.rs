@@ -15,7 +15,7 @@ pub const KERNEL: &str = "vmlinux";
 pub const INITRAMFS: &str = "initramfs";
 
 /// What the guest needs. One that is not among the modules is taken to be built in.
-const MODULES: [&str; 8] = [
+const MODULES: [&str; 9] = [
     "virtio_mmio",
     "virtio_blk",
     "virtio_net",
@@ -24,6 +24,7 @@ const MODULES: [&str; 8] = [
     "ext4",
     "overlay",
     "vmgenid",
+    "fuse",
 ];
 
 pub fn unpack(tools: &Tools, agent: &[u8], folder: &Path) -> Result<()> {

@@ -8,21 +8,20 @@ mod support;
 mod template;
 mod vm;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use async_trait::async_trait;
 use tokio::sync::OnceCell;
 
 pub use self::support::{Settings, Tools};
 use self::vm::Vm;
 use crate::host::OnHost;
-use crate::saved::{self, Damaged, MANIFEST, MEMORY, Manifest, SHARED_MEMORY, STATE};
+use crate::restore::{self, Restorer, Woken};
+use crate::saved::{self, MANIFEST, Manifest};
 use crate::{
     Backend, Host, Image, Machine, Phases, Prepared, Process, Sandboxes, Spawn, Started, blocking,
-    disk,
 };
 
 pub(crate) struct Firecracker {
@@ -38,7 +37,7 @@ impl Firecracker {
         Self { host, tools: Arc::new(tools), boot_files: OnceCell::new() }
     }
 
-    async fn boot_files(&self) -> Result<PathBuf> {
+    async fn kernel_folder(&self) -> Result<PathBuf> {
         let (tools, folder) = (self.tools.clone(), self.host.scratch());
         let agent = self.host.agent_binary;
         let unpack = || blocking(move || kernel::unpack(&tools, agent, &folder).map(|()| folder));
@@ -47,17 +46,9 @@ impl Firecracker {
 
     /// Boots the disk in the sandbox's folder.
     async fn boot(&self, id: &str, image: &Image) -> Result<Vm> {
-        let boot_files = self.boot_files().await?;
-        let dir = self.host.dir(id);
-        blocking(move || {
-            [MANIFEST, MEMORY, SHARED_MEMORY]
-                .iter()
-                .try_for_each(|name| disk::remove(&dir.join(name)))?;
-            disk::sync(&dir)
-        })
-        .await?;
+        let boot_files = self.kernel_folder().await?;
         let vm = Vm::launch(self, id, image, false, Some(boot_files)).await?;
-        match vm.boot(&image.resources, &self.tools.boot_args).await {
+        match vm.boot(image, &self.tools.boot_args).await {
             Ok(()) => Ok(vm),
             Err(error) => Err(vm.abandon(error).await),
         }
@@ -94,17 +85,12 @@ impl Firecracker {
             Err(error) => Err(vm.abandon(error).await),
         }
     }
+}
 
-    /// Restores the memory that the sandbox's folder holds, if it holds any.
-    async fn wake(&self, id: &str, image: &Image) -> Result<Woken> {
+#[async_trait]
+impl Restorer for Firecracker {
+    async fn load(&self, id: &str, image: &Image, manifest: Manifest) -> Result<Woken> {
         let dir = self.host.dir(id);
-        let Some(manifest) = Manifest::read(&dir)? else { return Ok(Woken::NothingSaved) };
-        if manifest.fingerprint.as_ref() != Some(&self.tools.fingerprint) {
-            return Ok(Woken::Incompatible);
-        }
-        if ![MEMORY, SHARED_MEMORY].iter().any(|name| dir.join(name).exists()) {
-            return Err(Damaged(MEMORY.into()).into());
-        }
         // Reading the memory to check it also brings it into the page cache.
         let check = blocking(move || manifest.check(&dir));
         let (checked, vm) = tokio::join!(check, Vm::launch(self, id, image, false, None));
@@ -117,60 +103,18 @@ impl Firecracker {
             return Ok(Woken::Rejected(vm.abandon(error).await));
         }
         match vm.go_on().await {
-            Ok(()) => Ok(Woken::Running(Box::new(vm))),
+            Ok(()) => Ok(Woken::Running(Arc::new(vm))),
             Err(error) => Err(vm.abandon(error).await),
         }
     }
 
-    async fn start_again(&self, id: &str, image: &Image) -> Result<Started> {
-        let mut woken = self.wake(id, image).await;
-        if let Ok(Woken::Rejected(_)) = woken {
-            // A load also needs memory, KVM and devices. Only a host that has them blames the files.
-            template::try_restore(self, image).await.context("this host restores no snapshot")?;
-            woken = self.wake(id, image).await;
-        }
-        let warning = match woken {
-            Ok(Woken::Running(vm)) => {
-                return Ok(Started {
-                    machine: Arc::new(*vm),
-                    memory_preserved: true,
-                    warning: None,
-                });
-            }
-            Ok(Woken::NothingSaved) => None,
-            Ok(Woken::Incompatible) => {
-                Some("its memory was saved under another Firecracker, CPU or host kernel".into())
-            }
-            Ok(Woken::Rejected(error)) => {
-                tracing::error!(sandbox = id, error = format!("{error:#}"), "a restore failed");
-                Some(self.set_aside(id, Damaged(STATE.into()).into()).await?)
-            }
-            Err(error) if error.is::<Damaged>() => Some(self.set_aside(id, error).await?),
-            Err(error) => return Err(error),
-        };
-        let machine = Arc::new(self.boot(id, image).await?);
-        let started = Started::from_files(machine, image).await;
-        Ok(Started { warning: warning.or(started.warning), ..started })
+    async fn boot_files(&self, id: &str, image: &Image) -> Result<Arc<dyn Machine>> {
+        Ok(Arc::new(self.boot(id, image).await?))
     }
 
-    /// Gives the warning for the sandbox's owner.
-    async fn set_aside(&self, id: &str, cause: anyhow::Error) -> Result<String> {
-        self.host.clear(id).await?;
-        let (dir, name) = (self.host.dir(id), format!("damaged-{}", simmer_protocol::unix_ms()));
-        fs::create_dir(dir.join(&name))?;
-        for file in [MEMORY, STATE, MANIFEST].iter().filter(|file| dir.join(file).exists()) {
-            fs::rename(dir.join(file), dir.join(&name).join(file))?;
-        }
-        Ok(format!("{cause}; it is kept in the sandbox's folder as {name}"))
+    async fn try_restore(&self, image: &Image) -> Result<()> {
+        template::try_restore(self, image).await
     }
-}
-
-enum Woken {
-    Running(Box<Vm>),
-    NothingSaved,
-    Incompatible,
-    /// By Firecracker, though the files are whole.
-    Rejected(anyhow::Error),
 }
 
 struct Template {
@@ -218,12 +162,12 @@ impl Backend for Firecracker {
         Ok(Arc::new(Template { backend: self, image: image.clone(), snapshot }))
     }
 
-    async fn start_build(&self, id: &str, image: &Image) -> Result<Arc<dyn Machine>> {
+    async fn start_blank(&self, id: &str, image: &Image) -> Result<Arc<dyn Machine>> {
         Ok(Arc::new(self.host.start_new(id, template::boot_blank(self, id, image)).await?))
     }
 
     async fn restore(&self, id: &str, image: &Image) -> Result<Started> {
-        self.start_again(id, image).await
+        restore::start_again(self, id, image).await
     }
 
     async fn adopt(&self, id: &str) -> Result<Option<Arc<dyn Machine>>> {

@@ -7,9 +7,9 @@ use std::process::Command;
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::StatVfsMountFlags;
 use serde::Deserialize;
-use xxhash_rust::xxh64::xxh64;
 
 use crate::disk;
+use crate::hardware::{cpu_field, cpu_fingerprint, find_program};
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -36,11 +36,6 @@ pub struct Tools {
     pub(super) fingerprint: String,
 }
 
-fn cpu_field<'a>(info: &'a str, name: &str) -> &'a str {
-    let fields = info.lines().filter_map(|line| line.split_once(':'));
-    fields.into_iter().find(|(key, _)| key.trim() == name).map_or("", |(_, value)| value.trim())
-}
-
 /// Looks at the CPU's flags before anything else, and never opens `/dev/kvm`: some hosts have a
 /// paravirtual one, on which ordinary guests hang.
 fn check_hardware() -> Result<()> {
@@ -59,10 +54,7 @@ fn check_hardware() -> Result<()> {
 
 fn locate(setting: Option<&Path>, name: &str) -> Result<(PathBuf, String)> {
     let wanted = setting.unwrap_or(Path::new(name));
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let found =
-        std::env::split_paths(&path).map(|folder| folder.join(wanted)).find(|p| p.is_file());
-    let Some(program) = found.or_else(|| wanted.is_file().then(|| wanted.into())) else {
+    let Some(program) = find_program(wanted) else {
         bail!("{wanted:?} was not found: put `{name}` from a Firecracker release on PATH");
     };
     let banner = disk::run(Command::new(&program).arg("--version"))?;
@@ -124,11 +116,9 @@ impl Tools {
         let kernel = kernel.canonicalize().with_context(|| format!("cannot find {kernel:?}"))?;
         let modules = settings.modules.clone().or_else(|| modules_beside(&kernel));
 
-        let info = fs::read_to_string("/proc/cpuinfo")?;
         let fingerprint = format!(
-            "firecracker {version}; {} ({:016x}); linux {}",
-            cpu_field(&info, "model name"),
-            xxh64(cpu_field(&info, "flags").as_bytes(), 0),
+            "firecracker {version}; {}; linux {}",
+            cpu_fingerprint()?,
             rustix::system::uname().release().to_string_lossy(),
         );
         Ok(Self {

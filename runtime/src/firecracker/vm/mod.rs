@@ -7,14 +7,15 @@ mod drives;
 mod save;
 mod start;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
 use async_trait::async_trait;
 use serde_json::json;
-use simmer_protocol::Request;
+use simmer_protocol::launch::volume_name;
+use simmer_protocol::services::Service;
 
 use self::drives::Drives;
 use super::Tools;
@@ -23,7 +24,7 @@ use super::jail::{API_SOCKET, Jail, VSOCK};
 use crate::agent::{Agent, Endpoint};
 use crate::process::InProcess;
 use crate::saved::{self, NamedFile, WORKSPACE};
-use crate::{Control, Machine, Process, blocking};
+use crate::{Control, Machine, Process, Volume, blocking};
 
 pub struct Vm {
     process: Process,
@@ -95,16 +96,23 @@ impl Machine for Vm {
         blocking(move || saved::sync_disks(&dir)).await
     }
 
-    async fn attach_workspace(&self, image: &Path) -> Result<()> {
-        let own = self.process.dir.join(WORKSPACE);
-        fs::hard_link(image, &own)?;
-        let jail = self.jail.clone();
-        blocking(move || jail.give(&own, WORKSPACE)).await?;
-        let swap = json!({"drive_id": WORKSPACE, "path_on_host": WORKSPACE});
-        self.api.patch(&format!("/drives/{WORKSPACE}"), swap).await?;
-        self.agent.tell(&Request::MountWorkspace).await?;
+    async fn attach(&self, volume: &Volume) -> Result<()> {
+        let (jail, name) = (self.jail.clone(), volume_name(volume.slot));
+        if volume.slot.is_some() {
+            jail.share(&volume.image, &name)?;
+        } else {
+            let own = self.process.link_workspace(&volume.image)?;
+            blocking(move || jail.give(&own, WORKSPACE)).await?;
+        }
+        let swap = json!({"drive_id": name, "path_on_host": name});
+        self.api.patch(&format!("/drives/{name}"), swap).await?;
+        self.agent.mount(volume).await?;
         self.limit_writes();
         Ok(())
+    }
+
+    async fn review_files(&self, dropped: Vec<String>) -> Result<Vec<String>> {
+        Ok(self.agent.ask(Service::ReviewFiles(dropped), None).await?)
     }
 
     async fn flush(&self) -> Result<()> {

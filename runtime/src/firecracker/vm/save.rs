@@ -8,7 +8,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use firecracker_rs_sdk::models::{VM_STATE_PAUSED, VM_STATE_RESUMED};
 use serde_json::json;
 use simmer_protocol::Request;
@@ -21,21 +21,13 @@ use crate::{Control, Sandboxes, blocking, disk};
 const UNFINISHED: &str = "memory.unfinished";
 
 impl Vm {
-    fn manifest(&self) -> Manifest {
-        Manifest { fingerprint: Some(self.fingerprint.clone()), ..Manifest::default() }
-    }
-
     /// Leaves the guest paused with its folder complete, or else running.
     pub(super) async fn save_in_place(&self) -> Result<()> {
-        let (dir, manifest) = (self.process.dir.clone(), self.manifest());
+        let (dir, manifest) = (self.process.dir.clone(), Manifest::of_memory(&self.fingerprint));
         let _still = self.drives.settle().await;
         let save = async {
             self.save_memory().await?;
-            blocking(move || {
-                saved::sync_disks(&dir)?;
-                manifest.seal(&dir, &[STATE, MEMORY])
-            })
-            .await
+            blocking(move || saved::seal_in_place(&dir, manifest)).await
         };
         match save.await {
             Ok(()) => Ok(()),
@@ -55,20 +47,12 @@ impl Vm {
         };
         while_paused.await.and(self.recover().await)?;
         copy(&[STATE, MEMORY]).await?;
-        let (to, manifest) = (to.to_owned(), self.manifest());
+        let (to, manifest) = (to.to_owned(), Manifest::of_memory(&self.fingerprint));
         blocking(move || saved::seal_snapshot(&to, manifest)).await
     }
 
-    /// Short of room, the guest may have lost a write, and its memory would keep that failure.
-    fn check_room(&self) -> Result<()> {
-        let room = disk::Room::of(&self.process.dir)?;
-        let unsaved = self.process.memory().map_or(0, |(used, _)| used);
-        ensure!(room.free > room.floor / 2 + unsaved, disk::Full);
-        Ok(())
-    }
-
     async fn save_memory(&self) -> Result<()> {
-        self.check_room()?;
+        self.process.check_room_to_save()?;
         let (dir, jail, draft) =
             (self.process.dir.clone(), self.jail.clone(), self.process.host.scratch());
         let whole = blocking(move || {
@@ -88,7 +72,7 @@ impl Vm {
         // Whatever is restored from this runs no program until it has its own entropy and clock.
         self.hold_programs(true).await;
         self.api.patch("/vm", VM_STATE_PAUSED).await?;
-        self.check_room()?;
+        self.process.check_room_to_save()?;
         let before = self.bytes_written();
         self.write_snapshot(if whole { "Full" } else { "Diff" }, STATE).await?;
         let written_bytes = self.bytes_written().saturating_sub(before);

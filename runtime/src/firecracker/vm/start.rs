@@ -4,24 +4,22 @@ use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use firecracker_rs_sdk::models::{BootSource, MachineConfiguration, VM_STATE_RESUMED, Vsock};
 use futures_util::TryFutureExt;
 use rustix::fs::{MemfdFlags, SealFlags};
 use serde_json::json;
-use simmer_protocol::Request;
-use simmer_protocol::launch::Job;
+use simmer_protocol::launch::{Job, TAP, volume_name};
+use simmer_protocol::{OWN_HARDWARE_ADDRESS, SLOTS};
 
 use super::Vm;
 use crate::bulk_throttle::BULK_RATE;
 use crate::firecracker::jail::{BASE, Jail, LOADED, VSOCK};
 use crate::firecracker::kernel::{INITRAMFS, KERNEL};
 use crate::firecracker::{Firecracker, pages, template};
-use crate::network::TAP;
 use crate::saved::{DISK, MANIFEST, MEMORY, SHARED_MEMORY, STATE, WORKSPACE};
-use crate::{Control, Image, Process, Resources, Sandboxes, blocking, disk};
+use crate::{Image, Process, Resources, Sandboxes, blocking, disk};
 
 /// The watchdogs are off because a frozen guest sees its clock leap. Huge pages would make
 /// every first touch, and so every snapshot, 512 times as large.
@@ -29,11 +27,9 @@ const BOOT_ARGS: &str = "console=ttyS0 quiet loglevel=1 reboot=k panic=1 pci=off
     rcupdate.rcu_cpu_stall_suppress=1 transparent_hugepage=never i8042.noaux i8042.nomux \
     i8042.nopnp i8042.dumbkbd audit=0 cryptomgr.notests";
 
-const GUEST_MAC: &str = "06:00:a9:fe:00:15";
 /// What a VMM may use beyond its guest's memory.
 const VMM_MEMORY_MIB: u32 = 128;
 const LOG_BYTES: usize = 32 << 10;
-const START_PATIENCE: Duration = Duration::from_secs(120);
 
 /// A file that cannot grow bounds what a guest prints, and needs no reader.
 fn bounded_log() -> Result<File> {
@@ -44,14 +40,20 @@ fn bounded_log() -> Result<File> {
     Ok(log)
 }
 
-fn furnish(jail: &Jail, dir: &Path, base: &Path, boot_files: Option<&Path>) -> Result<()> {
+fn furnish(jail: &Jail, dir: &Path, image: &Image, boot_files: Option<&Path>) -> Result<()> {
     fs::create_dir_all(&jail.root)?;
-    jail.share(base, BASE)?;
+    jail.share(&template::base_drive(image), BASE)?;
     jail.give(&dir.join(DISK), DISK)?;
     jail.give(&dir.join(STATE), STATE)?;
     match dir.join(WORKSPACE) {
         workspace if workspace.exists() => jail.give(&workspace, WORKSPACE)?,
         _ => jail.give_placeholder(WORKSPACE)?,
+    }
+    for slot in (0..SLOTS).map(Some) {
+        match image.volumes.iter().find(|volume| volume.slot == slot) {
+            Some(volume) => jail.share(&volume.image, &volume_name(slot))?,
+            None => jail.give_placeholder(&volume_name(slot))?,
+        }
     }
     match boot_files {
         Some(files) => [KERNEL, INITRAMFS].iter().try_for_each(|f| jail.share(&files.join(f), f)),
@@ -70,14 +72,14 @@ impl Vm {
         boot_files: Option<PathBuf>,
     ) -> Result<Self> {
         let (host, tools, name) = (backend.host.clone(), backend.tools.clone(), id.to_owned());
-        let (guest, base) = (image.resources, template::base_drive(image));
+        let (guest, image) = (image.resources, image.clone());
         let limits =
             Resources { memory_mib: guest.memory_mib + VMM_MEMORY_MIB, pids: 128, ..guest };
         let (uid, cgroup, argv) = blocking(move || {
             let (uid, cgroup) = host.reserve(&name, &limits, background)?;
             let dir = host.dir(&name);
             let jail = Jail::at(&dir, &name, &tools, uid);
-            furnish(&jail, &dir, &base, boot_files.as_deref())?;
+            furnish(&jail, &dir, &image, boot_files.as_deref())?;
             Ok((uid, cgroup, jail.command(&dir, &name, &tools)?))
         })
         .await?;
@@ -86,27 +88,11 @@ impl Vm {
         let job = Job::Confine { cgroup, argv, log: path.into() };
         let process = Process::launch(&backend.host, id, uid, job, Vec::new()).await?;
         let vm = Self { log: Some(log), ..Self::new(process, &backend.tools) };
-        let listening = vm.wait_for("the VMM", 1, || vm.api.is_listening());
+        let listening = vm.process.wait_for("the VMM", 1, || vm.api.is_listening());
         match vm.process.add_tap().and_then(|()| listening).await {
             Ok(()) => Ok(vm),
             Err(error) => Err(vm.abandon(error).await),
         }
-    }
-
-    async fn wait_for<F: Future<Output = bool>>(
-        &self,
-        what: &str,
-        step_ms: u64,
-        is_up: impl Fn() -> F,
-    ) -> Result<()> {
-        let deadline = tokio::time::Instant::now() + START_PATIENCE;
-        while !is_up().await {
-            if self.process.has_ended() || tokio::time::Instant::now() > deadline {
-                bail!("{what} did not come up");
-            }
-            tokio::time::sleep(Duration::from_millis(step_ms)).await;
-        }
-        Ok(())
     }
 
     /// Stops a VM that failed to start, and adds its last words to the cause.
@@ -124,7 +110,11 @@ impl Vm {
         self.process.abandon(cause).await
     }
 
-    pub async fn boot(&self, resources: &Resources, extra_args: &str) -> Result<()> {
+    pub async fn boot(
+        &self,
+        Image { resources, volumes, .. }: &Image,
+        extra_args: &str,
+    ) -> Result<()> {
         let machine = MachineConfiguration {
             vcpu_count: resources.vcpu as isize,
             mem_size_mib: resources.memory_mib as isize,
@@ -140,13 +130,14 @@ impl Vm {
             boot_args: Some(format!("{BOOT_ARGS} SIMMER_PIDS={} {extra_args}", resources.pids)),
         };
         self.api.put("/boot-source", source).await?;
-        for name in [BASE, DISK, WORKSPACE] {
+        let slots = (0..SLOTS).map(|slot| volume_name(Some(slot)));
+        for name in [BASE, DISK, WORKSPACE].map(String::from).into_iter().chain(slots) {
             // Only `Writeback`, which the SDK's model misspells, passes a guest's flush on.
             let drive = json!({
                 "drive_id": name,
                 "path_on_host": name,
                 "is_root_device": false,
-                "is_read_only": name == BASE,
+                "is_read_only": name != DISK && name != WORKSPACE,
                 "cache_type": "Writeback",
                 "rate_limiter": {"bandwidth": {"size": BULK_RATE / 10, "refill_time": 100}},
             });
@@ -155,14 +146,15 @@ impl Vm {
         self.api
             .put("/vsock", Vsock { guest_cid: 3, uds_path: VSOCK.into(), vsock_id: None })
             .await?;
-        let card = json!({"iface_id": "eth0", "host_dev_name": TAP, "guest_mac": GUEST_MAC});
+        let address = OWN_HARDWARE_ADDRESS.map(|byte| format!("{byte:02x}")).join(":");
+        let card = json!({"iface_id": "eth0", "host_dev_name": TAP, "guest_mac": address});
         self.api.put("/network-interfaces/eth0", card).await?;
         self.api.put("/actions", json!({"action_type": "InstanceStart"})).await?;
         self.charge_timer_thread();
         self.reach_agent(10).await?;
         self.agent.renew(&self.process.id, false).await?;
-        if self.process.dir.join(WORKSPACE).exists() {
-            self.agent.tell(&Request::MountWorkspace).await?;
+        for volume in volumes {
+            self.agent.mount(volume).await?;
         }
         self.limit_writes();
         self.process.write_machine_file().await
@@ -206,10 +198,7 @@ impl Vm {
     }
 
     pub(super) async fn reach_agent(&self, step_ms: u64) -> Result<()> {
-        // A connection made before the guest has handled its vsock reset can go unanswered.
-        let answers =
-            || async { self.agent.call(&Request::Ping, Duration::from_secs(3)).await.is_ok() };
-        self.wait_for("the guest", step_ms, answers).await
+        self.process.wait_for("the guest", step_ms, || self.agent.answers()).await
     }
 
     /// KVM emulates the guest's timer chip in a kernel thread, outside the VMM's cgroup.
