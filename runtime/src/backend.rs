@@ -29,10 +29,30 @@ pub struct Image {
     pub dir: PathBuf,
     pub layers: Vec<Layer>,
     pub resources: Resources,
+    /// These are the template's own, with which its snapshot is taken. A sandbox may have been resized.
+    pub pooled: Resources,
+    /// They are mounted whenever an existing sandbox starts.
+    pub volumes: Vec<Volume>,
     pub prestart: Prestart,
     pub service: Service,
     /// Whether the operator or an admin made it. Only then may its code run outside a sandbox.
     pub is_admins: bool,
+}
+
+impl Image {
+    /// Gives the image as its pool has it.
+    pub(crate) fn as_pooled(&self) -> Self {
+        Self { resources: self.pooled, volumes: Vec::new(), ..self.clone() }
+    }
+}
+
+/// An ext4 image, and where a sandbox sees it.
+#[derive(Debug, Clone)]
+pub struct Volume {
+    pub image: PathBuf,
+    pub path: String,
+    /// With one, it is read-only, and other sandboxes may have it too. Without, it is the workspace.
+    pub slot: Option<usize>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -69,7 +89,7 @@ pub struct Started {
 
 impl Started {
     /// Describes a machine that has started again from files alone.
-    pub(crate) async fn from_files(machine: Arc<dyn Machine>, image: &Image) -> Self {
+    pub async fn from_files(machine: Arc<dyn Machine>, image: &Image) -> Self {
         let (service, context) = (&image.service, &image.prestart.context);
         // Its owner must still get to the files, if only to mend them.
         let failure = machine.agent().start_service(service, context, RESTART).await.err();
@@ -106,6 +126,11 @@ pub trait Sandboxes: Send + Sync {
 
     /// Has the kernel keep all sandboxes together within `bytes`, where the backend can.
     fn limit_memory(&self, _bytes: u64) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes a stopped sandbox's disk at least this large. It must have no saved memory.
+    async fn grow_disk(&self, _id: &str, _size_mib: u32) -> Result<()> {
         Ok(())
     }
 
@@ -150,6 +175,16 @@ pub trait Backend: Sandboxes {
         Ok(())
     }
 
+    /// Fails, with the reason, if a sandbox cannot have a size of its own.
+    fn check_takes_sizes(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether [`Machine::resize`] can change a running sandbox's CPUs and memory.
+    fn resizes_at_once(&self) -> bool {
+        false
+    }
+
     /// What the folder of a stopped sandbox, a snapshot or a copy of disks holds.
     fn saved_files(&self, dir: &Path) -> SavedFiles {
         SavedFiles::read(dir)
@@ -158,9 +193,9 @@ pub trait Backend: Sandboxes {
     /// Makes what new sandboxes of `image` start from, unless that exists and still fits.
     async fn prepare(self: Arc<Self>, image: &Image) -> Result<Arc<dyn Prepared>>;
 
-    /// A sandbox for a build's steps, from an image that is not worth preparing. On failure
+    /// Boots an image that has not been prepared, on an empty disk, and runs none of its commands. On failure
     /// nothing is left of it.
-    async fn start_build(&self, id: &str, image: &Image) -> Result<Arc<dyn Machine>>;
+    async fn start_blank(&self, id: &str, image: &Image) -> Result<Arc<dyn Machine>>;
 
     /// Starts a sandbox from what its folder holds. On failure nothing runs, and the folder stays.
     async fn restore(&self, id: &str, image: &Image) -> Result<Started>;

@@ -30,7 +30,7 @@ pub async fn watch(host: &Arc<Host>) {
     let set_slowed =
         |id: &str, slowed| host.cgroups().inspect(|it| it.child(id).set_slowed(slowed));
     loop {
-        tokio::time::sleep(TICK).await;
+        crate::ticks::rest(TICK).await;
         slowed.retain(|id, pace| {
             let is_ahead = !pace.after(0).is_zero();
             if !is_ahead {

@@ -171,28 +171,11 @@ impl Cgroup {
         for folder in self.folders().chain([&*self.run()]) {
             fs::create_dir(folder).with_context(|| format!("cannot create {folder:?}"))?;
         }
-        let (bytes, quota) = (u64::from(limits.memory_mib) << 20, limits.vcpu * PERIOD_US);
-        // Swap, where there is any, may hold one more copy: that is what frees a paused sandbox.
+        self.set_size(limits)?;
+        write(self.legacy.as_ref().map_or(&self.unified, |it| &it.pids), "pids.max", limits.pids)?;
         let oom_counter = match &self.legacy {
-            Some(Legacy { cpu, memory, pids }) => {
-                // V1 refuses a quota above an ancestor's, which then binds in its place.
-                let is_above = |error: &io::Error| error.kind() == ErrorKind::InvalidInput;
-                match write(cpu, "cpu.cfs_quota_us", quota) {
-                    Err(error) if error.downcast_ref().is_some_and(is_above) => {}
-                    written => written?,
-                }
-                write(pids, "pids.max", limits.pids)?;
-                write(memory, "memory.limit_in_bytes", bytes)?;
-                let _ = write(memory, "memory.memsw.limit_in_bytes", 2 * bytes);
-                memory.join("memory.oom_control")
-            }
-            None => {
-                write(&self.unified, "cpu.max", format!("{quota} {PERIOD_US}"))?;
-                write(&self.unified, "pids.max", limits.pids)?;
-                write(&self.unified, "memory.max", bytes)?;
-                let _ = write(&self.unified, "memory.swap.max", bytes);
-                self.unified.join("memory.events")
-            }
+            Some(legacy) => legacy.memory.join("memory.oom_control"),
+            None => self.unified.join("memory.events"),
         };
         // The agent makes a cgroup per exec, and each of those has a process or is about to go.
         write(&self.unified, "cgroup.max.descendants", limits.pids + 1024)?;
@@ -201,6 +184,35 @@ impl Cgroup {
             self.set_background(true)?;
         }
         Ok(Placement { unified: self.run(), legacy, oom_counter, background })
+    }
+
+    fn set_size(&self, limits: &Resources) -> Result<()> {
+        let (bytes, quota) = (u64::from(limits.memory_mib) << 20, limits.vcpu * PERIOD_US);
+        self.limit_memory(bytes)?;
+        // Swap, where there is any, may hold one more copy: that is what frees a paused sandbox.
+        let Some(Legacy { cpu, memory, .. }) = &self.legacy else {
+            let _ = write(&self.unified, "memory.swap.max", bytes);
+            return write(&self.unified, "cpu.max", format!("{quota} {PERIOD_US}"));
+        };
+        let _ = write(memory, "memory.memsw.limit_in_bytes", 2 * bytes);
+        // V1 refuses a quota above an ancestor's, which then binds in its place.
+        let is_above = |error: &io::Error| error.kind() == ErrorKind::InvalidInput;
+        match write(cpu, "cpu.cfs_quota_us", quota) {
+            Err(error) if error.downcast_ref().is_some_and(is_above) => Ok(()),
+            written => written,
+        }
+    }
+
+    /// Returns false, and changes nothing, if its programs hold more than they would be allowed.
+    pub fn resize(&self, limits: &Resources) -> Result<bool> {
+        if self.memory_used() >= Some(u64::from(limits.memory_mib) << 20) {
+            return Ok(false);
+        }
+        // V1 refuses a limit above the one that includes swap.
+        if let Some(legacy) = &self.legacy {
+            let _ = write(&legacy.memory, "memory.memsw.limit_in_bytes", -1);
+        }
+        self.set_size(limits).map(|()| true)
     }
 
     pub fn limit_memory(&self, bytes: u64) -> Result<()> {

@@ -161,7 +161,7 @@ impl Backend for Fake {
         Ok(self)
     }
 
-    async fn start_build(&self, id: &str, _: &Image) -> Result<Arc<dyn Machine>> {
+    async fn start_blank(&self, id: &str, _: &Image) -> Result<Arc<dyn Machine>> {
         self.start(id, Lifetime::Lasting)
     }
 
@@ -234,6 +234,10 @@ impl Control for FakeMachine {
         None
     }
 
+    fn cpu_time(&self) -> std::time::Duration {
+        Default::default()
+    }
+
     async fn prepare_network(&self) -> Result<()> {
         Ok(())
     }
@@ -267,9 +271,9 @@ impl Machine for FakeMachine {
         self.check_lasting()
     }
 
-    async fn attach_workspace(&self, image: &Path) -> Result<()> {
+    async fn attach(&self, volume: &crate::Volume) -> Result<()> {
         self.check_lasting()?;
-        Ok(fs::hard_link(image, self.dir.join(saved::WORKSPACE))?)
+        Ok(fs::hard_link(&volume.image, self.dir.join(saved::WORKSPACE))?)
     }
 
     async fn flush(&self) -> Result<()> {

@@ -1,6 +1,7 @@
 //! All of a sandbox's processes, to be frozen, measured and killed as one.
 
 use std::io;
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -52,6 +53,13 @@ impl Group {
         match self {
             Self::Cgroup(cgroup) => cgroup.memory(),
             Self::Tree(tree) => tree.memory(),
+        }
+    }
+
+    pub fn cpu_time(&self) -> Duration {
+        match self {
+            Self::Cgroup(cgroup) => cgroup.cpu_time(),
+            Self::Tree(tree) => tree.cpu_time(),
         }
     }
 

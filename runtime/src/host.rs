@@ -20,8 +20,9 @@ use crate::ids::Ids;
 use crate::machine::and_stopped;
 use crate::rootless::tree::{self, Tree};
 use crate::rootless::{self, NeedsRoot};
+use crate::shared_images::SharedImages;
 use crate::space::Space;
-use crate::{Resources, Sandboxes, Scratch, blocking, disk, machine_file, saved};
+use crate::{Resources, Sandboxes, Scratch, blocking, disk, machine_file, repair, saved};
 
 pub const SOCKET: &str = "agent.sock";
 pub const JAIL: &str = "jail";
@@ -36,6 +37,7 @@ pub struct Host {
     pub(crate) agent: PathBuf,
     pub(crate) agent_binary: &'static [u8],
     pub(crate) space: Arc<Space>,
+    pub(crate) shared_images: SharedImages,
     sandboxes: PathBuf,
     residents: PathBuf,
     scratch: PathBuf,
@@ -88,6 +90,7 @@ impl Host {
             agent,
             agent_binary,
             space,
+            shared_images: SharedImages::default(),
             sandboxes,
             residents,
             scratch,
@@ -224,6 +227,14 @@ impl<T: OnHost> Sandboxes for T {
 
     fn limit_memory(&self, bytes: u64) -> Result<()> {
         self.host().cgroups().map_or(Ok(()), |cgroups| cgroups.limit_memory(bytes))
+    }
+
+    async fn grow_disk(&self, id: &str, size_mib: u32) -> Result<()> {
+        let (image, draft) = (self.dir(id).join(saved::DISK), self.scratch());
+        if self.host().cgroups().is_none() {
+            return Ok(());
+        }
+        blocking(move || repair::grow(&image, size_mib, &draft)).await
     }
 
     async fn clear(&self, id: &str) -> Result<()> {

@@ -46,7 +46,7 @@ impl Ids {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                     fs::remove_file(back_link(dir, index))?;
                 }
-                Err(error) => return Err(error).context("cannot reservation user ids"),
+                Err(error) => return Err(error).context("cannot reserve user ids"),
             }
         }
         bail!("all {RANGES} ranges of user ids are in use")

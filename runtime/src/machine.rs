@@ -2,12 +2,12 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use async_trait::async_trait;
 
-use crate::{Agent, EgressSockets};
+use crate::{Agent, EgressSockets, Resources, Volume};
 
 /// A sandbox's processes, as one.
 #[async_trait]
@@ -31,6 +31,9 @@ pub trait Control: Send + Sync {
 
     /// Gives the bytes that the host has given it, and bytes of page cache beyond those.
     fn memory(&self) -> Option<(u64, u64)>;
+
+    /// Reads a counter that grows by all the CPU time that the host gives it. It is zero once that has gone.
+    fn cpu_time(&self) -> Duration;
 
     /// If so, only a flush tells whether what it has written since was kept.
     fn was_host_full_since(&self, _then: Instant) -> bool {
@@ -61,8 +64,18 @@ pub trait Machine: Control {
     /// From here on, what the sandbox flushes survives a power cut.
     async fn make_durable(&self) -> Result<()>;
 
-    /// Mounts an ext4 image as the workspace. Only before any of the user's code has run.
-    async fn attach_workspace(&self, image: &Path) -> Result<()>;
+    async fn attach(&self, volume: &Volume) -> Result<()>;
+
+    /// Gives it these CPUs and this memory now. Returns whether it could.
+    async fn resize(&self, _: &Resources) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Gives the paths that it has written or deleted, as `simmer_sys::upper` does. It first takes back its
+    /// changes to those that are `dropped`, and must then be started again.
+    async fn review_files(&self, _dropped: Vec<String>) -> Result<Vec<String>> {
+        bail!("it keeps no files")
+    }
 
     /// Puts all that has been written on the host's disk. Fails if any of it was lost.
     async fn flush(&self) -> Result<()>;
@@ -98,3 +111,8 @@ pub(crate) fn and_stopped(cause: anyhow::Error, stopped: Result<()>) -> anyhow::
         Err(error) => cause.context(format!("and it would not stop: {error:#}")),
     }
 }
+
+/// The sandbox holds something that its kernel cannot save. It is as it was.
+#[derive(Debug, thiserror::Error)]
+#[error("the sandbox's memory cannot be saved: {0}")]
+pub struct CannotSave(pub String);

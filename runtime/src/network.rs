@@ -1,6 +1,6 @@
 //! Receiving a sandbox's traffic on sockets that the gateway holds.
 //!
-//! The sandbox's network namespace, or its VMM's, has no link to the host. In it every address is
+//! The sandbox's network namespace, or that of its VMM or supervisor, has no link to the host. In it every address is
 //! local, and TCP to any of them is steered to one listener. When the gateway goes, so do the
 //! sockets, and connections are refused.
 
@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use simmer_protocol::launch::TAP;
 use simmer_protocol::{OWN_ADDRESS, RESOLVER};
 use simmer_sys::bpf;
 use simmer_sys::netlink::{LOOPBACK, Netlink};
@@ -17,7 +18,6 @@ use simmer_sys::tproxy::Tproxy;
 
 use crate::rootless;
 
-pub(crate) const TAP: &str = "tap0";
 /// The same for every tap, since a restored guest remembers it.
 const TAP_HARDWARE_ADDRESS: [u8; 6] = [6, 0, 169, 254, 0, 22];
 const NO_TPROXY: &str = "without root, the network needs the kernel's nft_tproxy module";
@@ -83,6 +83,11 @@ impl UnboundSockets {
 
 pub fn add_tap(owner: u32) -> Result<()> {
     simmer_sys::net::create_tap(TAP, owner).context("cannot create a tap")?;
+    set_up_tap()
+}
+
+/// Makes this namespace the router of the guest that is behind its tap.
+pub fn set_up_tap() -> Result<()> {
     // The kernel would answer a ping to any address, as if that had been reached.
     fs::write("/proc/sys/net/ipv4/icmp_echo_ignore_all", "1")?;
     let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{TAP}/disable_ipv6"), "1");

@@ -1,20 +1,20 @@
-//! A sandbox's first process on the host, its agent or its VMM, with the group around it.
+//! A sandbox's first process on the host, its agent, supervisor or VMM, with the group around it.
 
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::Advice;
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
 };
-use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
+use rustix::thread::{ThreadNameSpaceType, UnshareFlags, move_into_thread_name_spaces};
 use simmer_protocol::launch::Job;
 use tokio::io::unix::AsyncFd;
 
@@ -25,7 +25,9 @@ use crate::machine_file::MachineFile;
 use crate::network::{self, UnboundSockets};
 use crate::saved::{DISK, WORKSPACE};
 use crate::space::{Volumes, Writer};
-use crate::{Control, EgressSockets, Host, Sandboxes, blocking, helper};
+use crate::{Control, EgressSockets, Host, Sandboxes, blocking, disk, helper};
+
+const START_PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Process {
     pub(crate) host: Arc<Host>,
@@ -55,6 +57,10 @@ impl Process {
         let view = note.view_pid.map(open_pidfd).transpose()?.map(simmer_sys::watch).transpose()?;
         let pidfd = open_pidfd(note.pid)?;
         Ok(Self { view, ..Self::new(host, id, note, pidfd)? })
+    }
+
+    pub(crate) fn descriptor(&self) -> Result<OwnedFd> {
+        Ok(self.pidfd.get_ref().try_clone()?.into())
     }
 
     fn pidfds(&self) -> impl Iterator<Item = &AsyncFd<File>> {
@@ -132,20 +138,41 @@ impl Process {
         self.limit_writes(Arc::new(LoopDisks::new(disks)));
     }
 
-    /// Runs `work` in the process's network namespace, on a thread that then ends, so that nothing
+    /// Runs `work` in one of the process's namespaces, on a thread that then ends, so that nothing
     /// else can find itself in there.
+    pub(crate) async fn in_namespace<T: Send + 'static>(
+        &self,
+        kind: ThreadNameSpaceType,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (pidfd, (done, result)) = (self.descriptor()?, tokio::sync::oneshot::channel());
+        let enter = move || {
+            if kind == ThreadNameSpaceType::MOUNT {
+                simmer_sys::process::unshare(UnshareFlags::FS)?;
+            }
+            move_into_thread_name_spaces(pidfd.as_fd(), kind)?;
+            work()
+        };
+        std::thread::Builder::new().spawn(move || drop(done.send(enter())))?;
+        result.await?
+    }
+
     pub(crate) async fn in_network<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         self.was_network_entered.store(true, SeqCst);
-        let (pidfd, (done, result)) =
-            (self.pidfd.get_ref().try_clone()?, tokio::sync::oneshot::channel());
-        std::thread::Builder::new().spawn(move || {
-            let entered = move_into_thread_name_spaces(pidfd.as_fd(), ThreadNameSpaceType::NETWORK);
-            let _ = done.send(entered.map_err(Into::into).and_then(|()| work()));
-        })?;
-        result.await?.context("cannot set up the sandbox's network")
+        let done = self.in_namespace(ThreadNameSpaceType::NETWORK, work).await;
+        done.context("cannot set up the sandbox's network")
+    }
+
+    /// Gives the sandbox's folder its own name for a workspace's image, unless it has one.
+    pub(crate) fn link_workspace(&self, image: &Path) -> Result<PathBuf> {
+        let own = self.dir.join(WORKSPACE);
+        if !own.exists() {
+            std::fs::hard_link(image, &own)?;
+        }
+        Ok(own)
     }
 
     pub(crate) fn was_network_entered(&self) -> bool {
@@ -165,6 +192,29 @@ impl Process {
             self.set_frozen(before)?;
         }
         result
+    }
+
+    /// Polls a part of a sandbox that is starting.
+    pub(crate) async fn wait_for<F: Future<Output = bool>>(
+        &self,
+        what: &str,
+        step_ms: u64,
+        is_up: impl Fn() -> F,
+    ) -> Result<()> {
+        let deadline = Instant::now() + START_PATIENCE;
+        while !is_up().await {
+            ensure!(!self.has_ended() && Instant::now() < deadline, "{what} did not come up");
+            tokio::time::sleep(Duration::from_millis(step_ms)).await;
+        }
+        Ok(())
+    }
+
+    /// Short of room, the guest may have lost a write, and its memory would keep that failure.
+    pub(crate) fn check_room_to_save(&self) -> Result<()> {
+        let room = disk::Room::of(&self.dir)?;
+        let unsaved = self.memory().map_or(0, |(used, _)| used);
+        ensure!(room.free > room.floor / 2 + unsaved, disk::Full);
+        Ok(())
     }
 
     /// Kills this process alone. If it is an agent, the kernel then kills the rest of its sandbox.
@@ -273,6 +323,10 @@ impl<T: InProcess> Control for T {
 
     fn memory(&self) -> Option<(u64, u64)> {
         self.process().group.memory()
+    }
+
+    fn cpu_time(&self) -> Duration {
+        self.process().group.cpu_time()
     }
 
     fn was_host_full_since(&self, then: Instant) -> bool {

@@ -26,7 +26,7 @@ pub async fn watch(root: &Cgroup) {
     let Some(mut watch) = Watch::new(root) else { return };
     let (mut since, mut used, mut rest) = (Instant::now(), root.cpu_time(), TICK);
     loop {
-        tokio::time::sleep(rest).await;
+        crate::ticks::rest(rest).await;
         let before = std::mem::replace(&mut used, root.cpu_time());
         let enough = std::mem::replace(&mut since, Instant::now()).elapsed().mul_f64(BUSY);
         if used.saturating_sub(before) < enough && watch.confined.is_empty() {

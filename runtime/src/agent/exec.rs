@@ -5,7 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use simmer_protocol::{Context, Exec, Exit, Frame, Manner, Program, Reply, Request, WindowSize};
+use simmer_protocol::{
+    Attachment, Context, Exec, Exit, Frame, Limits, Manner, Program, Reply, Request, WindowSize,
+    starved_after,
+};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
@@ -23,6 +26,16 @@ pub struct Command {
     pub timeout: Option<Duration>,
     pub is_internal: bool,
     pub manner: Manner,
+    pub limits: Limits,
+    /// They replace any of their names, and go when the program ends.
+    pub attachments: Vec<File>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct File {
+    pub path: String,
+    pub mode: Option<u32>,
+    pub content: Bytes,
 }
 
 impl Command {
@@ -34,6 +47,8 @@ impl Command {
             timeout: None,
             is_internal: false,
             manner: Manner::default(),
+            limits: Limits::default(),
+            attachments: Vec::new(),
         }
     }
 }
@@ -99,7 +114,21 @@ impl Agent {
         command: Command,
         input: Option<mpsc::Receiver<Input>>,
     ) -> Result<Running> {
-        let Command { program, context, terminal, timeout, is_internal, manner } = command;
+        let Command {
+            program,
+            context,
+            terminal,
+            timeout,
+            is_internal,
+            manner,
+            limits,
+            attachments,
+        } = command;
+        let describe = |File { path, mode, content }: &File| Attachment {
+            path: path.clone(),
+            mode: mode.unwrap_or(0o644),
+            size: content.len() as u64,
+        };
         let (id, stdin) = (rand::random(), input.is_some());
         let timeout_ms = timeout.map(|limit| limit.as_millis() as u64);
         let exec = Exec {
@@ -112,15 +141,17 @@ impl Agent {
             is_internal,
             unix_ms: unix_ms(),
             manner,
+            limits,
+            attachments: attachments.iter().map(describe).collect(),
         };
         let mut handle =
             KillOnDrop { target: Signaller { agent: self.clone(), exec: id }, armed: true };
         let started = within(REPLY_TIMEOUT, async {
             let Connection { mut reader, writer, generation } =
                 self.open(&Request::Exec(exec)).await?;
-            let mut outgoing = match input {
-                Some(input) => Outgoing::Feeding(Box::pin(feed(writer, input))),
-                None => Outgoing::Finished(Some(writer)),
+            let mut outgoing = match input.is_some() || !attachments.is_empty() {
+                true => Outgoing::Feeding(Box::pin(feed(writer, attachments, input))),
+                false => Outgoing::Finished(Some(writer)),
             };
             match outgoing.beside(&mut reader).await? {
                 Some(Frame::Message(Reply::Started { prestarted })) => {
@@ -131,13 +162,23 @@ impl Agent {
         });
         let (reader, outgoing, generation, prestarted) =
             started.await.inspect_err(|_| handle.armed = false)?;
-        let deadline = timeout.map(|limit| Instant::now() + limit);
+        let longest =
+            timeout.map(|limit| if manner.excuses_waiting { starved_after(limit) } else { limit });
+        let deadline = longest.map(|limit| Instant::now() + limit);
         let reader = Some(reader);
         Ok(Running { prestarted, handle, reader, outgoing, generation, deadline, late_frames: 0 })
     }
 }
 
-async fn feed(mut writer: Writer, mut input: mpsc::Receiver<Input>) -> Option<Writer> {
+async fn feed(
+    mut writer: Writer,
+    attachments: Vec<File>,
+    input: Option<mpsc::Receiver<Input>>,
+) -> Option<Writer> {
+    for file in attachments {
+        writer.data(&file.content).await.ok()?;
+    }
+    let Some(mut input) = input else { return Some(writer) };
     while let Some(input) = input.recv().await {
         match input {
             Input::Data(data) => writer.data(&data).await,

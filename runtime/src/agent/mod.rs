@@ -16,15 +16,17 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use simmer_protocol::{
-    Context, Failure, FailureKind, Frame, Prestart, Program, Renewal, Reply, Request, unix_ms,
+    Context, Failure, FailureKind, Frame, Prestart, Program, Renewal, Reply, Request, Usage,
+    unix_ms,
 };
 
 use self::connection::Connection;
 pub(crate) use self::connection::{Endpoint, connect_unix};
 pub(crate) use self::disks::FreeBlocks;
-pub use self::exec::{Command, Event, Input, Running, Signaller};
+pub use self::exec::{Command, Event, File, Input, Running, Signaller};
 pub use self::feed::{Feed, Piece};
 pub use self::files::Download;
+use crate::Volume;
 
 /// How long an agent may take to answer, which a full disk or a spinning neighbour stretches.
 pub(crate) const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
@@ -170,6 +172,11 @@ impl Agent {
         .await
     }
 
+    /// A connection that is made while a guest is being restored can go unanswered.
+    pub(crate) async fn answers(&self) -> bool {
+        self.call(&Request::Ping, Duration::from_secs(3)).await.is_ok()
+    }
+
     pub(crate) async fn tell(&self, request: &Request) -> Result<()> {
         self.call(request, REPLY_TIMEOUT).await.map(drop)
     }
@@ -180,6 +187,23 @@ impl Agent {
             self.tell(&Request::Ping).await?;
         }
         self.tell(&Request::Renew(renewal(id, same_boot))).await
+    }
+
+    pub(crate) async fn mount(&self, Volume { slot, path, .. }: &Volume) -> Result<()> {
+        self.tell(&Request::Mount { slot: *slot, path: path.clone() }).await
+    }
+
+    /// An agent that does not answer costs only the memory that it would have freed.
+    pub async fn drop_spares(&self) {
+        let _ = self.call(&Request::DropSpares, Duration::from_secs(5)).await;
+    }
+
+    /// Gives its counters, and what it can do.
+    pub async fn usage(&self) -> Result<Usage> {
+        match self.call(&Request::Usage, REPLY_TIMEOUT).await? {
+            Reply::Usage(usage) => Ok(usage),
+            _ => Err(unexpected_reply()),
+        }
     }
 
     pub(crate) async fn prestart(&self, prestart: &Prestart) -> Result<()> {

@@ -1,14 +1,17 @@
 //! A template's `start_cmd`, and the commands around it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
-use simmer_protocol::{Context, Program, Reply, Request};
+use serde::de::DeserializeOwned;
+use simmer_protocol::supervision::{Call, Report, Restart, START_CMD, Unit};
+use simmer_protocol::{Context, Program, Usage, services};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Agent, Command, Event, REPLY_TIMEOUT, Result, Running};
+use super::{Agent, Command, Event, Result, Running};
 
 pub const FIRST_START: Duration = Duration::from_secs(600);
 /// A request is waiting, and the sandbox's owner may have broken the service.
@@ -94,41 +97,71 @@ impl Agent {
         ran.map_err(|cause| CommandFailed { command: "claim_cmd", cause })
     }
 
-    pub(crate) async fn start_service(
+    pub async fn supervise<T: DeserializeOwned>(self: &Arc<Self>, call: Call) -> Result<T> {
+        self.ask(services::Service::Supervise(call), None).await
+    }
+
+    /// Resolves, with the cause, if the template's command fails. It may exit with 0, and leave a daemon.
+    async fn start_cmd_fails(self: &Arc<Self>) -> Result<String> {
+        let (mut seen, mut tail) = (BTreeMap::new(), Tail::default());
+        loop {
+            let reports: BTreeMap<String, Report> =
+                self.supervise(Call::Report(seen.clone())).await?;
+            for (name, Report { cursor, status, log }) in reports {
+                if name == START_CMD {
+                    tail.push(log.as_bytes());
+                    if let Some(exit) = status.last_exit.filter(|exit| exit.code != 0) {
+                        return Ok(tail.after(format_args!("it exited with {}", exit.code)));
+                    }
+                    seen.insert(name, cursor);
+                }
+            }
+            sleep(Duration::from_millis(10)).await;
+        }
+    }
+
+    pub async fn start_service(
         self: &Arc<Self>,
         service: &Service,
         context: &Context,
         within: Duration,
     ) -> std::result::Result<(), CommandFailed> {
-        let start_failed = |cause| CommandFailed { command: "start_cmd", cause };
-        let crashed = async {
-            if let Some(script) = &service.start_cmd {
-                let mut tail = Tail::default();
-                let ended = async {
-                    let mut running = self.exec(aside(script, context, None), None).await?;
-                    running.detach();
-                    tail.follow(&mut running).await
-                };
-                match ended.await {
-                    // It may have left a daemon.
-                    Ok(0) => {}
-                    Ok(code) => {
-                        return start_failed(tail.after(format_args!("it exited with {code}")));
-                    }
-                    Err(error) => return start_failed(error.to_string()),
-                }
-            }
-            std::future::pending().await
+        let Some(command) = service.start_cmd.clone() else {
+            return self.await_ready(service, context, within).await;
         };
+        let start_failed = |cause| CommandFailed { command: "start_cmd", cause };
+        let (context, restart) = (context.clone(), Restart::OnFailure);
+        let unit = Unit {
+            command,
+            context,
+            has_default_dir: false,
+            restart,
+            keep_awake: false,
+            revision: 0,
+        };
+        let set = Call::Set([(START_CMD.into(), unit.clone())].into());
+        self.supervise::<()>(set).await.map_err(|error| start_failed(error.to_string()))?;
+        tokio::select! {
+            biased;
+            cause = self.start_cmd_fails() => Err(start_failed(cause.unwrap_or_else(|error| error.to_string()))),
+            ready = self.await_ready(service, &unit.context, within) => ready,
+        }
+    }
+
+    pub async fn await_ready(
+        self: &Arc<Self>,
+        service: &Service,
+        context: &Context,
+        within: Duration,
+    ) -> std::result::Result<(), CommandFailed> {
         let (mut last, within) = (String::new(), service.ready_within.unwrap_or(within));
         let ready = timeout(within, self.until_ready(service, context, &mut last));
-        let is_ready = tokio::select! {
-            biased;
-            failure = crashed => return Err(failure),
-            ready = service.give_up.run_until_cancelled(ready) => ready == Some(Ok(())),
+        let cause = match service.give_up.run_until_cancelled(ready).await {
+            Some(Ok(())) => return Ok(()),
+            Some(Err(_)) => format!("it did not succeed in {} s: {last}", within.as_secs()),
+            None => "a shutdown or a cancelled build ended the wait for it".into(),
         };
-        let cause = format!("it did not succeed in {} s: {last}", within.as_secs());
-        if is_ready { Ok(()) } else { Err(CommandFailed { command: "ready_cmd", cause }) }
+        Err(CommandFailed { command: "ready_cmd", cause })
     }
 
     async fn until_ready(
@@ -153,11 +186,7 @@ impl Agent {
         let mut before = None;
         for _ in 0..MAX_LOOKS {
             sleep(Duration::from_millis(100)).await;
-            let Ok(Reply::Usage(simmer_protocol::Usage { cpu_us, .. })) =
-                self.call(&Request::Usage, REPLY_TIMEOUT).await
-            else {
-                return;
-            };
+            let Ok(Usage { cpu_us, .. }) = self.usage().await else { return };
             if before.replace(cpu_us).is_some_and(|before| cpu_us.saturating_sub(before) < 2000) {
                 return;
             }

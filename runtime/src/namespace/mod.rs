@@ -14,7 +14,8 @@ use self::container::{Container, Start};
 use self::one_call::{Residents, Slots};
 use crate::backend::with_service;
 use crate::host::OnHost;
-use crate::{Backend, Host, Image, Lifetime, Machine, Prepared, Process, Spawn, Started, blocking};
+use crate::mounted::{self, Mounted};
+use crate::{Backend, Host, Image, Lifetime, Machine, Prepared, Spawn, Started, blocking};
 
 pub struct Namespace {
     host: Arc<Host>,
@@ -51,6 +52,10 @@ impl Backend for Namespace {
         true
     }
 
+    fn resizes_at_once(&self) -> bool {
+        true
+    }
+
     async fn prepare(self: Arc<Self>, image: &Image) -> Result<Arc<dyn Prepared>> {
         let (host, disk_mib) = (self.host.clone(), image.resources.disk_mib);
         blocking(move || host.blank(disk_mib).map(drop)).await?;
@@ -58,8 +63,9 @@ impl Backend for Namespace {
         Ok(Arc::new(Template { slots: Slots::new(&self.residents, image.clone()), host, image }))
     }
 
-    async fn start_build(&self, id: &str, image: &Image) -> Result<Arc<dyn Machine>> {
-        start_lasting(&self.host, id, image, false).await
+    async fn start_blank(&self, id: &str, image: &Image) -> Result<Arc<dyn Machine>> {
+        let how = Start::New { background: false };
+        Ok(self.host.start_new(id, Container::start(&self.host, id, image, how)).await?)
     }
 
     async fn restore(&self, id: &str, image: &Image) -> Result<Started> {
@@ -68,23 +74,11 @@ impl Backend for Namespace {
     }
 
     async fn adopt(&self, id: &str) -> Result<Option<Arc<dyn Machine>>> {
-        let Some(process) = Process::adopt(&self.host, id) else { return Ok(None) };
-        crate::machine_file::thaw_disks(&process.dir);
-        process.limit_loop_disks();
-        // The last gateway may have ended while it made this one wait for its disk.
-        if let Some(cgroup) = process.group.cgroup() {
-            cgroup.set_slowed(false);
-        }
-        Ok(Some(Arc::new(Container::new(process))))
+        Ok(Mounted::adopt(&self.host, id).map(|mounted| Arc::new(Container(mounted)) as _))
     }
 
     async fn tend(&self) {
-        let Some(cgroups) = self.host.cgroups() else { return };
-        tokio::join!(
-            self.host.space.watch(),
-            crate::bulk_writes::watch(&self.host),
-            crate::spare_core::watch(cgroups)
-        );
+        mounted::tend(&self.host).await;
     }
 
     async fn shut_down(&self) {

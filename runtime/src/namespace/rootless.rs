@@ -3,6 +3,8 @@
 //! In place of a disk, a sandbox has a [`folder`]. In place of a cgroup, it has the [`tree`] of
 //! processes in its PID namespace.
 
+use std::fs::File;
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -18,8 +20,8 @@ use crate::process::InProcess;
 use crate::rootless::{NeedsRoot, tree};
 use crate::saved::{self, Manifest};
 use crate::{
-    Backend, Host, Image, Machine, Phases, Prepared, Process, Sandboxes, Spawn, Started, blocking,
-    disk,
+    Backend, Host, Image, Machine, Phases, Prepared, Process, Sandboxes, Spawn, Started, Volume,
+    blocking, disk,
 };
 
 pub(crate) struct Rootless(pub Arc<Host>);
@@ -52,11 +54,15 @@ impl Backend for Rootless {
         bail!(NO_WORKSPACES)
     }
 
+    fn check_takes_sizes(&self) -> Result<()> {
+        bail!(NeedsRoot("a sandbox's own size"))
+    }
+
     async fn prepare(self: Arc<Self>, image: &Image) -> Result<Arc<dyn Prepared>> {
         Ok(Arc::new(Template { backend: self, image: image.clone() }))
     }
 
-    async fn start_build(&self, _: &str, _: &Image) -> Result<Arc<dyn Machine>> {
+    async fn start_blank(&self, _: &str, _: &Image) -> Result<Arc<dyn Machine>> {
         bail!(NO_IMAGES)
     }
 
@@ -161,8 +167,13 @@ impl Machine for Container {
         blocking(move || disk::sync(&dir.join(folder::FOLDER)).and(saved::sync_disks(&dir))).await
     }
 
-    async fn attach_workspace(&self, _: &Path) -> Result<()> {
+    async fn attach(&self, _: &Volume) -> Result<()> {
         bail!(NO_WORKSPACES)
+    }
+
+    async fn review_files(&self, dropped: Vec<String>) -> Result<Vec<String>> {
+        let files = File::open(self.process.dir.join(folder::FOLDER))?;
+        blocking(move || Ok(simmer_sys::upper::review(files.as_fd(), &dropped)?)).await
     }
 
     async fn flush(&self) -> Result<()> {
@@ -175,16 +186,14 @@ impl Machine for Container {
     }
 
     async fn snapshot(&self, to: &Path) -> Result<()> {
-        let (dir, target) = (self.process.dir.clone(), to.to_owned());
-        self.process
-            .with_frozen(true, blocking(move || folder::pack(&dir, &target.join(saved::DISK))))
-            .await?;
+        self.copy_disks(to).await?;
         let to = to.to_owned();
         blocking(move || saved::seal_snapshot(&to, Manifest::default())).await
     }
 
-    async fn copy_disks(&self, _: &Path) -> Result<()> {
-        bail!(NeedsRoot("copying a sandbox's disk"))
+    async fn copy_disks(&self, to: &Path) -> Result<()> {
+        let (dir, archive) = (self.process.dir.clone(), to.join(saved::DISK));
+        self.process.with_frozen(true, blocking(move || folder::pack(&dir, &archive))).await
     }
 
     async fn copy_workspace(&self, _: &Path) -> Result<()> {

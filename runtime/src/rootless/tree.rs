@@ -101,6 +101,13 @@ impl Tree {
         Some(each.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1)))
     }
 
+    /// A process's count includes the children that it has reaped, so none is lost.
+    pub fn cpu_time(&self) -> std::time::Duration {
+        let Some(members) = self.members() else { return Default::default() };
+        let all = members.pids().into_iter().filter_map(|pid| Stat::read(&members.path(), pid));
+        std::time::Duration::from_micros(all.map(|it| it.cpu_us()).sum())
+    }
+
     /// The kernel ends a PID namespace with its first process.
     pub fn kill(&self) {
         let _ = self.agent().map(|(_, pidfd)| pidfd_send_signal(pidfd, Signal::KILL));

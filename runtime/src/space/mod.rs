@@ -98,7 +98,7 @@ impl Space {
     pub async fn watch(self: &Arc<Self>) {
         let mut last_round = Instant::now();
         loop {
-            tokio::time::sleep(TICK).await;
+            crate::ticks::rest(TICK).await;
             let (Some(room), before) = (self.look(), *self.outlook.lock()) else { continue };
             let has_changed = room.free.abs_diff(before.room.free) > before.spare() / 8;
             if has_changed || last_round.elapsed() >= before.holds_for().min(LONGEST_REST) {

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::Slots;
 use super::slot::Slot;
 use crate::process::InProcess;
-use crate::{Agent, Machine, Process};
+use crate::{Agent, Machine, Process, Volume};
 
 const CANNOT_LAST: &str = "a sandbox for one call cannot be kept";
 
@@ -57,7 +57,7 @@ impl Machine for OneCall {
         bail!(CANNOT_LAST)
     }
 
-    async fn attach_workspace(&self, _: &Path) -> Result<()> {
+    async fn attach(&self, _: &Volume) -> Result<()> {
         bail!(CANNOT_LAST)
     }
 

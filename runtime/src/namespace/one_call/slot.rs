@@ -13,7 +13,7 @@ use tokio::io::unix::AsyncFd;
 use super::group::{Group, Seat};
 use super::resident::Resident;
 use crate::agent::{Agent, Endpoint, REPLY_TIMEOUT, renewal};
-use crate::namespace::container::describe;
+use crate::mounted::describe;
 use crate::saved::DISK;
 use crate::{Control, Process, Resources, Sandboxes, blocking, disk};
 

@@ -15,7 +15,7 @@ use tokio::net::unix::pipe;
 
 use super::resident::Resident;
 use crate::agent::PRESTART_PATIENCE;
-use crate::namespace::container::describe;
+use crate::mounted::describe;
 use crate::{Image, Process, blocking};
 
 /// How long a refusal spares other groups the same imports.
