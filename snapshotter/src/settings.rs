@@ -5,6 +5,7 @@ use simmer_protocol::{Context, Env, Language, Prestart};
 use simmer_runtime::Resources;
 
 use crate::Invalid;
+use crate::language::{Languages, check_languages};
 
 const MAX_POOL: u32 = 10_000;
 const MAX_ENV_ENTRY: usize = 127 << 10;
@@ -29,6 +30,8 @@ pub struct Settings {
     pub ready_cmd: Option<String>,
     pub ready_timeout_s: Option<u32>,
     pub claim_cmd: Option<String>,
+    #[serde(default, skip_serializing_if = "Languages::is_empty")]
+    pub languages: Languages,
 }
 
 impl Settings {
@@ -51,6 +54,7 @@ impl Settings {
             ready_timeout_s: self.ready_timeout_s.or(under.ready_timeout_s),
             start_cmd: self.start_cmd.or(under.start_cmd),
             claim_cmd: self.claim_cmd.or(under.claim_cmd),
+            languages: under.languages.into_iter().chain(self.languages).collect(),
         }
     }
 
@@ -72,8 +76,9 @@ impl Settings {
                 )));
             }
         }
-        if self.interpreters.iter().flatten().any(|language| *language == Language::Bash) {
-            return Err(Invalid("interpreters may be \"python\" and \"javascript\"".into()));
+        let can_wait = [Language::Python, Language::Javascript, Language::Ipython];
+        if !self.interpreters.iter().flatten().all(|language| can_wait.contains(language)) {
+            return Err(Invalid("interpreters may be python, javascript and ipython".into()));
         }
         let is_module = |name: &&String| {
             name.split('.').all(|part| {
@@ -91,6 +96,7 @@ impl Settings {
             command.iter().try_for_each(|command| check_text(field, command, MAX_COMMAND))?;
         }
         self.workdir.iter().try_for_each(|path| check_path("workdir", path))?;
+        check_languages(&self.languages)?;
         check_env("env", &self.env)
     }
 

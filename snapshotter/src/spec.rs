@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use simmer_protocol::Env;
+use utoipa::ToSchema;
 
 pub(crate) use crate::settings::{MAX_COMMAND, check_text};
 use crate::variables::{check_expansion, plain_but_for};
@@ -13,49 +14,69 @@ const MAX_NAME: usize = 255;
 pub(crate) const MAX_SOURCES: usize = 1024;
 const MAX_SPEC: usize = 2 << 20;
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct BuildSpec {
+    /// An image, such as `python:3.12-slim`, or `template:NAME`.
     pub from: String,
+    /// Up to 256. The default is none.
     #[serde(default)]
     pub steps: Vec<Step>,
+    /// A script that is already running in every sandbox.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_cmd: Option<String>,
+    /// A script that is tried until it succeeds, before a sandbox counts as ready.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ready_cmd: Option<String>,
 }
 
-/// All text but commands and keys may refer to variables, and goes through [`crate::expand`].
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+// All text but commands and keys may refer to variables, and goes through `expand`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(as = BuildStep)]
 #[serde(rename_all = "lowercase", deny_unknown_fields)]
 pub enum Step {
+    /// A script to run.
     Run(String),
+    /// A variable for later steps and for sandboxes.
     Env {
+        /// Its name.
         key: String,
+        /// Its value, which may extend the one that it has, as in `/opt/bin:$PATH`.
         value: String,
     },
     /// A variable for later steps, which the template does not keep. An `Env` hides it.
     Arg {
+        /// Its name.
         key: String,
+        /// Its value.
         value: String,
     },
+    /// Where later steps and programs start.
     Workdir(String),
+    /// Whom later steps and programs run as.
     User {
+        /// The user, who is made if need be.
         name: String,
+        /// Whether the user may use sudo. The default is false.
         #[serde(default)]
         sudo: bool,
-        /// Whether to leave a missing user missing.
+        /// Whether to leave a missing user missing. The default is false.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         existing: bool,
     },
+    /// Files to copy from the context.
     Copy {
+        /// Up to 1,024 paths or globs in the context.
         sources: Vec<String>,
+        /// Where they go.
         destination: String,
+        /// A user, with an optional `:group`. The default is root.
         #[serde(skip_serializing_if = "Option::is_none")]
         owner: Option<String>,
+        /// Their permissions, in decimal. The default is their own.
         #[serde(skip_serializing_if = "Option::is_none")]
         mode: Option<u32>,
-        /// Whether a source that is a link is copied as that, and not as what it leads to.
+        /// Whether a link is copied as that, and not as what it leads to. The default is false.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         keep_links: bool,
     },

@@ -38,13 +38,13 @@ use crate::{Built, Template};
 
 const BUILD_WITHIN: Duration = Duration::from_secs(2 * 3600);
 
-/// Waits for a lane, runs the plan and tries the result. Gives `None` if that is the `current` version.
+/// Waits for a lane, runs the plan and tries the result. The `current` version needs no trial.
 pub async fn make(
     job: &Job,
     plan: &Plan,
     parents: HashMap<String, Arc<Template>>,
     current: impl Fn() -> Option<String>,
-) -> Result<Option<Arc<Template>>, Failure> {
+) -> Result<Arc<Template>, Failure> {
     let (build, cancel) = (&job.build, &job.build.cancel);
     let layers = async {
         let lane = job.tools.lanes.acquire().await;
@@ -68,7 +68,7 @@ pub async fn make(
     let template = Arc::new(template.or_fail("build_failed")?);
     if current().as_ref() == Some(&template.version) {
         build.log.say("nothing has changed");
-        return Ok(None);
+        return Ok(template);
     }
     // Starting a sandbox cannot be cut short, but its wait for `ready_cmd` can.
     let give_up = async {
@@ -80,7 +80,7 @@ pub async fn make(
         tried = try_out(job, &template) => tried?,
         never = give_up => never,
     }
-    if cancel.is_cancelled() { Err(Failure::cancelled()) } else { Ok(Some(template)) }
+    if cancel.is_cancelled() { Err(Failure::cancelled()) } else { Ok(template) }
 }
 
 /// Only a version from which a sandbox has started may replace one that works.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::plan::Plan;
-use crate::{Blob, BuildSpec, Invalid, Layers, Settings, Stack, context, dockerfile};
+use crate::{Blob, BuildSpec, Invalid, Layers, Settings, Stack, Tag, context, dockerfile};
 use serde::{Deserialize, Serialize};
 use simmer_egress::Policy;
 use simmer_protocol::Env;
@@ -65,6 +65,8 @@ pub struct TemplateRecord {
     pub name: String,
     pub created_ms: u64,
     pub recipe: Recipe,
+    #[serde(default)]
+    pub tags: BTreeMap<String, Tag>,
 }
 
 impl TemplateRecord {
@@ -109,6 +111,12 @@ pub struct BuildRecord {
     pub host: String,
     #[serde(default)]
     pub log: Option<Blob>,
+    /// The tags that it moves. With none it moves `default`.
+    #[serde(default)]
+    pub tags: Vec<String>,
+    /// What it made.
+    #[serde(default)]
+    pub version: Option<String>,
 }
 
 impl BuildRecord {

@@ -79,7 +79,7 @@ impl BuildSandbox {
         let start = async move {
             let resources = template.image.resources;
             let ticket = tools.memory.admit(&resources).await?;
-            let machine = tools.backend.start_build(&new_id(), &template.image).await;
+            let machine = tools.backend.start_blank(&new_id(), &template.image).await;
             let temporary = Temporary::new(machine.map_err(Error::starting)?, ticket, &tools.tasks);
             Ok(Self { temporary, resources, _derived: derived })
         };

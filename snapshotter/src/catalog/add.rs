@@ -131,6 +131,7 @@ impl Catalog {
         let image = self.image(name, dir.into(), root_of(self.layers.lowers(stack)), &settings);
         Template {
             version: String::new(),
+            tag: None,
             image,
             settings,
             created_ms: 0,

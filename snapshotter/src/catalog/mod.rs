@@ -8,6 +8,7 @@
 //! A version never changes, since sandboxes lay their disks over it.
 
 mod add;
+mod backup;
 mod collect;
 mod share;
 
@@ -27,7 +28,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::collect::InUse;
 pub use self::share::Package;
-use crate::{Layers, Settings, Stack, host};
+use crate::{Layers, Settings, Stack, host, with_tag};
 
 pub const HOST: &str = "host";
 pub const SYSTEM_PREFIX: &str = "superserve/";
@@ -39,6 +40,8 @@ const CURRENT: &str = "current";
 #[derive(Debug)]
 pub struct Template {
     pub version: String,
+    /// The tag by which it was asked for, unless that is `default`.
+    pub tag: Option<String>,
     pub image: Image,
     /// Its settings, with the operator's laid over them.
     pub settings: Settings,
@@ -59,6 +62,11 @@ pub struct Built {
 }
 
 impl Template {
+    /// Gives its key with its tag, which names its pool.
+    pub fn tagged_key(&self) -> String {
+        with_tag(&self.image.name, self.tag.as_deref())
+    }
+
     /// `None` if every team may use it.
     pub fn team_id(&self) -> Option<&str> {
         self.built.as_ref()?.team_id.as_deref()
@@ -122,7 +130,7 @@ impl Catalog {
         self.overrides.get(name).or_else(short).cloned().unwrap_or_default()
     }
 
-    fn load(&self, name: &str, version: &str) -> Result<Template> {
+    pub(crate) fn load(&self, name: &str, version: &str) -> Result<Template> {
         let (in_use, dir) = (self.in_use(name, version), self.folder(name).join(version));
         let read = || {
             let stored: Settings = serde_json::from_slice(&fs::read(dir.join(SETTINGS))?)?;
@@ -140,6 +148,7 @@ impl Catalog {
         let image = Image { is_admins, ..self.image(name, dir, layers, &settings) };
         Ok(Template {
             version: version.into(),
+            tag: None,
             created_ms: created_s as u64 * 1000,
             image,
             settings,
@@ -155,7 +164,8 @@ impl Catalog {
         let service =
             Service { start_cmd, ready_cmd, ready_within, give_up: self.closing.child_token() };
         let (resources, prestart) = (settings.resources(), settings.prestart());
-        Image { name: name.into(), dir, layers, resources, prestart, service, is_admins: false }
+        let (name, pooled, volumes) = (name.into(), resources, Vec::new());
+        Image { name, dir, layers, resources, pooled, volumes, prestart, service, is_admins: false }
     }
 
     /// The image that an existing sandbox was made from.

@@ -8,6 +8,7 @@
 //! A layer never changes. The time of `<key>` says when it was last wanted. Every call blocks.
 
 mod archive;
+pub mod compare;
 mod confine;
 #[cfg(test)]
 mod tests;

@@ -12,10 +12,12 @@ use serde::Deserialize;
 
 use super::source::canonical;
 
-#[derive(Clone, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, utoipa::ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Credentials {
+    /// The account at the registry.
     pub username: String,
+    /// Its password or token.
     pub password: String,
 }
 

@@ -16,6 +16,11 @@ pub trait Distribution: Send + Sync {
     /// Makes a version that this host has made the current one.
     async fn publish(&self, template: Arc<Template>) -> Result<()>;
 
+    /// Lets other hosts fetch a version that this one has made.
+    async fn offer(&self, _template: &Template) -> Result<()> {
+        Ok(())
+    }
+
     /// Leaves the template with no current version.
     async fn withdraw(&self, key: &str) -> Result<()>;
 

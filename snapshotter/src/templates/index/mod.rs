@@ -1,20 +1,22 @@
 //! Every template's record, its builds, and the version that new sandboxes get.
 
+mod lookup;
+
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use simmer_common::{Error, Result};
-use simmer_protocol::Language;
 use simmer_runtime::{Resources, blocking, disk};
 use simmer_store::Store;
 use tokio::sync::watch;
 
-use super::names::{self, BASE, Naming, short, shown_name, stands_for};
+use super::names::{self, Naming, stands_for};
 use super::system;
-use crate::build::{Build, BuildRecord, Log, Recipe, SYSTEM, TemplateRecord};
-use crate::{Catalog, HOST, SYSTEM_PREFIX, Template};
+use super::tags::{DEFAULT_TAG, Tag, split_tag, with_tag};
+use crate::build::{Build, BuildRecord, BuildStatus, Log, Recipe, SYSTEM, TemplateRecord};
+use crate::{Catalog, HOST, Template};
 
 pub struct TemplateIndex {
     naming: Naming,
@@ -23,6 +25,7 @@ pub struct TemplateIndex {
     logs_dir: PathBuf,
     /// The templates that are built from a recipe, by team and then by name.
     entries: Mutex<HashMap<String, BTreeMap<String, Arc<Entry>>>>,
+    /// It has each tag's version too, under its tagged key, once this host has that.
     current: watch::Sender<BTreeMap<String, Current>>,
     /// This is held to create, start building or delete a template.
     pub(super) changing: tokio::sync::Mutex<()>,
@@ -87,6 +90,7 @@ impl TemplateIndex {
             };
             index.set_current(template.into(), is_default);
         }
+        index.all_entries().iter().for_each(|entry| index.follow_tags(entry));
         Ok(index.into())
     }
 
@@ -135,12 +139,78 @@ impl TemplateIndex {
     }
 
     pub fn current_keys(&self) -> Vec<String> {
-        self.current.borrow().keys().cloned().collect()
+        let current = self.current.borrow();
+        current
+            .iter()
+            .filter(|(_, it)| it.template.tag.is_none())
+            .map(|(key, _)| key.clone())
+            .collect()
     }
 
     fn set_current(&self, template: Arc<Template>, is_default: bool) {
         let key = template.image.name.clone();
         self.current.send_modify(|all| drop(all.insert(key, Current { template, is_default })));
+    }
+
+    /// Serves the versions that the record's tags name, of those that this host has.
+    pub(super) fn follow_tags(&self, entry: &Entry) {
+        let record = entry.record.lock();
+        let load = |(name, Tag { version, .. }): (&String, &Tag)| {
+            let key = with_tag(&entry.key, Some(name));
+            let load = || {
+                Some(
+                    Template {
+                        tag: Some(name.clone()),
+                        ..self.catalog.load(&entry.key, version).ok()?
+                    }
+                    .into(),
+                )
+            };
+            let template = self.current(&key).filter(|it| it.version == *version).or_else(load)?;
+            Some((key, Current { template, is_default: false }))
+        };
+        let tagged: Vec<_> = record.tags.iter().filter_map(load).collect();
+        self.current.send_modify(|all| {
+            all.retain(|_, it| it.template.tag.is_none() || it.template.image.name != entry.key);
+            all.extend(tagged);
+        });
+    }
+
+    /// Gives a team's own template's tags, `default` among them.
+    pub fn tags(&self, team_id: &str, name: &str) -> Result<BTreeMap<String, Tag>> {
+        match self.own_entry(team_id, name) {
+            Some(entry) => Ok(self.tags_of(&entry)),
+            None => self.get(team_id, name).map(|_| BTreeMap::new()),
+        }
+    }
+
+    pub(super) fn tags_of(&self, entry: &Entry) -> BTreeMap<String, Tag> {
+        let TemplateRecord { id, mut tags, .. } = entry.record.lock().clone();
+        if let Some(current) = self.current(&entry.key) {
+            let (version, builds) = (current.version.clone(), entry.builds.lock().clone());
+            // A build from before tags does not name its version.
+            let made_it = |it: &BuildRecord| {
+                it.version.as_ref().map_or(it.status == BuildStatus::Ready, |own| *own == version)
+            };
+            let build = builds.iter().rev().map(|it| it.view()).find(made_it).map(|it| it.id);
+            let tagged = || Some(tags.values().find(|it| it.version == version)?.build_id.clone());
+            let build_id = build.or_else(tagged).unwrap_or(id);
+            tags.insert(
+                DEFAULT_TAG.into(),
+                Tag { version, build_id, created_ms: current.created_ms },
+            );
+        }
+        tags
+    }
+
+    pub fn is_tagged(&self, key: &str, version: &str) -> bool {
+        let names_it =
+            |entry: &Entry| entry.record.lock().tags.values().any(|it| it.version == version);
+        self.all_entries().iter().any(|entry| entry.key == key && names_it(entry))
+    }
+
+    pub(super) fn entry_by_key(&self, key: &str) -> Option<Arc<Entry>> {
+        self.all_entries().into_iter().find(|entry| entry.key == key)
     }
 
     pub async fn make_current(&self, template: Arc<Template>) -> Result<()> {
@@ -167,20 +237,6 @@ impl TemplateIndex {
         current.values().map(|it| &it.template).filter(|it| it.built.is_none()).cloned().collect()
     }
 
-    fn default_name(&self) -> Option<String> {
-        let host = || self.naming.defaults_to_host.then(|| HOST.to_owned());
-        let only = || {
-            let mut names = self.imported().into_iter().filter(|it| it.image.name != HOST);
-            names.next().filter(|_| names.next().is_none()).map(|it| it.image.name.clone())
-        };
-        self.naming.default_template.clone().or_else(host).or_else(only)
-    }
-
-    /// Gives the name that a call means when it may have named none.
-    pub fn name_or_default(&self, name: Option<&str>) -> String {
-        name.map(String::from).or_else(|| self.default_name()).unwrap_or_else(|| BASE.into())
-    }
-
     pub(super) fn add(&self, record: TemplateRecord, builds: Vec<Arc<Build>>) -> Arc<Entry> {
         let (team_id, name) = (record.team_id.clone(), record.name.clone());
         let key = names::key(&team_id, &name);
@@ -191,6 +247,8 @@ impl TemplateIndex {
 
     /// A system template keeps its entry.
     pub(super) fn remove(&self, entry: &Entry) {
+        entry.record.lock().tags.clear();
+        self.follow_tags(entry);
         let TemplateRecord { team_id, name, .. } = entry.record.lock().clone();
         if let Some(own) = self.entries.lock().get_mut(&team_id).filter(|_| team_id != SYSTEM) {
             own.remove(&name);
@@ -207,85 +265,6 @@ impl TemplateIndex {
 
     fn entry_by_id(&self, id: &str) -> Option<Arc<Entry>> {
         self.all_entries().into_iter().find(|entry| entry.record.lock().id == id)
-    }
-
-    pub(super) fn own_entry(&self, team_id: &str, name: &str) -> Option<Arc<Entry>> {
-        let entries = self.entries.lock();
-        let own = entries.get(team_id)?;
-        own.get(name).or_else(|| own.values().find(|entry| entry.record.lock().id == name)).cloned()
-    }
-
-    fn system_entry(&self, name: &str) -> Option<Arc<Entry>> {
-        self.own_entry(SYSTEM, name)
-            .or_else(|| self.own_entry(SYSTEM, &format!("{SYSTEM_PREFIX}{name}")))
-    }
-
-    fn shared(&self, key: &str) -> Option<Arc<Template>> {
-        self.current(key).filter(|template| template.team_id().is_none())
-    }
-
-    pub(super) fn entry(&self, team_id: &str, name: &str) -> Result<Arc<Entry>> {
-        let is_imported = self.shared(name).is_some_and(|template| template.built.is_none());
-        let system = || self.system_entry(name).filter(|_| !is_imported);
-        self.own_entry(team_id, name)
-            .or_else(system)
-            .ok_or_else(|| Error::no_such("template", name))
-    }
-
-    /// Gives the name that the operator has put in place of this one.
-    fn alias<'a>(&'a self, name: &'a str) -> &'a str {
-        let Naming { aliases, default_template, .. } = &self.naming;
-        let given = aliases.iter().find(|(alias, _)| stands_for(alias, name)).map(|(_, to)| to);
-        let stands_for_base = short(name) == BASE && self.shared(BASE).is_none();
-        given.or(default_template.as_ref().filter(|_| stands_for_base)).map_or(name, String::as_str)
-    }
-
-    /// Gives the current version, or else the entry of a template that is not built yet.
-    pub(super) fn find(
-        &self,
-        team_id: &str,
-        name: &str,
-    ) -> std::result::Result<Arc<Template>, Option<Arc<Entry>>> {
-        let current = |entry: Arc<Entry>| self.current(&entry.key).ok_or(Some(entry));
-        if let Some(entry) = self.own_entry(team_id, name) {
-            return current(entry);
-        }
-        if let Some(imported) = self.shared(name).filter(|template| template.built.is_none()) {
-            return Ok(imported);
-        }
-        let system_key = self.system_entry(name).map(|entry| entry.key.clone());
-        let name = self.alias(system_key.as_deref().unwrap_or(name));
-        match (self.own_entry(team_id, name), self.shared(short(name))) {
-            (Some(entry), _) => current(entry),
-            (None, Some(template)) => Ok(template),
-            (None, None) => current(self.system_entry(name).ok_or(None)?),
-        }
-    }
-
-    pub fn ready(&self, team_id: &str, name: &str) -> Option<Arc<Template>> {
-        self.find(team_id, name).ok()
-    }
-
-    /// Whether `name` could come to mean the template with this key.
-    pub(super) fn may_mean(&self, team_id: &str, name: &str, key: &str) -> bool {
-        let is_it = |name: &str| stands_for(key, name) || key == names::key(team_id, name);
-        is_it(name)
-            || is_it(self.alias(name))
-            || self.entry(team_id, name).is_ok_and(|it| it.key == key)
-    }
-
-    /// Whether `name` means the template with this key, in whichever version.
-    pub fn means(&self, team_id: &str, name: &str, key: &str) -> bool {
-        match self.ready(team_id, name) {
-            Some(template) => template.image.name == key,
-            None => stands_for(shown_name(key), name),
-        }
-    }
-
-    /// A claim for cells asks its pool for this, so that the pool goes on starting its kernels.
-    pub fn kernel_language(&self, team_id: &str, name: Option<&str>) -> Option<Language> {
-        let template = self.ready(team_id, &self.name_or_default(name))?;
-        template.image.prestart.languages.iter().copied().find(|it| *it == Language::Ipython)
     }
 
     fn describe(
@@ -319,7 +298,10 @@ impl TemplateIndex {
     }
 
     pub fn get(&self, team_id: &str, name: &str) -> Result<TemplateView> {
-        let (entry, current) = (self.entry(team_id, name).ok(), self.ready(team_id, name));
+        let ((plain, tag), current) = (split_tag(name), self.ready(team_id, name));
+        let has_tag =
+            |entry: &Arc<Entry>| tag.is_none_or(|tag| entry.record.lock().tags.contains_key(tag));
+        let entry = self.entry(team_id, &plain).ok().filter(has_tag);
         self.describe(entry.as_deref(), current).ok_or_else(|| Error::no_such("template", name))
     }
 
@@ -336,7 +318,7 @@ impl TemplateIndex {
 
     /// The newest is first.
     pub fn builds(&self, team_id: &str, name: &str) -> Result<Vec<Arc<Build>>> {
-        match self.entry(team_id, name) {
+        match self.entry(team_id, &split_tag(name).0) {
             Ok(entry) => Ok(entry.builds.lock().iter().rev().cloned().collect()),
             Err(_) => self.get(team_id, name).map(|_| Vec::new()),
         }
@@ -373,8 +355,7 @@ impl TemplateIndex {
 
     /// Gives the layers of a template's build contexts.
     pub fn context_layers(&self, key: &str) -> Vec<String> {
-        let entry = self.all_entries().into_iter().find(|entry| entry.key == key);
-        entry.map(|entry| entry.record.lock().context_layers()).unwrap_or_default()
+        self.entry_by_key(key).map(|entry| entry.record.lock().context_layers()).unwrap_or_default()
     }
 
     /// Reads a template's record from the store again.
@@ -384,7 +365,10 @@ impl TemplateIndex {
             (Some(record), Some(entry)) if record.team_id == SYSTEM => {
                 entry.record.lock().recipe.cache_salt = record.recipe.cache_salt;
             }
-            (Some(record), Some(entry)) => *entry.record.lock() = record,
+            (Some(record), Some(entry)) => {
+                *entry.record.lock() = record;
+                self.follow_tags(&entry);
+            }
             (Some(record), None) if record.team_id != SYSTEM => {
                 // Its first build was recorded before it.
                 let mut builds: Vec<BuildRecord> = self.store.all().await?;

@@ -1,4 +1,6 @@
-//! Creating, building, importing and deleting templates, and having one ready for a call.
+//! Creating, building, importing and deleting templates.
+
+mod ready;
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::Write;
@@ -21,20 +23,20 @@ use super::collector::Collector;
 use super::distribution::Distribution;
 use super::index::{Entry, TemplateIndex, TemplateView};
 use super::names;
+use super::tagger::Tagger;
+use super::tags::check_tags;
 use crate::build::{
     self, Base, Build, BuildRecord, BuildStatus, CUT_OFF, Failure, ImageSettings, Job, Log,
     MemoryBudget, OrFail, Recipe, SYSTEM, TemplateRecord, Tools, login_label, secrets_label,
 };
 use crate::oci::Credentials;
-use crate::{Catalog, HOST, Settings, Template, check_name, context};
+use crate::{Catalog, HOST, Settings, check_name, context};
 
 const MAX_TEMPLATES: usize = 200;
 const MAX_UNFINISHED: usize = 8;
 const KEPT_BUILDS: usize = 20;
 /// These names would be taken for other routes.
 const RESERVED: [&str; 2] = ["import", "superserve"];
-/// This is less than clients commonly wait for an answer.
-const FIRST_USE_WAIT: Duration = Duration::from_secs(25);
 
 #[derive(Default)]
 pub struct BuildRequest {
@@ -44,6 +46,8 @@ pub struct BuildRequest {
     /// Steps can mount these. They replace those that are stored.
     pub secrets: Option<BTreeMap<String, String>>,
     pub no_cache: bool,
+    /// The tags to move to the result. With none it is `default`.
+    pub tags: Vec<String>,
     /// The build gets this UUID, if the caller has had to promise one ahead.
     pub id: Option<String>,
     /// An admin's build may read the host's files, and pull from closed addresses.
@@ -65,6 +69,7 @@ pub struct BuilderParts {
 }
 
 pub struct Builder {
+    pub tagger: Arc<Tagger>,
     index: Arc<TemplateIndex>,
     collector: Arc<Collector>,
     distribution: Arc<dyn Distribution>,
@@ -76,74 +81,26 @@ impl Builder {
     pub fn new(parts: BuilderParts) -> Arc<Self> {
         let BuilderParts { index, collector, distribution, store, .. } = parts;
         let BuilderParts { memory, backend, catalog, egress, images, data_dir, tasks, .. } = parts;
+        let tagger = Arc::new(Tagger {
+            index: index.clone(),
+            distribution: distribution.clone(),
+            catalog: catalog.clone(),
+            store: store.clone(),
+            tasks: tasks.clone(),
+        });
         let (lanes, making) = (Semaphore::new((cores() / 2).max(2)), Default::default());
         let tools =
             Tools { backend, catalog, egress, memory, images, data_dir, tasks, lanes, making };
-        Arc::new(Self { index, collector, distribution, store, tools: tools.into() })
+        Arc::new(Self { tagger, index, collector, distribution, store, tools: tools.into() })
     }
 
     pub fn settings(&self) -> &ImageSettings {
         &self.tools.images
     }
 
-    /// Gives the version that new sandboxes get. The first use of a system template builds it.
-    pub async fn ready(
-        self: &Arc<Self>,
-        team_id: &str,
-        name: Option<&str>,
-    ) -> Result<Arc<Template>> {
-        self.ready_within(team_id, &self.index.name_or_default(name), FIRST_USE_WAIT).await
-    }
-
-    async fn ready_within(
-        self: &Arc<Self>,
-        team_id: &str,
-        name: &str,
-        wait: Duration,
-    ) -> Result<Arc<Template>> {
-        let fetched = self.wait_for_fetch(team_id, name, wait).await;
-        let entry = match self.index.find(team_id, name) {
-            Ok(template) => return Ok(template),
-            Err(entry) => fetched.and(entry.ok_or_else(|| Error::no_such("template", name)))?,
-        };
-        if entry.record.lock().team_id == SYSTEM {
-            let build = async {
-                let is_built = self.distribution.delegate_build(&entry.key).await?;
-                if is_built { Ok(()) } else { self.build_first(&entry.key).await }
-            };
-            tokio::time::timeout(wait, build).await.unwrap_or(Ok(()))?;
-        }
-        self.index.ready(team_id, name).ok_or_else(|| why_not_ready(name, entry.latest()))
-    }
-
-    /// An admin may also name any team's template by its key.
-    pub async fn ready_for_admin(&self, team_id: &str, name: &str) -> Result<Arc<Template>> {
-        let fetched = self.wait_for_fetch(team_id, name, FIRST_USE_WAIT).await;
-        // The team's own template is meant even if it has no version.
-        let is_own = self.index.own_entry(team_id, name).is_some();
-        let by_key = || self.index.current(name).filter(|_| !is_own);
-        let missing = || Error::no_such("template that is ready as", name);
-        self.index
-            .ready(team_id, name)
-            .or_else(by_key)
-            .ok_or_else(|| fetched.err().unwrap_or_else(missing))
-    }
-
-    /// The error is for a caller that then finds no version.
-    async fn wait_for_fetch(&self, team_id: &str, name: &str, wait: Duration) -> Result<()> {
-        if self.distribution.wait_for(&|key| self.index.may_mean(team_id, name, key), wait).await {
-            return Ok(());
-        }
-        Err(Error::Building(format!("this host has yet to fetch the template {name:?}; try again")))
-    }
-
-    /// Returns once a system template that no host has built is, or has failed to be.
-    pub async fn build_first(self: &Arc<Self>, key: &str) -> Result<()> {
-        self.distribution.wait_for(&|other| other == key, Duration::MAX).await;
-        if self.index.current(key).is_none() {
-            self.build(SYSTEM, key, BuildRequest::default()).await?.0.log.closed().await;
-        }
-        Ok(())
+    /// No layer is removed while the guard is held.
+    pub async fn keep_layers(&self) -> tokio::sync::RwLockReadGuard<'_, ()> {
+        self.collector.keep_layers().await
     }
 
     /// Gives the image that an existing sandbox was made from.
@@ -176,7 +133,8 @@ impl Builder {
                 return Err(Error::TooManyTemplates(MAX_TEMPLATES));
             }
             let (id, created_ms, recipe) = (new_id(), unix_ms(), Recipe::default());
-            let record = TemplateRecord { id, team_id, name, created_ms, recipe };
+            let record =
+                TemplateRecord { id, team_id, name, created_ms, recipe, tags: BTreeMap::new() };
             this.start(None, this.next_record(record, &request)?, request).await
         };
         self.tools.tasks.finish(create).await
@@ -210,7 +168,12 @@ impl Builder {
             }
             let record = this.next_record(record, &request)?;
             match entry.running() {
-                Some(same) if same.view().recipe_hash == record.recipe.hash() => Ok((same, false)),
+                Some(same)
+                    if same.view().recipe_hash == record.recipe.hash()
+                        && same.view().tags == request.tags =>
+                {
+                    Ok((same, false))
+                }
                 Some(_) => Err(Error::Conflict("another build of the template is running".into())),
                 None => Ok((this.start(Some(entry), record, request).await?, true)),
             }
@@ -225,6 +188,10 @@ impl Builder {
         request: &BuildRequest,
     ) -> Result<TemplateRecord> {
         self.tools.backend.check_takes_images()?;
+        check_tags(&request.tags)?;
+        if record.team_id == SYSTEM && !request.tags.is_empty() {
+            return Err(Error::Invalid("a system template has no tags".into()));
+        }
         let cache_salt = if request.no_cache { new_id() } else { record.recipe.cache_salt.clone() };
         record.recipe = Recipe { cache_salt, ..request.recipe.clone().unwrap_or(record.recipe) };
         let recipe = &record.recipe;
@@ -294,6 +261,8 @@ impl Builder {
             created_us: unix_us(),
             host: self.store.host_id().into(),
             log: None,
+            tags: request.tags,
+            version: None,
             started_ms: None,
             finished_ms: None,
             stack: last.map(|last| last.view().stack).unwrap_or_default(),
@@ -378,10 +347,11 @@ impl Builder {
             }
         }
         let current = || self.index.current(&job.key).map(|template| template.version.clone());
-        match build::make(job, &plan, parents, current).await? {
-            Some(template) => self.distribution.publish(template).await.or_fail("build_failed"),
-            None => Ok(()),
-        }
+        let (template, BuildRecord { id, tags, .. }) =
+            (build::make(job, &plan, parents, current).await?, job.build.view());
+        let tag = self.tagger.point(template, id, &tags).await.or_fail("build_failed")?;
+        job.build.record.lock().version = Some(tag.version);
+        Ok(())
     }
 
     pub async fn import(
@@ -419,7 +389,7 @@ impl Builder {
             if view.team_id.is_none() && !is_admin {
                 return Err(Error::NeedsAdmin("deleting a shared template"));
             } else if key == HOST || (entry.is_none() && view.name != name) {
-                return conflict("is built in, or an alias");
+                return conflict("is built in, an alias or a tag");
             } else if entry.as_ref().is_some_and(|entry| entry.running().is_some()) {
                 return conflict("is being built");
             } else if is_used(key.clone()).await? {
@@ -465,24 +435,5 @@ impl Builder {
         let (collector, key) = (self.collector.clone(), context::key(team_id, &id));
         self.tools.tasks.finish(async move { Ok(collector.add_context(key, file).await?) }).await?;
         Ok(id)
-    }
-}
-
-fn why_not_ready(name: &str, latest: Option<Arc<Build>>) -> Error {
-    match latest.map(|build| (build.view(), build.log.last_line())) {
-        Some((BuildRecord { status, template_id, id, .. }, line))
-            if !status.is_final() || status == BuildStatus::Ready =>
-        {
-            Error::Building(format!(
-                "the template {name:?} is being built; try again, or follow \
-                 /templates/{template_id}/builds/{id}/logs, which is at: {line}"
-            ))
-        }
-        Some((build, _)) if build.team_id == SYSTEM => Error::Conflict(format!(
-            "the template {name:?} could not be built ({}); with no registry in reach, import a \
-             template and name it in default_template or template_aliases",
-            build.error.as_deref().unwrap_or("cancelled")
-        )),
-        _ => Error::Conflict(format!("the template {name:?} has no successful build")),
     }
 }
