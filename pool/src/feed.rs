@@ -19,15 +19,16 @@ const LATE: Duration = Duration::from_secs(60);
 /// Dropping this ends nothing in the sandbox.
 pub struct Feed {
     feed: agent::Feed,
-    pub session: Session,
+    pub session: Arc<Session>,
 }
 
 impl Feed {
     /// Gives the service's first item, and a feed of the rest.
     pub async fn open<T: DeserializeOwned>(
-        session: Session,
+        session: impl Into<Arc<Session>>,
         service: Service,
     ) -> Result<(T, Self)> {
+        let session = session.into();
         let open = async { Ok::<_, Error>(session.machine.agent().follow(service, None).await?) };
         let (first, feed) = session.interruptible(open).await?;
         Ok((first, Self { feed, session }))
@@ -63,7 +64,7 @@ struct InterruptOnDrop {
 impl CellRun {
     /// Returns once the cell is about to run.
     pub async fn start(
-        session: Session,
+        session: Arc<Session>,
         kernel: KernelChoice,
         code: String,
         env: Env,

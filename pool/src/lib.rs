@@ -3,6 +3,7 @@
 mod activation;
 mod admission;
 mod feed;
+mod meter;
 mod quotas;
 mod session;
 mod warm;
@@ -12,6 +13,7 @@ pub use crate::admission::{
     Admission, Claimant, MemorySettings, Reclaim, Ticket, hard_limit, host_memory,
 };
 pub use crate::feed::{CellRun, Feed};
+pub use crate::meter::Reading;
 pub use crate::quotas::{Amount, Ledger, Owner, Quotas, Reservation, Slot};
 pub use crate::session::{Download, Execution, Overrides, Session, Tenure};
 pub use crate::warm::{Bounds, Member, Pool, PoolStatus, Pools, Run, Starter, Wants};

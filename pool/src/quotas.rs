@@ -42,6 +42,13 @@ impl Amount {
         Self { disk_mib: 0, ..Self::of_sandbox(resources) }
     }
 
+    pub fn of_growth(from: &Resources, to: &Resources) -> Self {
+        Self {
+            memory_mib: to.memory_mib.saturating_sub(from.memory_mib).into(),
+            disk_mib: to.disk_mib.saturating_sub(from.disk_mib).into(),
+        }
+    }
+
     pub fn of_file(bytes: u64) -> Self {
         Self { memory_mib: 0, disk_mib: bytes.div_ceil(1 << 20) }
     }
@@ -90,11 +97,11 @@ pub struct Slot {
 }
 
 impl Slot {
-    /// Counts the memory of a sandbox that now has a record.
-    pub fn for_lasting(mut self, resources: &Resources) -> Self {
-        self.memory_mib = resources.memory_mib.into();
-        self.account.counts.lock().lasting_memory_mib += self.memory_mib;
-        self
+    /// Counts the memory of a sandbox that has a record, in place of what was counted before.
+    pub fn set_size(&mut self, resources: &Resources) {
+        let before = std::mem::replace(&mut self.memory_mib, resources.memory_mib.into());
+        let total = &mut self.account.counts.lock().lasting_memory_mib;
+        *total = *total + self.memory_mib - before;
     }
 }
 

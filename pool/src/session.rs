@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use futures_util::{Stream, TryStreamExt};
+use futures_util::{Stream, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 use simmer_common::{Error, Result};
 use simmer_protocol::services::{Entry, FileCall, Service};
-use simmer_protocol::{Context, Env, Exit, WRITEBACK_STEP, WriteFile};
-use simmer_runtime::agent::{self, AgentError, Command, Event, Input, Running, Signaller};
+use simmer_protocol::{Context, Env, Exit, WRITEBACK_STEP, WriteFile, absolute};
+use simmer_runtime::agent::{self, AgentError, Command, Event, File, Input, Running, Signaller};
 use simmer_runtime::{Machine, Resources, bulk_throttle, spans};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
@@ -32,6 +32,9 @@ pub struct Overrides {
 pub trait Tenure: Send + Sync {
     /// Whether the sandbox outlives the session.
     fn is_lasting(&self) -> bool;
+
+    /// This is called as each program starts.
+    fn note_exec(&self) {}
 
     /// Takes the number of the sandbox's processes that have been killed for memory so far.
     fn note_oom_kills(&self, _count: u64) {}
@@ -81,14 +84,15 @@ impl Session {
     }
 
     pub async fn exec(
-        self,
+        self: Arc<Self>,
         mut command: Command,
         input: Option<mpsc::Receiver<Input>>,
     ) -> Result<Execution> {
-        command.manner.has_default_dir = command.context.working_dir == self.defaults.working_dir;
+        command.manner.has_default_dir |= command.context.working_dir == self.defaults.working_dir;
         let span = spans::Execution::begin(self.machine.id());
         let start = async { Ok::<_, Error>(self.machine.agent().exec(command, input).await?) };
         let mut running = self.interruptible(start).await?;
+        self.tenure.note_exec();
         if !self.tenure.is_lasting() {
             running.detach(); // Destroying the sandbox ends it.
         }
@@ -104,10 +108,29 @@ impl Session {
     ) -> std::result::Result<u64, E> {
         let user = user.unwrap_or_else(|| self.defaults.user.clone());
         self.upload(
-            WriteFile { path, user, durable: self.tenure.is_lasting(), only_new: false },
+            WriteFile {
+                path,
+                user,
+                durable: self.tenure.is_lasting(),
+                only_new: false,
+                mode: None,
+            },
             content,
         )
         .await
+    }
+
+    /// Writes a file for a program that is about to run. A relative path starts at its working directory.
+    pub async fn place(&self, file: &File, context: &Context) -> Result<()> {
+        let path = absolute(&context.working_dir, &file.path);
+        let request = WriteFile {
+            path,
+            user: context.user.clone(),
+            durable: false,
+            only_new: false,
+            mode: file.mode,
+        };
+        self.upload(request, stream::iter([Ok::<_, Error>(file.content.clone())])).await.map(drop)
     }
 
     /// Like `write_file`, but fails with [`Error::Exists`] and replaces nothing.
@@ -123,7 +146,7 @@ impl Session {
         }
         let user = self.defaults.user.clone();
         self.upload(
-            WriteFile { path, user, durable: self.tenure.is_lasting(), only_new: true },
+            WriteFile { path, user, durable: self.tenure.is_lasting(), only_new: true, mode: None },
             content,
         )
         .await
@@ -156,6 +179,21 @@ impl Session {
         self.interrupt.cancelled().await;
     }
 
+    /// Reads a file into memory. `None` if it is larger than `most`.
+    pub async fn read_whole(&self, path: String, most: usize) -> Result<Option<Bytes>> {
+        self.interruptible(async {
+            let (mut file, mut all) = (self.machine.agent().read_file(path).await?, Vec::new());
+            while let Some(chunk) = file.next().await? {
+                all.extend_from_slice(&chunk);
+                if all.len() > most {
+                    return Ok(None);
+                }
+            }
+            Ok(Some(all.into()))
+        })
+        .await
+    }
+
     pub async fn read_file(self, path: String) -> Result<Download> {
         let open = async { Ok::<_, Error>(self.machine.agent().read_file(path).await?) };
         Ok(Download { file: self.interruptible(open).await?, session: self })
@@ -165,7 +203,7 @@ impl Session {
 /// Dropped before its exit, this ends the program and everything that it started.
 pub struct Execution {
     running: Running,
-    pub session: Session,
+    pub session: Arc<Session>,
     printed: usize,
     /// Kept while the disks are checked.
     exit: Option<Exit>,
@@ -201,7 +239,7 @@ impl Execution {
         if let Ok(Event::Stdout(data) | Event::Stderr(data)) = &event
             && std::mem::replace(printed, printed.saturating_add(data.len())) == 0
         {
-            let Session { template, activation, arrived, .. } = session;
+            let Session { template, activation, arrived, .. } = &**session;
             record("simmer_first_output_seconds", template, activation.source, arrived.elapsed());
         }
         event

@@ -67,6 +67,8 @@ pub struct Admission {
     /// Whether the host as a whole is short of memory, whoever uses it.
     host_is_short: AtomicBool,
     sampled_at: Mutex<Instant>,
+    /// The sandboxes that calls have claimed.
+    calls: Mutex<Vec<Weak<dyn Machine>>>,
     holdings: tokio::sync::Mutex<Option<(Holdings, Instant)>>,
     starts: StartQueue,
 }
@@ -112,6 +114,7 @@ impl Admission {
             used: AtomicU64::new(0),
             host_is_short: AtomicBool::new(false),
             sampled_at: Instant::now().into(),
+            calls: Mutex::default(),
             holdings: None.into(),
             starts: StartQueue::new(2 * cores()),
         }
@@ -231,24 +234,41 @@ impl Admission {
         }
     }
 
+    /// Gives the ticket that replaces a running sandbox's own.
+    pub async fn admit_resized(
+        &self,
+        from: &Resources,
+        to: &Resources,
+        team_id: &str,
+    ) -> Result<Ticket> {
+        let _growth = match to.memory_mib.saturating_sub(from.memory_mib) {
+            0 => None,
+            memory_mib => {
+                Some(self.admit(&Resources { memory_mib, ..*to }, Claimant::Team(team_id)).await?)
+            }
+        };
+        Ok(self.admit_anyway(to))
+    }
+
+    /// Counts a sandbox's memory toward the share of calls, for as long as it exists.
+    pub fn charge_to_calls(&self, machine: &Arc<dyn Machine>) {
+        let mut calls = self.calls.lock();
+        if calls.len() == calls.capacity() {
+            calls.retain(|it| it.strong_count() > 0);
+        }
+        calls.push(Arc::downgrade(machine));
+    }
+
     async fn is_under_share(&self, claimant: Claimant<'_>) -> Result<bool> {
         let mut known = self.holdings.lock().await;
         known.take_if(|(_, at)| at.elapsed() > HOLDINGS_FRESH);
         if known.is_none() {
-            let machines: Vec<_> =
-                self.reclaimers().iter().flat_map(|it| it.kept_for_teams()).collect();
-            let add_up = move || {
-                let mut holdings = Holdings::default();
-                for (team_id, machine) in machines {
-                    *holdings.0.entry(team_id).or_default() +=
-                        machine.memory().map_or(0, |it| it.0);
-                }
-                Ok(holdings)
-            };
+            let calls: Vec<_> = self.calls.lock().iter().filter_map(Weak::upgrade).collect();
+            let lasting = self.reclaimers().iter().flat_map(|it| it.kept_for_teams()).collect();
+            let add_up = move || Ok(Holdings::read(&calls, lasting));
             *known = Some((blocking(add_up).await?, Instant::now()));
         }
-        let (used, budget) = self.memory();
-        Ok(known.as_ref().is_some_and(|(all, _)| all.is_under_share(claimant, used, budget)))
+        Ok(known.as_ref().is_some_and(|(all, _)| all.is_under_share(claimant, self.budget)))
     }
 
     async fn make_room(&self) -> bool {

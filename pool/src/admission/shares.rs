@@ -4,6 +4,9 @@
 //! a few can hold the whole budget for good, and only their own team should then be refused.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+
+use simmer_runtime::Machine;
 
 /// The part of the budget that lasting sandboxes cannot take from calls.
 const FOR_CALLS: u64 = 8;
@@ -17,19 +20,32 @@ pub enum Claimant<'a> {
     Team(&'a str),
 }
 
-/// The bytes that each team's lasting sandboxes hold.
-#[derive(Default)]
-pub struct Holdings(pub HashMap<String, u64>);
+/// The bytes that calls hold, and that each team's lasting sandboxes do.
+///
+/// Each is read from its own sandboxes. What is left of the host's total would also count a
+/// tenant that has grown since, or is being made or deleted, against the calls.
+pub struct Holdings {
+    calls: u64,
+    teams: HashMap<String, u64>,
+}
 
 impl Holdings {
-    /// `used` is what all sandboxes hold, whether they last or not.
-    pub fn is_under_share(&self, claimant: Claimant, used: u64, budget: u64) -> bool {
+    pub fn read(calls: &[Arc<dyn Machine>], lasting: Vec<(String, Arc<dyn Machine>)>) -> Self {
+        let held = |machine: &Arc<dyn Machine>| machine.memory().map_or(0, |(used, _)| used);
+        let mut teams = HashMap::new();
+        for (team_id, machine) in lasting {
+            *teams.entry(team_id).or_default() += held(&machine);
+        }
+        Self { calls: calls.iter().map(held).sum(), teams }
+    }
+
+    pub fn is_under_share(&self, claimant: Claimant, budget: u64) -> bool {
         let for_calls = budget / FOR_CALLS;
         match claimant {
-            Claimant::Call => used.saturating_sub(self.0.values().sum()) < for_calls,
+            Claimant::Call => self.calls < for_calls,
             Claimant::Team(id) => {
-                let teams = self.0.len() + usize::from(!self.0.contains_key(id));
-                self.0.get(id).copied().unwrap_or(0) < (budget - for_calls) / teams as u64
+                let teams = self.teams.len() + usize::from(!self.teams.contains_key(id));
+                self.teams.get(id).copied().unwrap_or(0) < (budget - for_calls) / teams as u64
             }
         }
     }
@@ -41,10 +57,12 @@ mod tests {
 
     #[test]
     fn only_those_who_spent_the_budget_are_over_their_share() {
-        let holdings = Holdings([("hog".into(), 1400), ("small".into(), 100)].into());
-        let is_under = |claimant, used| holdings.is_under_share(claimant, used, 1024);
-        assert!(!is_under(Claimant::Team("hog"), 1500));
-        assert!(is_under(Claimant::Team("small"), 1500) && is_under(Claimant::Team("new"), 1500));
-        assert!(is_under(Claimant::Call, 1600) && !is_under(Claimant::Call, 1700));
+        let is_under = |claimant, calls| {
+            let teams = [("hog".into(), 1400), ("small".into(), 100)].into();
+            Holdings { calls, teams }.is_under_share(claimant, 1024)
+        };
+        assert!(!is_under(Claimant::Team("hog"), 0));
+        assert!(is_under(Claimant::Team("small"), 0) && is_under(Claimant::Team("new"), 0));
+        assert!(is_under(Claimant::Call, 100) && !is_under(Claimant::Call, 200));
     }
 }

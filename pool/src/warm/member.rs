@@ -33,7 +33,7 @@ pub struct Member {
     pub lifetime: Lifetime,
     pub template: Arc<Template>,
     pub extras: Extras,
-    ticket: Option<Ticket>,
+    pub(super) ticket: Option<Ticket>,
     reaper: Arc<Reaper>,
 }
 

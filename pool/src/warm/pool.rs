@@ -133,9 +133,17 @@ impl Pool {
     /// Gives a warm member if there is one, and else starts one.
     pub async fn claim(self: &Arc<Self>, team_id: &str, wants: Wants) -> Result<(Member, Source)> {
         self.note_demand(wants);
-        if let Some(member) = self.take(wants) {
-            return Ok((member, Source::Warm));
+        let (member, source) = match self.take(wants) {
+            Some(member) => (member, Source::Warm),
+            None => (self.queue_to_start(team_id, wants).await?, Source::Cold),
+        };
+        if !wants.durable {
+            self.starter.admission.charge_to_calls(&member.machine);
         }
+        Ok((member, source))
+    }
+
+    async fn queue_to_start(self: &Arc<Self>, team_id: &str, wants: Wants) -> Result<Member> {
         let mut permit = pin!(self.starter.admission.permit_to_start(team_id));
         let _permit = match poll_fn(|task| Poll::Ready(permit.as_mut().poll(task))).await {
             Poll::Ready(permit) => permit?,
@@ -145,7 +153,7 @@ impl Pool {
             }
         };
         let start = self.clone().start_cold(team_id.to_owned(), wants);
-        Ok((self.starter.tasks.finish(start).await?, Source::Cold))
+        self.starter.tasks.finish(start).await
     }
 
     async fn start_cold(self: Arc<Self>, team_id: String, wants: Wants) -> Result<Member> {

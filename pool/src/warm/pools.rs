@@ -1,6 +1,7 @@
 //! A pool for each template that has a current version, and sandboxes for one call.
 
 use std::collections::BTreeMap;
+use std::mem::take;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -11,8 +12,9 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use simmer_common::{Error, Result};
 use simmer_egress::{Gate, Rules};
 use simmer_protocol::Language;
-use simmer_runtime::{Lifetime, blocking};
+use simmer_runtime::{Lifetime, Resources, blocking};
 use simmer_snapshotter::{Catalog, Current, Settings, Template, TemplateIndex, shown_name};
+use simmer_store::{Amounts, Consumer, UsageLog};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -21,8 +23,9 @@ use super::member::Member;
 use super::pool::{Pool, PoolStatus};
 use super::starter::Starter;
 use super::stock::Wants;
-use crate::activation::Activation;
+use crate::activation::{Activation, Source};
 use crate::admission::Reclaim;
+use crate::meter::Reading;
 use crate::quotas::{Ledger, Owner, Reservation, Slot};
 use crate::session::{Session, Tenure};
 
@@ -33,6 +36,7 @@ const BUILT_MAX: usize = 8;
 pub struct Pools {
     starter: Arc<Starter>,
     ledger: Arc<Ledger>,
+    usage: UsageLog,
     catalog: Arc<Catalog>,
     state: Mutex<State>,
     kept_bounds: Arc<KeptBounds>,
@@ -57,7 +61,11 @@ pub struct Run {
 }
 
 struct OneCall {
-    _member: Member,
+    member: Member,
+    team_id: String,
+    claimed: Reading,
+    gate: Option<Arc<Gate>>,
+    usage: UsageLog,
     _slot: Slot,
     _reserved: Option<Reservation>,
 }
@@ -65,6 +73,17 @@ struct OneCall {
 impl Tenure for OneCall {
     fn is_lasting(&self) -> bool {
         false
+    }
+}
+
+impl Drop for OneCall {
+    fn drop(&mut self) {
+        let (Member { machine, template, .. }, team_id) = (&self.member, take(&mut self.team_id));
+        let used = self.claimed.advance(&**machine, template.image.resources.memory_mib);
+        let egress_bytes = self.gate.as_ref().map_or(0, |gate| gate.traffic());
+        let (sandbox_id, template) = (String::new(), template.image.name.clone());
+        let consumer = Consumer { team_id, sandbox_id, tenant: None, template };
+        self.usage.add(consumer, Amounts { egress_bytes, runs: 1, ..used });
     }
 }
 
@@ -79,6 +98,7 @@ impl Pools {
         data_dir: &Path,
         starter: Starter,
         ledger: Arc<Ledger>,
+        usage: UsageLog,
         catalog: Arc<Catalog>,
     ) -> anyhow::Result<Arc<Self>> {
         let pools = Arc::new(Self {
@@ -88,6 +108,7 @@ impl Pools {
             resizing: Default::default(),
             was_ready: false.into(),
             ledger,
+            usage,
             catalog,
         });
         pools.starter.admission.reclaim_from(Arc::downgrade(&pools) as _);
@@ -130,7 +151,7 @@ impl Pools {
             (false, None) => (0, 0),
         };
         let (pool, key) =
-            (Pool::new(self.starter.clone(), template.clone(), min, max), &template.image.name);
+            (Pool::new(self.starter.clone(), template.clone(), min, max), &template.tagged_key());
         let bounds = self.kept_bounds.of(key).unwrap_or_else(|| configured(&self.catalog, key));
         match pool.changed_bounds(bounds) {
             Ok(bounds) => pool.set_bounds(bounds),
@@ -160,7 +181,7 @@ impl Pools {
 
     /// Fails if the template has just been deleted.
     pub fn of(&self, template: &Template) -> Result<Arc<Pool>> {
-        let key = &template.image.name;
+        let key = &template.tagged_key();
         self.pools().get(key).cloned().ok_or_else(|| Error::no_such("template", shown_name(key)))
     }
 
@@ -181,7 +202,7 @@ impl Pools {
     pub async fn resize(self: &Arc<Self>, pool: Arc<Pool>, change: Bounds) -> Result<()> {
         let this = self.clone();
         let resize = async move {
-            let (_resizing, key) = (this.resizing.lock().await, pool.template().image.name.clone());
+            let (_resizing, key) = (this.resizing.lock().await, pool.template().tagged_key());
             let (min, max) = pool.changed_bounds(change)?;
             let (kept, configured) = (this.kept_bounds.clone(), configured(&this.catalog, &key));
             blocking(move || {
@@ -209,6 +230,26 @@ impl Pools {
         }
     }
 
+    /// Claims a member that can last, and gives it a size of its own. If that cannot be done to one that runs,
+    /// another is booted. Also returns any warning about its start.
+    pub async fn claim_sized(
+        &self,
+        team_id: &str,
+        template: &Arc<Template>,
+        size: Resources,
+        wants: Wants,
+    ) -> Result<(Member, Source, Option<String>)> {
+        let (usual, starter) = (template.image.resources, &self.starter);
+        if size == usual || (starter.backend.resizes_at_once() && size.disk_mib == usual.disk_mib) {
+            let (mut member, source) = self.of(template)?.claim(team_id, wants).await?;
+            if size == usual || starter.resize(&mut member, team_id, &size).await? {
+                return Ok((member, source, None));
+            }
+        }
+        let (member, warning) = starter.start_sized(team_id, template, size).await?;
+        Ok((member, Source::Cold, warning))
+    }
+
     /// Gives a sandbox that is destroyed with the session.
     pub async fn run(&self, owner: &Owner, template: &Template, run: Run) -> Result<Session> {
         let Run { language, mut network, needs_lasting, arrived } = run;
@@ -224,6 +265,7 @@ impl Pools {
         let (member, source) = self.of(template)?.claim(&owner.team_id, wants).await?;
         let (machine, image, egress) =
             (&member.machine, &member.template.image, &self.starter.egress);
+        let (claimed, mut gate) = (Reading::of(&**machine), None);
         let mut defaults = image.prestart.context.clone();
         if wants.network || wants.secrets {
             egress.equip(&mut defaults, &network);
@@ -231,7 +273,11 @@ impl Pools {
         if wants.network {
             // With nothing denied, `allow_out` is all that the sandbox reaches.
             network.policy.deny_out.clear();
-            simmer_egress::serve(&Gate::new(egress, machine.id(), network, false), machine).await?;
+            simmer_egress::serve(
+                gate.insert(Gate::new(egress, machine.id(), network, false)),
+                machine,
+            )
+            .await?;
         }
         if let Some(script) = &member.template.settings.claim_cmd {
             let ran = machine.agent().run_claim_cmd(script, &defaults).await;
@@ -245,14 +291,22 @@ impl Pools {
             machine: machine.clone(),
             interrupt: CancellationToken::new(),
             arrived,
-            tenure: Box::new(OneCall { _member: member, _slot, _reserved }),
+            tenure: Box::new(OneCall {
+                member,
+                team_id: owner.team_id.clone(),
+                claimed,
+                gate,
+                usage: self.usage.clone(),
+                _slot,
+                _reserved,
+            }),
         })
     }
 
     pub fn report_gauges(&self) {
         let (mut warm, mut starting) = (0, 0);
         for pool in self.list() {
-            let labels = [("template", pool.template.image.name.clone())];
+            let labels = [("template", pool.template.tagged_key())];
             metrics::gauge!("simmer_pool_ready", &labels).set(pool.ready as f64);
             metrics::gauge!("simmer_pool_target", &labels).set(pool.target as f64);
             (warm, starting) = (warm + pool.ready, starting + pool.starting);

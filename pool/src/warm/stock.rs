@@ -251,7 +251,7 @@ impl Stock {
                 }
             }
             Err(error) => {
-                let (template, error) = (self.template.image.name.clone(), format!("{error:#}"));
+                let (template, error) = (self.template.tagged_key(), format!("{error:#}"));
                 let wait = self
                     .failure
                     .as_ref()

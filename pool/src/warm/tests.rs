@@ -33,13 +33,14 @@ impl Rig {
         let catalog =
             Arc::new(Catalog::open(dir, fake.clone(), [("test".into(), bounds)].into()).unwrap());
         catalog.make_current("test", "1").unwrap();
+        let usage = simmer_store::UsageLog::new(store.clone());
         let egress = Egress::open(&Default::default(), dir, &store, 0).await.unwrap();
         let templates =
             TemplateIndex::open(dir, Default::default(), catalog.clone(), store).await.unwrap();
         let tasks = Tasks::new(catalog.closing.clone());
         let admission = Admission::new(&Default::default(), fake.clone()).into();
         let starter = Starter::new(fake.clone(), admission, egress, tasks.clone());
-        let pools = Pools::new(dir, starter, Arc::default(), catalog).unwrap();
+        let pools = Pools::new(dir, starter, Arc::default(), usage, catalog).unwrap();
         pools.start(&templates);
         let pool = pools.of(&templates.current("test").unwrap()).unwrap();
         let rig = Self { pools, pool, tasks, fake, _folder: folder };
