@@ -16,7 +16,7 @@ use crate::dialer::CLOSED;
 use crate::policy::Target;
 use crate::secrets::{Binding, Secret};
 use crate::traffic::Traffic;
-use crate::{Egress, Policy, Refusal};
+use crate::{Egress, HeaderRules, Policy, Refusal};
 
 const MAX_LOOKED_UP: usize = 4096;
 const LOG_BURST: f64 = 1000.0;
@@ -27,6 +27,15 @@ pub struct Rules {
     pub policy: Policy,
     /// Each is under the name of its variable.
     pub secrets: BTreeMap<String, Binding>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub headers: Option<HeaderRules>,
+}
+
+impl Rules {
+    /// Whether the gateway reads some of the sandbox's HTTPS.
+    pub(crate) fn ends_tls(&self) -> bool {
+        !self.secrets.is_empty() || self.headers.is_some()
+    }
 }
 
 pub struct Gate {
@@ -100,6 +109,11 @@ impl Gate {
         self.rules().secrets.values().filter_map(find).collect()
     }
 
+    pub(crate) fn changes_requests_to(&self, host: &str) -> bool {
+        !self.secrets_for(host).is_empty()
+            || self.rules().headers.as_ref().is_some_and(|it| it.rule_for(host).is_some())
+    }
+
     /// The name that a connection gives, or else the one that led to its address.
     pub(crate) fn name_of(&self, dialled: SocketAddr, claimed: Option<&str>) -> Option<String> {
         claimed.map(Into::into).or_else(|| self.looked_up.lock().get(&dialled.ip()).cloned())
@@ -118,7 +132,7 @@ impl Gate {
         let is_privileged = |name: &str| {
             rules.policy.allows_by_name(name)
                 || dialer.opens_by_name(name)
-                || !self.secrets_for(name).is_empty()
+                || self.changes_requests_to(name)
         };
         let goes_by_name = |name: &&str| {
             (is_stand_in || (!is_vouched && is_privileged(name)))

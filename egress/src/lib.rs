@@ -7,6 +7,8 @@ mod closed;
 mod dialer;
 mod dns;
 mod gate;
+mod headers;
+pub mod outbox;
 mod policy;
 mod proxy;
 pub mod secrets;
@@ -28,6 +30,7 @@ use tokio::sync::Semaphore;
 use crate::authority::Authority;
 pub use crate::dialer::{Dialer, Refusal};
 pub use crate::gate::{Gate, Rules};
+pub use crate::headers::{HeaderRules, Headers};
 pub use crate::policy::{Domain, Policy, Rule};
 use crate::secrets::Vault;
 pub use crate::serve::serve;
@@ -80,7 +83,7 @@ impl Egress {
         let stand_ins =
             rules.secrets.iter().map(|(name, bound)| (name.clone(), bound.stand_in.clone()));
         context.env.extend(stand_ins);
-        context.trust = self.trust(!rules.secrets.is_empty());
+        context.trust = self.trust(rules.ends_tls());
     }
 
     /// The certificates that a sandbox needs besides its own.

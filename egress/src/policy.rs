@@ -27,6 +27,10 @@ pub(crate) fn host_name(text: &str) -> Option<String> {
 pub struct Domain(String);
 
 impl Domain {
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
+
     pub fn matches(&self, name: &str) -> bool {
         self.0.strip_prefix('*').map_or(self.0 == name, |suffix| name.ends_with(suffix))
     }

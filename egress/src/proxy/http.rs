@@ -108,7 +108,14 @@ impl Exchanges<'_> {
         }
         let secrets = self.connection.gate.secrets_for(&name);
         secrets.iter().for_each(|(_, secret)| self.mask.hide(&secret.value));
-        let used = swap::put_in(request.headers_mut(), &name, &secrets);
+        let mut used = swap::put_in(request.headers_mut(), &name, &secrets);
+        let (rules, vault) = (self.connection.gate.rules(), &self.connection.gate.egress.vault);
+        for secret in
+            rules.headers.iter().flat_map(|it| it.apply(vault, &name, request.headers_mut()))
+        {
+            self.mask.hide(&secret.value);
+            used.push(secret.record.id.clone());
+        }
         let path = request.uri().path();
         let (method, path) = (
             request.method().as_str().chars().take(16).collect::<String>(),

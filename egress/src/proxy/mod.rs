@@ -178,7 +178,7 @@ impl Connection {
         let rules = self.gate.rules();
         let has_domains = rules.policy.has_domains();
         let needs_name =
-            has_domains || !rules.secrets.is_empty() || crate::gate::is_stand_in(self.dialled.ip());
+            has_domains || rules.ends_tls() || crate::gate::is_stand_in(self.dialled.ip());
         let mut sniffer = Sniffer::default();
         let opening = match self.server_speaks_first(&guest, needs_name).await? {
             true => Opening::Other,
@@ -191,7 +191,7 @@ impl Connection {
         };
         let seen = sniffer.seen;
         let claimed = match opening {
-            Opening::Tls(Some(name)) if !self.gate.secrets_for(&name).is_empty() => {
+            Opening::Tls(Some(name)) if self.gate.changes_requests_to(&name) => {
                 return self.end_tls(name, self.replay(seen, guest)).await;
             }
             Opening::Http(_) if has_domains => {

@@ -6,6 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use hyper::header::{self, HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::Domain;
 
@@ -14,8 +15,9 @@ const PLACEHOLDERS: [&str; 2] = ["{{ value }}", "{{value}}"];
 const RESERVED: [&str; 6] =
     ["host", "content-length", "transfer-encoding", "connection", "upgrade", "accept-encoding"];
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "kebab-case")]
+#[schema(as = AuthType)]
 pub enum Kind {
     Bearer,
     Basic,
@@ -25,24 +27,38 @@ pub enum Kind {
     PerHost,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Auth {
+    /// `bearer` and `basic` set `Authorization`, `api-key` one header, and `custom` several. Leave it out beside
+    /// `per_host`.
     #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
     kind: Option<Kind>,
+    /// For `api-key`, which needs it: the header's name.
     #[serde(skip_serializing_if = "Option::is_none")]
     header: Option<String>,
+    /// For `api-key`: text before the value. The default is none.
     #[serde(skip_serializing_if = "Option::is_none")]
     prefix: Option<String>,
+    /// For `basic`: the user, whose password is the value.
     #[serde(skip_serializing_if = "Option::is_none")]
     username: Option<String>,
+    /// For `custom`, which needs it: headers, in which `{{ value }}` stands for the value.
     #[serde(skip_serializing_if = "Option::is_none")]
     headers: Option<BTreeMap<String, String>>,
+    /// A form for each group of hosts, in place of `type`. All of `auth` may be 16 KiB.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(no_recursion)]
     per_host: Option<Vec<Auth>>,
-    /// This is only within `per_host`.
+    /// Only within `per_host`: the domains that this form is for.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<String>>)]
     hosts: Option<Vec<Domain>>,
+}
+
+pub(crate) fn is_settable(name: &str, value: &str) -> bool {
+    HeaderName::try_from(name).is_ok_and(|name| !RESERVED.contains(&name.as_str()))
+        && HeaderValue::try_from(value).is_ok()
 }
 
 impl Auth {
@@ -92,11 +108,7 @@ impl Auth {
         if kind == Kind::Custom && self.lines("a", "") == self.lines("b", "") {
             return Err("no header of auth has {{ value }} in it".into());
         }
-        let is_usable = |(name, value): &(String, String)| {
-            HeaderName::try_from(name).is_ok_and(|name| !RESERVED.contains(&name.as_str()))
-                && HeaderValue::try_from(value).is_ok()
-        };
-        match self.lines("", "").into_iter().find(|line| !is_usable(line)) {
+        match self.lines("", "").into_iter().find(|(name, value)| !is_settable(name, value)) {
             Some((name, _)) => Err(format!("auth cannot set the header {name:?} to that")),
             None => Ok(()),
         }

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use simmer_protocol::unix_ms;
 use simmer_store::Store;
 
+pub(crate) use self::auth::is_settable;
 pub use self::auth::{Auth, Kind};
 use self::keyring::Keyring;
 pub use self::keyring::create_key_file;
@@ -54,13 +55,21 @@ pub struct Record {
     pub auth: Auth,
     pub created_ms: u64,
     pub updated_ms: u64,
+    /// How often its value has been replaced.
+    #[serde(default)]
+    pub rotations: u32,
+    #[serde(default)]
+    pub metadata: BTreeMap<String, String>,
+    /// If it has this, a header rule must give it in place of the name.
+    #[serde(default)]
+    pub alias: Option<String>,
     sealed: String,
 }
 
 impl Record {
     fn new(team_id: &str, name: String) -> Self {
         let (id, now) = (uuid::Uuid::new_v4().to_string(), unix_ms());
-        let (provider, hosts, auth, sealed) = Default::default();
+        let (provider, hosts, auth, sealed, rotations, metadata, alias) = Default::default();
         Self {
             id,
             team_id: team_id.into(),
@@ -71,6 +80,9 @@ impl Record {
             created_ms: now,
             updated_ms: now,
             sealed,
+            rotations,
+            metadata,
+            alias,
         }
     }
 
@@ -201,13 +213,6 @@ impl Vault {
 
     pub async fn create(&self, team_id: &str, new: NewSecret) -> Result<Arc<Secret>> {
         let NewSecret { name, value, provider: preset, hosts, auth } = new;
-        let is_name = (1..=128).contains(&name.len())
-            && !name.starts_with(HIDDEN)
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-        require(
-            is_name,
-            "name must be 1 to 128 letters, digits, '.', '_' and '-', and not start with '.'",
-        )?;
         let (hosts, auth) = match (&preset, hosts, auth) {
             (Some(name), None, None) => {
                 let unknown = || Error::Invalid(format!("there is no provider {name:?}"));
@@ -220,17 +225,38 @@ impl Vault {
         };
         auth.check().map_err(Error::Invalid)?;
         require((1..=MAX_HOSTS).contains(&hosts.len()), "hosts must name 1 to 64 domains")?;
-        let (value, keyring) = (checked_value(&value)?, self.keyring.lock().await);
-        if self.get(team_id, &name).is_ok() {
-            return Err(Error::Exists(name));
+        self.add(Record { provider: preset, hosts, auth, ..Record::new(team_id, name) }, &value)
+            .await
+    }
+
+    /// Creates one that names no hosts, and so is used only by header rules.
+    pub async fn create_for_rules(
+        &self,
+        team_id: &str,
+        name: String,
+        value: &str,
+        metadata: BTreeMap<String, String>,
+        has_alias: bool,
+    ) -> Result<Arc<Secret>> {
+        let alias = has_alias.then(|| format!("v2.{}", hex::encode(rand::random::<[u8; 16]>())));
+        self.add(Record { metadata, alias, ..Record::new(team_id, name) }, value).await
+    }
+
+    async fn add(&self, record: Record, value: &str) -> Result<Arc<Secret>> {
+        let Record { team_id, name, .. } = &record;
+        let is_name = (1..=128).contains(&name.len())
+            && !name.starts_with(HIDDEN)
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+        require(
+            is_name,
+            "name must be 1 to 128 letters, digits, '.', '_' and '-', and not start with '.'",
+        )?;
+        let (value, keyring) = (checked_value(value)?, self.keyring.lock().await);
+        if self.get(team_id, name).is_ok() {
+            return Err(Error::Exists(record.name));
         }
         require(self.list(team_id).len() < MAX_SECRETS, "a team may have 1000 secrets")?;
-        self.save(
-            &keyring,
-            Record { provider: preset, hosts, auth, ..Record::new(team_id, name) },
-            value,
-        )
-        .await
+        self.save(&keyring, record, value).await
     }
 
     fn hidden(&self, team_id: &str, label: &str) -> Option<Arc<Secret>> {
@@ -256,9 +282,17 @@ impl Vault {
         self.remove(&secret.record).await
     }
 
-    pub async fn set_value(&self, team_id: &str, name: &str, value: &str) -> Result<Arc<Secret>> {
+    pub async fn set_value(
+        &self,
+        team_id: &str,
+        name: &str,
+        value: &str,
+        metadata: Option<BTreeMap<String, String>>,
+    ) -> Result<Arc<Secret>> {
         let keyring = self.keyring.lock().await;
-        let record = Record { updated_ms: unix_ms(), ..self.get(team_id, name)?.record.clone() };
+        let old = self.get(team_id, name)?.record.clone();
+        let (rotations, metadata) = (old.rotations + 1, metadata.unwrap_or(old.metadata));
+        let record = Record { updated_ms: unix_ms(), rotations, metadata, ..old };
         self.save(&keyring, record, checked_value(value)?).await
     }
 

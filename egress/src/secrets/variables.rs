@@ -13,7 +13,7 @@ use super::{HIDDEN, Secret, Vault};
 /// Starts the label of a team's key. Hosts that each make one at the same moment do not clash.
 const LABEL: &str = "variables ";
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Variables {
     Plain(Env),
