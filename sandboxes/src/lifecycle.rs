@@ -20,16 +20,19 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde_json::json;
 use simmer_common::{Result, Tasks};
 use simmer_pool::{Activation, Claimant, Place, Source, Ticket};
-use simmer_protocol::Request;
-use simmer_runtime::{Machine, blocking, disk};
+use simmer_runtime::{CannotSave, Machine, Resources, blocking, disk};
 use tokio::time::Instant;
+use tokio_util::sync::DropGuard;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::clock::unix_ms;
 use crate::launcher::Launcher;
-use crate::record::{Paused, Reason, Record};
+use crate::record::{EventKind, Paused, Reason, Record};
 use crate::state::{Shared, Stage, Status};
+use crate::supervisor;
 
 /// After an idle pause, the next call waits this long at most for a remote database.
 const IDLE_WRITE: Duration = Duration::from_millis(250);
@@ -78,7 +81,9 @@ pub enum Step {
     /// Thaws the machine, or starts one.
     Run,
     Interrupt,
+    /// Ends waiting interpreters, and fetches the last lines of the services' logs.
     DropSpares,
+    StopServices,
     Flush,
     Freeze,
     /// This skips the remaining steps if a call has come.
@@ -121,6 +126,9 @@ pub fn decide(stage: Stage, event: Event, saves_memory: bool) -> Vec<Step> {
         (Event::Stop, Archived) => vec![Download, RecordStop],
         (Event::Stop, _) => vec![Interrupt, RecordStop, Kill],
         (Event::EndProcesses, Archived) => vec![Download, RecordStop, ForgetMemory],
+        (Event::EndProcesses, Active) => {
+            vec![Interrupt, StopServices, Flush, RecordStop, Kill, ForgetMemory]
+        }
         (Event::EndProcesses, _) => vec![Flush, Interrupt, RecordStop, Kill, ForgetMemory],
         (Event::NeedFiles, Archived) => vec![Download],
         (Event::Archive, Frozen | Reclaimed | Stopped) => vec![Kill, RemoveFiles],
@@ -182,6 +190,10 @@ pub struct Lifecycle {
     tasks: Tasks,
     /// This task runs the timers when an active machine dies.
     _death_watch: Option<AbortOnDropHandle<()>>,
+    /// This keeps the task that follows an active machine's services.
+    _supervising: Option<DropGuard>,
+    /// The next pause is put down to this, and not to its reason.
+    pub cause: Option<&'static str>,
     /// The next wake reports that the sandbox went back to the upload of this time.
     recovered_from_ms: Option<u64>,
 }
@@ -194,6 +206,8 @@ impl Lifecycle {
             launcher,
             tasks,
             _death_watch: None,
+            _supervising: None,
+            cause: None,
             recovered_from_ms: None,
         };
         this.enter(phase);
@@ -217,12 +231,51 @@ impl Lifecycle {
         let steps = decide(self.stage(), event, self.launcher.backend.saves_memory());
         let from = self.shared.state().place();
         let mut progress = Progress { began: Instant::now(), from, ticket: None, _closed: None };
+        let mut outcome = Ok(Continue(()));
         for step in &steps {
-            if let Break(has_changed) = self.take(*step, &mut progress).await? {
-                return Ok(has_changed);
+            outcome = self.take(*step, &mut progress).await;
+            if !matches!(outcome, Ok(Continue(()))) {
+                break;
             }
         }
-        Ok(!steps.is_empty())
+        self.cause = None;
+        Ok(outcome?.break_value().unwrap_or(!steps.is_empty()))
+    }
+
+    /// Pauses it for its owner, with only its files.
+    pub async fn shut_off(&mut self) -> Result<()> {
+        let (_closed, cause) = (self.close_as(Status::Pausing), self.cause);
+        self.apply(Event::EndProcesses).await?;
+        (self.shared.state().record.was_shut_off, self.cause) = (true, cause);
+        self.apply(Event::Pause(Reason::Asked)).await.map(drop)
+    }
+
+    /// Gives the ticket for [`Self::resize`], if it needs a new one.
+    pub async fn admit_resized(&self, wanted: &Resources) -> Result<Option<Ticket>> {
+        let (Launcher { backend, admission, .. }, shared) = (&*self.launcher, &self.shared);
+        if self.stage() != Stage::Active || !backend.resizes_at_once() {
+            return Ok(None);
+        }
+        let now = shared.read(|record| record.template.resources);
+        admission.admit_resized(&now, wanted, &shared.team_id).await.map(Some)
+    }
+
+    /// Gives its machine the CPUs and the memory that the record wants, if that can be done while it runs.
+    pub async fn resize(&mut self, ticket: Option<Ticket>) -> Result<()> {
+        let (now, wanted) =
+            self.shared.read(|record| (record.template.resources, record.resources()));
+        let resized = Resources { disk_mib: now.disk_mib, ..wanted };
+        let Some(machine) = self.machine().filter(|_| resized != now) else { return Ok(()) };
+        self.shared.count_usage();
+        if !machine.resize(&resized).await? {
+            return Ok(());
+        }
+        if let Phase::Active { _ticket, .. } = &mut self.phase {
+            *_ticket = ticket.unwrap_or_else(|| self.launcher.admission.admit_anyway(&resized));
+            // A waiting interpreter has counted the CPUs.
+            machine.agent().drop_spares().await;
+        }
+        self.shared.save(|record| record.template.resources = resized).await
     }
 
     /// Stops a machine that has died or lost a write. The sandbox starts from its files when called.
@@ -233,15 +286,18 @@ impl Lifecycle {
         // While there is no room, the probe's own write would be the one that is lost.
         let probes = is_in_doubt && !shared.disk.is_full();
         shared.state().needs_disk_check &= !probes;
-        if machine.has_ended() {
+        let reason = if machine.has_ended() {
             tracing::warn!(sandbox = shared.id, "a sandbox has died");
+            "died"
         } else if probes && machine.has_failed_disk().await {
             shared.warn(
                 "its processes were ended, because the host's disk lost a write of theirs".into(),
             );
+            "disk_failed"
         } else {
             return Ok(());
-        }
+        };
+        shared.add_event(EventKind::Paused, json!({"reason": reason}));
         self.apply(Event::Died).await.map(drop)
     }
 
@@ -255,6 +311,13 @@ impl Lifecycle {
                 shared.schedule.review(&shared.id);
             }))
         });
+        let active = machine.clone().filter(|_| stage == Stage::Active);
+        self._supervising = active.clone().map(|machine| {
+            let inactive = self.tasks.closing().child_token();
+            self.tasks.spawn(supervisor::follow(shared.clone(), machine, inactive.clone()));
+            inactive.drop_guard()
+        });
+        shared.count_usage();
         match machine {
             Some(_) => drop(shared.schedule.resident.insert(shared.id.clone())),
             None => drop(shared.schedule.resident.remove(&shared.id)),
@@ -264,6 +327,11 @@ impl Lifecycle {
         {
             let mut state = shared.state();
             (state.stage, state.since, state.machine) = (stage, Instant::now(), machine);
+            match active {
+                Some(machine) => state.meter.start(&*machine),
+                None if state.meter.next().is_some() => state.meter.stop(),
+                None => {}
+            }
             state.resident_bytes = resident.map_or(0, |(used, _)| used);
         }
         self.phase = phase;
@@ -277,11 +345,14 @@ impl Lifecycle {
             metrics::histogram!("simmer_pause_seconds", "to" => place.name())
                 .record(began.elapsed());
         };
+        if matches!(step, Step::Hibernate | Step::Kill) {
+            // Its counters go with its machine.
+            shared.count_usage();
+        }
         match (step, self.machine()) {
             (Step::Close(status), _) => progress._closed = Some(self.close_as(status)),
             (Step::Admit, machine) => {
-                let (resources, team_id) =
-                    (shared.read(|it| it.template.resources), &shared.team_id);
+                let (resources, team_id) = (shared.running_record().resources(), &shared.team_id);
                 progress.ticket = Some(match machine {
                     Some(machine) => {
                         launcher.admission.admit_frozen(&*machine, &resources, team_id).await?
@@ -295,7 +366,13 @@ impl Lifecycle {
             }
             (Step::Run, _) => self.run(progress).await?,
             (Step::Interrupt, _) => shared.interrupt_calls(),
-            (Step::DropSpares, Some(machine)) => drop_spares(&*machine).await,
+            (Step::DropSpares, Some(machine)) => {
+                machine.agent().drop_spares().await;
+                supervisor::collect_last_words(&shared, machine.agent(), false).await;
+            }
+            (Step::StopServices, Some(machine)) => {
+                supervisor::collect_last_words(&shared, machine.agent(), true).await
+            }
             (Step::Flush, Some(machine)) => machine.flush().await?,
             (Step::Freeze, Some(machine)) => {
                 machine.set_frozen(true)?;
@@ -326,7 +403,13 @@ impl Lifecycle {
                 }
             }
             (Step::Hibernate, Some(machine)) => {
-                machine.hibernate().await?;
+                if let Err(error) = machine.hibernate().await {
+                    shared.warn(format!("it stays in memory: {}", error.downcast::<CannotSave>()?));
+                    machine.set_frozen(true)?;
+                    self.enter(Phase::Reclaimed(machine.clone()));
+                    machine.flush().await?;
+                    return Ok(Continue(()));
+                }
                 if launcher.backend.saves_memory() {
                     // Saved memory keeps a failure of the disk, so the wake must look for one.
                     shared.state().is_disk_in_doubt(&shared.disk);
@@ -406,6 +489,9 @@ impl Lifecycle {
             let mut state = shared.state();
             state.note_activity();
             (state.record.paused, state.record.was_bare) = (None, false);
+            (state.record.was_shut_off, state.record.woke_ms) = (false, Some(unix_ms()));
+            let data = json!({"from": from.name(), "memory_preserved": memory_preserved});
+            state.record.add_event(EventKind::Resumed, data);
             (state.was_shut_down, state.is_wake_unreported) = (false, false);
             state.last_wake = Activation {
                 woken_from: Some(from),
@@ -426,14 +512,10 @@ impl Lifecycle {
     async fn record_pause(&self, reason: Reason) {
         let shared = self.shared.clone();
         shared.state().record.paused = Some(Paused::now(reason));
+        shared.add_event(EventKind::Paused, json!({"reason": self.cause.unwrap_or(reason.name())}));
         let is_hurried = reason == Reason::Idle && shared.records.store.address().is_some();
         let write = self.tasks.spawn(async move { shared.store_as_it_is().await });
         let _ =
             tokio::time::timeout(if is_hurried { IDLE_WRITE } else { Duration::MAX }, write).await;
     }
-}
-
-pub async fn drop_spares(machine: &dyn Machine) {
-    // An agent that does not answer costs only the memory that it would have freed.
-    let _ = machine.agent().call(&Request::DropSpares, Duration::from_secs(5)).await;
 }

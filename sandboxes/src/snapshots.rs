@@ -12,17 +12,18 @@ use anyhow::Context;
 use rustix::fs::{CWD, RenameFlags};
 use simmer_common::{Error, KeyedLocks, Result, Tasks, new_id};
 use simmer_pool::{Activation, Amount, Owner};
+use simmer_runtime::saved::SavedFiles;
 use simmer_runtime::{Backend, Scratch, blocking, disk, saved};
 use simmer_snapshotter::{Blob, Catalog};
 use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard};
 
 use crate::clock::unix_ms;
-use crate::lifecycle::{Event, drop_spares};
+use crate::lifecycle::Event;
 use crate::objects::Objects;
 use crate::quotas::QuotaKeeper;
-use crate::record::{Record, Snapshot};
+use crate::record::{EventKind, Record, Snapshot};
 use crate::records::Records;
-use crate::sandbox::{LifecycleGuard, Sandbox};
+use crate::sandbox::{Keep, LifecycleGuard, Sandbox};
 use crate::snapshot_index::SnapshotIndex;
 use crate::state::Status;
 
@@ -91,23 +92,33 @@ impl Snapshots {
     }
 
     /// Makes a snapshot's files, with no record. This does not wake a paused sandbox.
-    pub(crate) async fn capture(&self, sandbox: &Arc<Sandbox>) -> Result<Scratch> {
+    pub(crate) async fn capture(
+        self: &Arc<Self>,
+        sandbox: &Arc<Sandbox>,
+        keep: Keep,
+    ) -> Result<Scratch> {
+        self.finish_going_back(sandbox).await?;
         let backend = self.backend.clone();
-        let capture = |sandbox: Arc<Sandbox>, mut lifecycle: LifecycleGuard| async move {
+        let drops_memory = keep == Keep::Files && backend.saves_memory();
+        let capture = move |sandbox: Arc<Sandbox>, mut lifecycle: LifecycleGuard| async move {
             lifecycle.apply(Event::NeedFiles).await?;
             let (draft, status) = (backend.scratch(), sandbox.state().status());
             fs::create_dir(&*draft).context("cannot create a folder")?;
             let _closed = lifecycle.close_as(status);
             let Some(machine) = lifecycle.machine() else {
                 let dir = backend.dir(&sandbox.id);
-                return Ok(
-                    blocking(move || saved::snapshot_stopped(&dir, &draft).map(|()| draft)).await?
-                );
+                let snapshot =
+                    if drops_memory { saved::snapshot_files } else { saved::snapshot_stopped };
+                return Ok(blocking(move || snapshot(&dir, &draft).map(|()| draft)).await?);
             };
+            if drops_memory {
+                machine.copy_disks(&draft).await?;
+                return Ok(blocking(move || saved::seal_files(&draft).map(|()| draft)).await?);
+            }
             if backend.saves_memory() && status == Status::Active {
                 sandbox.interrupt_calls();
                 // Clones would share a waiting interpreter's random state.
-                drop_spares(&*machine).await;
+                machine.agent().drop_spares().await;
             }
             machine.snapshot(&draft).await?;
             Ok(draft)
@@ -121,6 +132,7 @@ impl Snapshots {
         sandbox: &Arc<Sandbox>,
         name: Option<String>,
         idempotency_key: Option<String>,
+        keep: Keep,
     ) -> Result<Snapshot> {
         let (this, owner, sandbox) = (self.clone(), owner.clone(), sandbox.clone());
         let take = async move {
@@ -131,12 +143,52 @@ impl Snapshots {
                     return Ok(same);
                 }
             }
-            let draft = this.capture(&sandbox).await?;
+            let draft = this.capture(&sandbox, keep).await?;
             let plain = this.describe(sandbox.record(), &draft);
             let _reserved = this.quotas.reserve(&owner, Amount::of_file(plain.size_bytes)).await?;
-            this.keep(Snapshot { name, idempotency_key, ..plain }, draft).await
+            let snapshot = this.keep(Snapshot { name, idempotency_key, ..plain }, draft).await?;
+            sandbox
+                .add_event(EventKind::Snapshotted, serde_json::json!({"snapshot_id": snapshot.id}));
+            sandbox.store_as_it_is().await;
+            Ok(snapshot)
         };
         self.tasks.finish(take).await
+    }
+
+    /// Gives about what a snapshot of a sandbox's disks would take.
+    pub(crate) fn estimate(&self, id: &str) -> Amount {
+        let SavedFiles { disk, workspace, .. } = self.backend.saved_files(&self.backend.dir(id));
+        Amount::of_file(disk::allocated_bytes(&disk.1) + disk::allocated_bytes(&workspace.1))
+    }
+
+    /// Takes one of a stopped sandbox whose lifecycle the caller holds. It stays while the guard does.
+    pub(crate) async fn take_automatic(
+        &self,
+        sandbox: &Sandbox,
+    ) -> Result<(Snapshot, OwnedRwLockReadGuard<()>)> {
+        let (dir, draft) = (self.backend.dir(&sandbox.id), self.backend.scratch());
+        let copy = move || {
+            fs::create_dir(&*draft)?;
+            saved::snapshot_stopped(&dir, &draft).map(|()| draft)
+        };
+        let draft = blocking(copy).await?;
+        let name = Some("before upgrade".into());
+        let snapshot =
+            Snapshot { name, is_automatic: true, ..self.describe(sandbox.record(), &draft) };
+        let reading = self.locks.of(&snapshot.id).read_owned().await;
+        Ok((self.keep(snapshot, draft).await?, reading))
+    }
+
+    /// Deletes, in the background, those that upgrades took of a sandbox.
+    pub(crate) fn delete_automatic(self: &Arc<Self>, sandbox: &Sandbox, except: Option<&str>) {
+        let all = self.index.list(&sandbox.team_id, Some(&sandbox.id)).into_iter();
+        for Snapshot { team_id, id, .. } in
+            all.filter(|it| it.is_automatic && Some(&*it.id) != except)
+        {
+            let this = self.clone();
+            // One that stays is listed, and can be deleted by hand.
+            self.tasks.spawn(async move { drop(this.delete(team_id, id).await) });
+        }
     }
 
     /// Makes a snapshot of the files that a lost host still had of a sandbox.
@@ -164,6 +216,9 @@ impl Snapshots {
             idempotency_key: None,
             stored: None,
             is_rescued: false,
+            is_automatic: false,
+            mounts: of.mounts,
+            services: of.services,
         }
     }
 
@@ -190,7 +245,9 @@ impl Snapshots {
     ) -> Result<Snapshot> {
         let this = self.clone();
         self.tasks
-            .finish(async move { this.change(&team_id, &id, |it| it.name = name).await })
+            .finish(async move {
+                this.change(&team_id, &id, |it| (it.name, it.is_automatic) = (name, false)).await
+            })
             .await
     }
 
@@ -207,36 +264,90 @@ impl Snapshots {
         self.tasks.finish(delete).await
     }
 
-    /// The sandbox is untouched until its replacement is whole on disk.
-    pub async fn roll_back(
+    /// Gives a folder that a sandbox could start from. The caller holds the snapshot's lock.
+    pub(crate) async fn stage(&self, snapshot: &Snapshot) -> Result<Scratch> {
+        let (from, staged) = (self.verified_folder(snapshot).await?, self.backend.scratch());
+        Ok(blocking(move || saved::instantiate(&from, &staged).map(|()| staged)).await?)
+    }
+
+    /// Makes that the folder of a stopped sandbox. One that has a workspace keeps what it wrote there.
+    pub(crate) async fn swap_in(&self, record: &Record, staged: Scratch) -> Result<()> {
+        let dir = self.backend.dir(&record.id);
+        let [own, new] = [&*dir, &*staged].map(|it| self.backend.saved_files(it));
+        let keeps_workspace = record.workspace.is_some();
+        let swap = move || {
+            if keeps_workspace {
+                // Saved memory fits only the copy.
+                new.others
+                    .iter()
+                    .chain([&new.workspace])
+                    .try_for_each(|(_, file)| disk::remove(file))?;
+                fs::hard_link(own.workspace.1, new.workspace.1)?;
+            }
+            rustix::fs::renameat_with(CWD, &*staged, CWD, &dir, RenameFlags::EXCHANGE)?;
+            saved::sync_disks(&dir)
+        };
+        Ok(blocking(swap).await?)
+    }
+
+    /// The record must name the snapshot as the one to fall back to.
+    pub(crate) async fn put_back(
         &self,
+        sandbox: &Sandbox,
+        snapshot: &Snapshot,
+        staged: Scratch,
+    ) -> Result<()> {
+        self.swap_in(&sandbox.record(), staged).await?;
+        sandbox.save(|record| record.go_back_to(snapshot)).await
+    }
+
+    /// Completes a way back that failed, perhaps for want of room. Until then its files are in doubt.
+    pub(crate) async fn finish_going_back(self: &Arc<Self>, sandbox: &Arc<Sandbox>) -> Result<()> {
+        let due = |sandbox: &Sandbox| sandbox.read(|record| record.falls_back_to.clone());
+        if due(sandbox).is_none() {
+            return Ok(());
+        }
+        // An upgrade or a rollback may only be under way.
+        let Some(id) = sandbox.lock().await.map(|_settled| due(sandbox))? else { return Ok(()) };
+        let (snapshot, reading) = match self.read(&sandbox.team_id, &id).await {
+            Err(Error::NotFound(_)) => return Ok(()),
+            found => found?,
+        };
+        let this = self.clone();
+        let finish = move |sandbox: Arc<Sandbox>, mut lifecycle: LifecycleGuard| async move {
+            let _reading = reading;
+            if due(&sandbox) != Some(id) {
+                return Ok(());
+            }
+            lifecycle.apply(Event::Stop).await?;
+            this.put_back(&sandbox, &snapshot, this.stage(&snapshot).await?).await
+        };
+        sandbox.transition(finish).await
+    }
+
+    /// The sandbox is untouched until its replacement is whole on disk. It gets the snapshot's template too.
+    pub async fn roll_back(
+        self: &Arc<Self>,
         sandbox: &Arc<Sandbox>,
         snapshot_id: &str,
         arrived: Instant,
     ) -> Result<Option<Activation>> {
-        let staged = {
-            let (snapshot, _reading) = self.read(&sandbox.team_id, snapshot_id).await?;
-            if snapshot.sandbox_id != sandbox.id {
-                return Err(Error::Invalid("snapshot_id names another sandbox's snapshot".into()));
-            }
-            if let Some(name) = sandbox.record().workspace {
-                return Err(Error::Conflict(format!(
-                    "a rollback would undo writes to the workspace {name:?}"
-                )));
-            }
-            let (from, staged) = (self.verified_folder(&snapshot).await?, self.backend.scratch());
-            blocking(move || saved::instantiate(&from, &staged).map(|()| staged)).await?
-        };
-        let dir = self.backend.dir(&sandbox.id);
-        let swap = move || {
-            rustix::fs::renameat_with(CWD, &*staged, CWD, &dir, RenameFlags::EXCHANGE)?;
-            saved::sync_disks(&dir)
-        };
+        let (snapshot, reading) = self.read(&sandbox.team_id, snapshot_id).await?;
+        if snapshot.sandbox_id != sandbox.id {
+            return Err(Error::Invalid("snapshot_id names another sandbox's snapshot".into()));
+        }
+        if let Some(name) = sandbox.record().workspace.filter(|_| !snapshot.is_automatic) {
+            return Err(Error::Conflict(format!(
+                "a rollback would undo writes to the workspace {name:?}"
+            )));
+        }
+        let (this, staged) = (self.clone(), self.stage(&snapshot).await?);
         sandbox
             .transition(move |sandbox, mut lifecycle| async move {
-                let _closed = lifecycle.close_as(Status::Resuming);
+                let (_closed, _reading) = (lifecycle.close_as(Status::Resuming), reading);
                 lifecycle.apply(Event::Stop).await?;
-                blocking(swap).await?;
+                sandbox.save(|record| record.falls_back_to = Some(snapshot.id.clone())).await?;
+                this.put_back(&sandbox, &snapshot, staged).await?;
                 // The rollback has happened, and an error would say that it had not.
                 if let Err(error) = lifecycle.apply(Event::Wake).await {
                     sandbox.warn(format!("rolled back, but not started: {error}"));

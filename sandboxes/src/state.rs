@@ -1,6 +1,7 @@
 //! What calls and timers may know of a sandbox without waiting for its lifecycle's lock.
 
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 use simmer_common::{Error, Result, Subject};
@@ -14,7 +15,9 @@ use tokio_util::sync::CancellationToken;
 use crate::activity::Activity;
 use crate::backlog::Backlog;
 use crate::disk_watch::DiskWatch;
-use crate::record::{Port, Reason, Record};
+use crate::journal::Journal;
+use crate::meter::{Meter, consumer};
+use crate::record::{EventKind, Port, Reason, Record, TemplateRef};
 use crate::records::Records;
 use crate::schedule::Schedule;
 use crate::usage::History;
@@ -80,6 +83,10 @@ pub struct State {
     pub last_active: Instant,
     pub activity: Activity,
     pub usage: History,
+    pub meter: Meter,
+    /// During an upgrade it runs on this, though its record keeps the old one until that has worked.
+    pub trial: Option<TemplateRef>,
+    pub running_schedules: Vec<String>,
     pub backlog: Backlog,
     /// The host's disk may have lost one of its writes, which the next transition checks.
     pub needs_disk_check: bool,
@@ -93,6 +100,8 @@ pub struct State {
     pub is_timer_running: bool,
     /// A timer that has failed is not run again before this.
     pub timer_retry_at: Instant,
+    /// The same, for schedules and events alone.
+    pub chores_wait_until: Instant,
 }
 
 impl State {
@@ -174,13 +183,16 @@ pub struct View {
 pub struct Shared {
     pub id: String,
     pub team_id: String,
-    pub(crate) workspace: Option<Arc<Workspace>>,
+    workspace: OnceLock<Arc<Workspace>>,
+    pub(crate) journal: Journal,
     pub(crate) gate: Arc<Gate>,
     pub(crate) records: Arc<Records>,
     pub(crate) schedule: Arc<Schedule>,
     pub(crate) disk: Arc<DiskWatch>,
     /// This orders writes of the record, which do not all hold the lifecycle.
     pub(crate) saving: tokio::sync::Mutex<()>,
+    /// This orders what its agent is told about services.
+    pub(crate) supervising: tokio::sync::Mutex<()>,
     state: Mutex<State>,
     saved: watch::Sender<()>,
 }
@@ -188,7 +200,7 @@ pub struct Shared {
 impl Shared {
     pub(crate) fn new(
         record: Record,
-        workspace: Option<Arc<Workspace>>,
+        dir: &Path,
         records: Arc<Records>,
         schedule: Arc<Schedule>,
         disk: Arc<DiskWatch>,
@@ -209,6 +221,9 @@ impl Shared {
             last_active: now,
             activity: Activity::default(),
             usage: History::new(),
+            meter: Meter::new(dir),
+            trial: None,
+            running_schedules: Vec::new(),
             needs_disk_check: false,
             disk_seen: now,
             was_shut_down: false,
@@ -216,17 +231,21 @@ impl Shared {
             last_wake: Activation::new(Source::Active),
             is_timer_running: false,
             timer_retry_at: now,
+            chores_wait_until: now,
         };
-        let (saving, saved) = Default::default();
+        let journal = Journal::new(records.store.clone(), id.clone());
+        let (saving, supervising, saved) = Default::default();
         Self {
             id,
             team_id,
-            workspace,
+            workspace: OnceLock::new(),
+            journal,
             gate,
             records,
             schedule,
             disk,
             saving,
+            supervising,
             state: state.into(),
             saved,
         }
@@ -243,6 +262,58 @@ impl Shared {
 
     pub fn record(&self) -> Record {
         self.read(Record::clone)
+    }
+
+    /// Gives the record with the template that its machine has.
+    pub(crate) fn running_record(&self) -> Record {
+        let state = self.state();
+        let template = state.trial.as_ref().unwrap_or(&state.record.template).clone();
+        Record { template, ..state.record.clone() }
+    }
+
+    pub(crate) fn has_services(&self) -> bool {
+        let State { record, trial, .. } = &*self.state();
+        record.services.has_had_any
+            || trial.as_ref().unwrap_or(&record.template).start_cmd.is_some()
+    }
+
+    /// Once it has one, it keeps it.
+    pub(crate) fn workspace(&self) -> Option<&Arc<Workspace>> {
+        self.workspace.get()
+    }
+
+    pub(crate) fn set_workspace(&self, workspace: Arc<Workspace>) {
+        workspace.attach(&self.id);
+        let _ = self.workspace.set(workspace);
+    }
+
+    /// The receiver hears of each write of the record.
+    pub(crate) fn watch(&self) -> watch::Receiver<()> {
+        self.saved.subscribe()
+    }
+
+    /// A timer stores it, unless the record is written sooner.
+    pub(crate) fn add_event(&self, kind: EventKind, data: serde_json::Value) {
+        self.state().record.add_event(kind, data);
+        self.schedule.review(&self.id);
+    }
+
+    pub(crate) fn note_oom_kills(&self, count: u64) {
+        if self.state().record.note_oom_kills(count) {
+            self.schedule.review(&self.id);
+        }
+    }
+
+    /// Adds what it has used since the last count to its team's usage.
+    pub fn count_usage(&self) {
+        let State { record, machine, meter, presence, .. } = &mut *self.state();
+        let memory_mib = record.template.resources.memory_mib;
+        // One that another host has taken was frozen for that host's sake, and is counted there.
+        let machine = machine.as_deref().filter(|_| *presence != Presence::Moved);
+        if let Some(used) = machine.and_then(|it| meter.count(it, memory_mib, self.gate.traffic()))
+        {
+            self.records.usage.add(consumer(record), used);
+        }
     }
 
     pub fn view(&self) -> View {
@@ -306,6 +377,7 @@ impl Shared {
             let own = &mut self.state().record;
             change(own);
             own.env_vars = record.env_vars;
+            own.events.retain(|event| !record.events.contains(event));
         }
         self.gate.set_rules(&record.network);
         self.saved.send_replace(());

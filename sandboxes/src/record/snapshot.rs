@@ -6,7 +6,7 @@ use simmer_egress::secrets::Variables;
 use simmer_snapshotter::Blob;
 use simmer_store::Document;
 
-use super::sandbox::TemplateRef;
+use super::{Mounts, Services, TemplateRef};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -29,6 +29,13 @@ pub struct Snapshot {
     /// Whether it is of the files that a lost host came back with.
     #[serde(default)]
     pub is_rescued: bool,
+    /// Whether an upgrade took it, so that it goes with the next upgrade, or with its sandbox.
+    #[serde(default)]
+    pub(crate) is_automatic: bool,
+    #[serde(default)]
+    pub(crate) mounts: Mounts,
+    #[serde(default)]
+    pub(crate) services: Services,
 }
 
 impl Snapshot {

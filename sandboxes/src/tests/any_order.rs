@@ -13,12 +13,13 @@ use simmer_runtime::{Backend, Control, Sandboxes};
 
 use super::host::{Host, IDLE, TO_DISK, owner};
 use crate::state::Stage;
-use crate::{Changes, Record, Sandbox};
+use crate::{Changes, Keep, Record, Sandbox};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Action {
     Call,
     Pause,
+    ShutOff,
     Resume,
     Restart,
     RollBack,
@@ -32,11 +33,12 @@ async fn act(host: &Host, sandbox: &Arc<Sandbox>, action: Action) -> Result<()> 
     let (parts, now) = (&host.parts, Instant::now());
     match action {
         Action::Call => drop(host.call(sandbox).await?),
-        Action::Pause => parts.sandboxes.pause(sandbox).await?,
+        Action::Pause => parts.sandboxes.pause(sandbox, Keep::All).await?,
+        Action::ShutOff => parts.sandboxes.pause(sandbox, Keep::Files).await?,
         Action::Resume => drop(sandbox.resume(now).await?),
         Action::Restart => drop(sandbox.restart(now).await?),
         Action::RollBack => {
-            let snapshot = parts.snapshots.take(&owner(), sandbox, None, None).await?;
+            let snapshot = parts.snapshots.take(&owner(), sandbox, None, None, Keep::All).await?;
             parts.snapshots.roll_back(sandbox, &snapshot.id, now).await?;
         }
         Action::Die => drop(join_all(host.machines_of(sandbox).iter().map(|it| it.stop())).await),
@@ -92,7 +94,7 @@ proptest! {
     #[test]
     fn the_phase_is_true_after_any_events(rounds in {
         use Action::*;
-        let usual = vec![Call, Call, Pause, Resume, Restart, RollBack, Die, GoBare, FailStarts(true), FailStarts(false)];
+        let usual = vec![Call, Call, Pause, ShutOff, Resume, Restart, RollBack, Die, GoBare, FailStarts(true), FailStarts(false)];
         let action = prop_oneof![40 => select(usual), 1 => Just(Delete)];
         vec((vec(action, 1..4), select(vec![Duration::ZERO, IDLE / 2, IDLE * 2, TO_DISK * 2])), 1..16)
     }) {

@@ -56,7 +56,9 @@ impl Host {
         let (tasks, ledger) = (Tasks::new(catalog.closing.clone()), Arc::new(Ledger::default()));
         let admission = Arc::new(Admission::new(&Default::default(), fake.clone()));
         let starter = Starter::new(fake.clone(), admission.clone(), egress.clone(), tasks.clone());
-        let pools = Pools::new(dir, starter, ledger.clone(), catalog.clone()).unwrap();
+        let usage = simmer_store::UsageLog::new(store.clone());
+        let pools =
+            Pools::new(dir, starter, ledger.clone(), usage.clone(), catalog.clone()).unwrap();
         pools.start(&index);
         let builder = Builder::new(BuilderParts {
             collector: Collector::new(catalog.clone(), index.clone()),
@@ -77,6 +79,7 @@ impl Host {
             idle: IdleSettings { pause_after: Some(IDLE), to_disk_after: Some(TO_DISK) },
             uploads: Default::default(),
             ends_paused: false,
+            translate: |_, _, _| Default::default(),
             backend: fake.clone(),
             store: store.clone(),
             audit: audit.clone(),
@@ -88,6 +91,7 @@ impl Host {
             pools,
             admission,
             ledger,
+            usage,
             egress,
         };
         let mut parts = assemble(inputs, |registry| registry);

@@ -82,7 +82,7 @@ async fn auto_delete_counts_only_unbroken_pauses_and_is_audited() {
     assert_eq!(stage(&sandbox), Active, "an idle pause would lead to its deletion");
     for _ in 0..2 {
         host.call(&sandbox).await.unwrap();
-        host.parts.sandboxes.pause(&sandbox).await.unwrap();
+        host.parts.sandboxes.pause(&sandbox, crate::Keep::All).await.unwrap();
         host.pass(7199 * SECOND).await;
         assert!(sandbox.check_exists().is_ok());
     }
@@ -90,12 +90,8 @@ async fn auto_delete_counts_only_unbroken_pauses_and_is_audited() {
     assert_eq!((host.parts.registry.count(), host.machines_of(&sandbox).len()), (0, 0));
     loop {
         host.audit.flush().await.unwrap();
-        let query = AuditQuery {
-            team_id: sandbox.team_id.clone(),
-            target: Some(sandbox.id.clone()),
-            before: None,
-            limit: 1,
-        };
+        let query =
+            AuditQuery { target: Some(sandbox.id[..8].into()), limit: 1, ..Default::default() };
         if let Some(entry) = host.audit.read(query).await.unwrap().pop() {
             break assert_eq!(entry.actor, "gateway");
         }
@@ -107,7 +103,7 @@ async fn an_expiry_stands_still_while_the_owner_has_paused_the_sandbox() {
     let host = Host::start().await;
     let expiry = Some(ExpiryChange::New(Expiry { seconds: 20, ..Expiry::default() }));
     let sandbox = host.create(Changes { expiry, ..Changes::default() }).await;
-    host.parts.sandboxes.pause(&sandbox).await.unwrap();
+    host.parts.sandboxes.pause(&sandbox, crate::Keep::All).await.unwrap();
     host.pass(100 * SECOND).await;
     sandbox.resume(Instant::now()).await.unwrap();
     changes_after(&host, &sandbox, 20 * SECOND, (Active, Stopped)).await;
