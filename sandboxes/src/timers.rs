@@ -1,10 +1,10 @@
-//! What happens to a sandbox when nobody calls it: idle pauses, timeouts and deletion.
+//! What happens to a sandbox when nobody calls it: idle pauses, timeouts, schedules and deletion.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use simmer_common::{Error, Result};
-use simmer_store::{AuditEntry, AuditLog};
+use simmer_store::AuditLog;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
@@ -14,7 +14,7 @@ use crate::record::Reason;
 use crate::sandbox::{LifecycleGuard, Sandbox};
 use crate::sandboxes::Sandboxes;
 use crate::state::{Presence, Stage, State};
-use crate::usage;
+use crate::{cron, usage};
 
 /// One sandbox's timers run no more often than this.
 const LEAST_WAIT: Duration = Duration::from_millis(100);
@@ -39,6 +39,9 @@ enum Timer {
     Offload,
     CheckActivity,
     Sample,
+    Count,
+    StoreEvents,
+    Cron,
 }
 
 /// Gives the sandbox's next timer, and its time. That is `now` if the timer is due.
@@ -62,6 +65,10 @@ fn next_timer(state: &State, settings: IdleSettings, now: Instant) -> Option<(In
             Some(instant_of(expiry.until_ms, now)),
         );
     }
+    let chore = |unix_ms| instant_of(unix_ms, now).max(state.chores_wait_until);
+    offer(Timer::Cron, cron::next(state).map(|(at, _)| chore(at)));
+    // Most events are stored with the write that follows them.
+    offer(Timer::StoreEvents, record.events.first().map(|it| chore(it.at_ms as u64 + 200)));
     if state.stage == Stage::Active {
         offer(Timer::ReapDead, state.machine.as_ref().filter(|it| it.has_ended()).map(|_| now));
         offer(
@@ -79,6 +86,7 @@ fn next_timer(state: &State, settings: IdleSettings, now: Instant) -> Option<(In
         let last_check =
             if is_called { now } else { state.activity.last_look().unwrap_or(state.last_active) };
         offer(Timer::CheckActivity, Some(last_check + between));
+        offer(Timer::Count, state.meter.next());
         offer(Timer::Sample, record.timers.expiry.map(|_| state.usage.next));
     } else {
         offer(Timer::Delete, record.auto_delete_at_ms().map(|at| instant_of(at, now)));
@@ -126,7 +134,9 @@ impl Timers {
         let at = at.max(state.timer_retry_at);
         if at > now {
             sandbox.schedule.timers.set(&sandbox.id, at);
-        } else if !ownership.holds_lease() || (timer == Timer::Wake && ownership.is_draining()) {
+        } else if !ownership.holds_lease()
+            || (matches!(timer, Timer::Wake | Timer::Cron) && ownership.is_draining())
+        {
             sandbox.schedule.timers.set(&sandbox.id, now + 5 * LEAST_WAIT);
         } else {
             state.is_timer_running = true;
@@ -136,12 +146,19 @@ impl Timers {
 
     async fn fire(self: Arc<Self>, sandbox: Arc<Sandbox>, timer: Timer) {
         let wait = match self.act(&sandbox, timer).await {
+            // A sandbox that waits for room, or for the store, must still be counted and paused meanwhile.
+            Err(_) if matches!(timer, Timer::StoreEvents | Timer::Cron) => {
+                sandbox.state().chores_wait_until = Instant::now() + AFTER_FAILURE / 3;
+                LEAST_WAIT
+            }
             Err(error) if !error.is_gone() && !matches!(error, Error::ShuttingDown) => {
                 tracing::error!(sandbox = sandbox.id, %error, "cannot pause, wake or delete a sandbox");
                 AFTER_FAILURE
             }
             // An idle pause may be due right after the check that found the sandbox quiet.
-            Ok(()) if matches!(timer, Timer::CheckActivity | Timer::Sample) => Duration::ZERO,
+            Ok(()) if matches!(timer, Timer::CheckActivity | Timer::Sample | Timer::Count) => {
+                Duration::ZERO
+            }
             _ => LEAST_WAIT,
         };
         let mut state = sandbox.state();
@@ -156,18 +173,17 @@ impl Timers {
                 sandbox.state().usage.next = Instant::now() + usage::EVERY;
                 sandbox.sample().await;
             }
+            Timer::Count => sandbox.count_usage(),
+            Timer::StoreEvents => sandbox.save(|_| {}).await?,
+            Timer::Cron => cron::fire(&self.sandboxes, sandbox).await?,
             Timer::Delete => {
                 let is_due = |state: &State| {
                     due_timer(state, IdleSettings::default()) == Some(Timer::Delete)
                 };
                 self.sandboxes.delete_if(sandbox, is_due).await?;
-                let entry = AuditEntry::new(
-                    &sandbox.team_id,
-                    "gateway",
-                    "DELETE /sandboxes/{id}".into(),
-                    204,
-                );
-                self.audit.append(AuditEntry { target: Some(sandbox.id.clone()), ..entry }).await;
+                let entry =
+                    sandbox.read(|it| it.gateway_entry("DELETE /sandboxes/{id}".into(), 204));
+                self.audit.append(entry).await;
             }
             _ => {
                 let (_lane, settings) = (self.lanes.acquire().await, self.settings);
@@ -191,7 +207,13 @@ async fn transition(
         (due_timer(&state, settings), state.last_active, state.was_shut_down)
     };
     let event = match timer {
-        Some(Timer::TimeOut) => Event::Pause(Reason::Asked),
+        Some(Timer::TimeOut) => {
+            lifecycle.cause = Some("timeout");
+            if sandbox.read(|it| it.timers.expiry.is_some_and(|it| it.ends_processes)) {
+                return lifecycle.shut_off().await;
+            }
+            Event::Pause(Reason::Asked)
+        }
         Some(Timer::Offload) => Event::Offload,
         Some(Timer::Wake) => Event::Wake,
         Some(Timer::PauseIdle) => {

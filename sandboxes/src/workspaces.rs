@@ -1,5 +1,6 @@
 //! Creating, copying, versioning and deleting workspaces.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,17 +9,19 @@ use bytes::Bytes;
 use futures_util::Stream;
 use simmer_common::{Error, KeyedLocks, Result, Tasks, new_id};
 use simmer_pool::{Amount, Execution, Owner, Pools, Run, Session};
-use simmer_protocol::Request;
-use simmer_runtime::{Scratch, blocking, disk};
+use simmer_protocol::{Request, WORKSPACE};
+use simmer_runtime::{Scratch, Volume, blocking, disk};
 use simmer_snapshotter::Builder;
 use simmer_store::{Refusal, Store};
 
 use crate::clock::unix_ms;
+use crate::directory::Query;
 use crate::objects::Objects;
 use crate::quotas::QuotaKeeper;
-use crate::record::{IMAGE, Version, WorkspaceRecord};
+use crate::record::{IMAGE, Record, Version, WorkspaceRecord};
 use crate::registry::Registry;
 use crate::tar;
+use crate::version_cache::VersionCache;
 use crate::workspace::{Locked, WorkspaceView};
 
 /// The workspace, and perhaps the version of it, that a new one starts from.
@@ -36,6 +39,7 @@ pub struct Workspaces {
     pub(crate) quotas: Arc<QuotaKeeper>,
     pub(crate) builder: Arc<Builder>,
     pub(crate) pools: Arc<Pools>,
+    pub(crate) versions: Arc<VersionCache>,
     pub(crate) tasks: Tasks,
 }
 
@@ -52,7 +56,7 @@ impl Workspaces {
         mut size_mib: u32,
         from: Option<Branch>,
     ) -> Result<WorkspaceView> {
-        simmer_snapshotter::check_name(&name)?;
+        simmer_snapshotter::check_name(&name.to_ascii_lowercase())?;
         let (this, backend) = (self.clone(), self.objects.backend.clone());
         let create = async move {
             backend.check_takes_workspaces()?;
@@ -114,7 +118,11 @@ impl Workspaces {
         let delete = async move {
             let workspace = this.registry.lock_free_workspace(&team_id, &name).await?;
             let (record, dir) = (workspace.record(), workspace.dir.clone());
+            this.check_unmounted(&record, None).await?;
             this.store.remove(&record).await?;
+            for version in &record.versions {
+                this.versions.forget(&record.id, version.number).await?;
+            }
             this.registry.remove_workspace(workspace);
             this.objects.discard(format!("workspaces/{}", record.id), async {});
             Ok(blocking(move || disk::remove(&dir)).await?)
@@ -123,7 +131,7 @@ impl Workspaces {
     }
 
     /// Gives a private copy of a version, or of the workspace as it is now, attached or not.
-    async fn copy(&self, workspace: &Locked, version: Option<u32>) -> Result<Scratch> {
+    pub(crate) async fn copy(&self, workspace: &Locked, version: Option<u32>) -> Result<Scratch> {
         if let Some(number) = version {
             return workspace.copy_version(number).await;
         }
@@ -160,13 +168,44 @@ impl Workspaces {
         self.tasks.finish(add).await
     }
 
-    pub async fn delete_version(&self, team_id: String, name: String, number: u32) -> Result<()> {
-        let registry = self.registry.clone();
-        self.tasks
-            .finish(async move {
-                registry.lock_workspace(&team_id, &name).await?.delete_version(number).await
-            })
-            .await
+    /// With no number, it is about every version.
+    async fn check_unmounted(
+        &self,
+        workspace: &WorkspaceRecord,
+        number: Option<u32>,
+    ) -> Result<()> {
+        if workspace.versions.is_empty() {
+            return Ok(());
+        }
+        let (id, QuotaKeeper { directory, snapshots, .. }) = (&workspace.id, &*self.quotas);
+        let mounts = |it: &Record| it.mounts.has(id, number) || it.wanted_mounts().has(id, number);
+        let query = Query { test: Some(&mounts), limit: Some(1), ..Query::default() };
+        let sandbox = directory.sandboxes(&workspace.team_id, &query).await?.pop();
+        let snapshot = || snapshots.filter(|it| it.mounts.has(id, number)).pop();
+        let user = sandbox.map(|it| format!("sandbox {}", it.view().record.id));
+        match user.or_else(|| Some(format!("snapshot {}", snapshot()?.id))) {
+            Some(user) => Err(Error::Conflict(format!(
+                "the {user} has a version of {:?} mounted",
+                workspace.name
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    pub async fn delete_version(
+        self: &Arc<Self>,
+        team_id: String,
+        name: String,
+        number: u32,
+    ) -> Result<()> {
+        let this = self.clone();
+        let delete = async move {
+            let workspace = this.registry.lock_workspace(&team_id, &name).await?;
+            this.check_unmounted(&workspace.record(), Some(number)).await?;
+            workspace.delete_version(number).await?;
+            this.versions.forget(&workspace.record().id, number).await
+        };
+        self.tasks.finish(delete).await
     }
 
     pub async fn restore_version(&self, team_id: String, name: String, number: u32) -> Result<()> {
@@ -178,7 +217,8 @@ impl Workspaces {
         self.tasks.finish(restore).await
     }
 
-    async fn mount(&self, team_id: String, copy: &Scratch) -> Result<Session> {
+    /// Gives a throwaway sandbox that has the image mounted.
+    pub(crate) async fn mount(&self, team_id: String, image: &Path) -> Result<Session> {
         let template = self.builder.ready(&team_id, None).await?;
         // A team at its quota must still be able to get its data out.
         let owner = Owner { team_id, quotas: Default::default() };
@@ -189,7 +229,10 @@ impl Workspaces {
             arrived: Instant::now(),
         };
         let session = self.pools.run(&owner, &template, run).await?;
-        session.machine.attach_workspace(copy).await?;
+        session
+            .machine
+            .attach(&Volume { image: image.into(), path: WORKSPACE.into(), slot: None })
+            .await?;
         Ok(session)
     }
 
