@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use simmer_common::{Error, Result, Tasks};
+use simmer_common::{Error, Result, Subject, Tasks};
 use simmer_egress::{Egress, secrets};
 use simmer_sandboxes::{Record, Recovery, Snapshot, Snapshots, Uploader, orphans};
 use simmer_snapshotter::{BuildRecord, Builder, Catalog, TemplateRecord};
@@ -13,7 +13,7 @@ use simmer_store::{Change, Document, Store};
 use crate::drain::Drain;
 use crate::fencing::Fencing;
 use crate::keyring::{KEYRING, SharedKeyring};
-use crate::locator::Locator;
+use crate::locator::{Location, Locator, Lookup};
 use crate::membership::Membership;
 use crate::message::{Answer, Ask};
 use crate::reporter::Reporter;
@@ -22,6 +22,8 @@ use crate::roster::State;
 use crate::template_sync::TemplateSync;
 use crate::transfers::Transfers;
 use crate::versions::VersionRecord;
+
+const ATTACHED: &str = "the workspace is attached to another sandbox";
 
 pub struct ClusterParts {
     pub fencing: Arc<Fencing>,
@@ -169,12 +171,52 @@ impl Cluster {
             }
             Ask::Build(key) => self.builder.build_first(&key).await,
             Ask::Drain(drains) => self.drain.set(self.membership.id(), drains).await,
+            Ask::Release(team_id, name) => self.release_workspace(&team_id, &name).await,
             Ask::Look | Ask::CatchUp => {
                 self.membership.beat_now().await;
                 Ok(())
             }
         };
         done.map(|()| true).map_err(|error| error.to_string())
+    }
+
+    async fn release_workspace(&self, team_id: &str, name: &str) -> Result<()> {
+        let Some(workspace) = self.locator.registry.workspace(team_id, name) else { return Ok(()) };
+        let uploader = self.drain.uploader.clone();
+        let release = async move {
+            match workspace.lock().await {
+                Some(locked) if locked.attached_to().is_some() => {
+                    Err(Error::Conflict(ATTACHED.into()))
+                }
+                Some(locked) => uploader.evict_workspace(locked).await,
+                None => Ok(()),
+            }
+        };
+        self.locator.tasks.finish(release).await
+    }
+
+    /// Makes a workspace this host's, so that one of its sandboxes can have it.
+    pub async fn fetch_workspace(&self, team_id: &str, name: &str) -> Result<()> {
+        let (subject, lookup) = (
+            Subject::Workspace(team_id.into(), name.into()),
+            Lookup { was_chosen: true, deleted_by: None },
+        );
+        for _ in 0..16 {
+            let host = match self.locator.locate(&subject, lookup).await? {
+                Location::Here(_) => return Ok(()),
+                Location::Nowhere => return Err(Error::no_such("workspace", name)),
+                Location::Moving => continue,
+                Location::At(host) => host,
+            };
+            let roster = self.membership.roster();
+            let Some(peer) = roster.get(&host) else { continue };
+            match self.membership.link.ask(peer, &Ask::Release(team_id.into(), name.into())).await {
+                Ok(Err(why)) if why == ATTACHED => return Err(Error::Conflict(why)),
+                Ok(Ok(_)) => {}
+                _ => break,
+            }
+        }
+        Err(Error::Unavailable(format!("the workspace {name:?} cannot come to this host just now")))
     }
 
     /// Forgets a host that is gone for good, and leaves what it owned for the others to take.

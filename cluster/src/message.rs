@@ -18,6 +18,8 @@ pub enum Ask {
     /// As the lead, build this system template.
     Build(String),
     Drain(bool),
+    /// Give up this team's workspace of this name, unless it is attached.
+    Release(String, String),
 }
 
 /// Yes or no, or what went wrong.

@@ -20,7 +20,7 @@ pub struct Reporter {
 impl Reporter {
     pub fn describe(&self, report: &mut Report) {
         let warm = self.pools.list().into_iter().filter(|pool| pool.ready > 0);
-        report.warm = warm.map(|pool| (pool.template.image.name.clone(), pool.ready)).collect();
+        report.warm = warm.map(|pool| (pool.template.tagged_key(), pool.ready)).collect();
         (report.memory_used, report.memory_budget) = self.admission.memory();
         (report.has_room, report.sandboxes) = (self.admission.has_room(), self.registry.count());
         report.fingerprint = self.backend.fingerprint().map(Into::into);

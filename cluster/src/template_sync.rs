@@ -220,6 +220,7 @@ impl TemplateSync {
                     .index
                     .filter(|it| it.template.key == key && it.template.version == version)
                     .is_empty()
+                || self.index.is_tagged(&key, &version)
                 || is_tag_used(store, tags::version(&key, &version)).await?;
             if !is_used {
                 store.delete::<VersionRecord>(&id).await?;
@@ -234,6 +235,14 @@ impl Distribution for TemplateSync {
     async fn publish(&self, template: Arc<Template>) -> Result<()> {
         self.share(&template.image.name, &template.version, true).await?;
         self.catch_up(&template.image.name).await
+    }
+
+    async fn offer(&self, Template { image, version, .. }: &Template) -> Result<()> {
+        // Saving it again keeps it from being collected before its tag is stored.
+        match self.versions.get(&image.name, version) {
+            Some(record) => self.versions.save(record).await,
+            None => self.share(&image.name, version, false).await,
+        }
     }
 
     async fn withdraw(&self, key: &str) -> Result<()> {

@@ -45,7 +45,7 @@ impl Activity {
         let reading =
             Reading { at: Instant::now(), cpu_us: usage.cpu_us, disk: usage.disk_traffic, network };
         let Some(before) = self.last.replace(reading) else { return false };
-        self.was_quiet = !reading.shows_work_since(before);
+        self.was_quiet = !reading.shows_work_since(before) && !usage.is_kept_awake;
         !self.was_quiet
     }
 

@@ -7,16 +7,20 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use simmer_common::Tasks;
 use simmer_egress::Egress;
+use simmer_egress::outbox::keep_sending;
 use simmer_pool::{Admission, Ledger, Pools};
 use simmer_runtime::{Backend, cores};
 use simmer_snapshotter::{Builder, Catalog, Storage};
-use simmer_store::{AuditLog, Store};
+use simmer_store::{AuditLog, Store, UsageLog};
 use tokio::sync::Semaphore;
 
+use crate::backup::Backups;
+use crate::contents::Contents;
 use crate::creator::Creator;
 use crate::directory::Directory;
 use crate::disk_watch::DiskWatch;
 use crate::launcher::Launcher;
+use crate::mounter::Mounter;
 use crate::objects::Objects;
 use crate::ownership::Ownership;
 use crate::pressure::Pressure;
@@ -24,11 +28,16 @@ use crate::quotas::QuotaKeeper;
 use crate::records::Records;
 use crate::recovery::Recovery;
 use crate::registry::Registry;
+use crate::resizer::Resizer;
 use crate::sandboxes::Sandboxes;
+use crate::services::Services;
 use crate::snapshot_index::SnapshotIndex;
 use crate::snapshots::Snapshots;
 use crate::timers::{IdleSettings, Timers};
+use crate::upgrader::Upgrader;
 use crate::uploader::{UploadSettings, Uploader};
+use crate::version_cache::VersionCache;
+use crate::webhooks::{Translate, Webhooks};
 use crate::workspaces::Workspaces;
 use crate::{orphans, sealing, upload_timers};
 
@@ -47,8 +56,10 @@ pub struct Inputs {
     pub egress: Arc<Egress>,
     pub store: Store,
     pub audit: AuditLog,
+    pub usage: UsageLog,
     pub storage: Option<Arc<Storage>>,
     pub ownership: Arc<dyn Ownership>,
+    pub translate: Translate,
     pub tasks: Tasks,
 }
 
@@ -60,6 +71,13 @@ pub struct Assembly {
     pub creator: Arc<Creator>,
     pub snapshots: Arc<Snapshots>,
     pub workspaces: Arc<Workspaces>,
+    pub contents: Arc<Contents>,
+    pub upgrader: Arc<Upgrader>,
+    pub resizer: Arc<Resizer>,
+    pub mounter: Arc<Mounter>,
+    pub services: Services,
+    pub webhooks: Arc<Webhooks>,
+    pub backups: Arc<Backups>,
     pub uploader: Arc<Uploader>,
     pub disk: Arc<DiskWatch>,
     pub recovery: Recovery,
@@ -76,13 +94,25 @@ pub fn assemble(
         inputs;
     let Inputs { admission, ledger, egress, store, audit, storage, ownership, tasks, .. } = inputs;
     let disk = Arc::new(DiskWatch::new(data_dir.clone()));
-    let records = Arc::new(Records { store: store.clone(), egress, ownership: ownership.clone() });
+    let webhooks = Arc::new(Webhooks {
+        store: store.clone(),
+        egress: egress.clone(),
+        translate: inputs.translate,
+    });
+    let records = Arc::new(Records {
+        store: store.clone(),
+        usage: inputs.usage,
+        egress,
+        ownership: ownership.clone(),
+    });
     let objects = Arc::new(Objects {
         storage: storage.clone(),
         backend: backend.clone(),
         tasks: tasks.clone(),
     });
+    let versions = Arc::new(VersionCache::new(&data_dir, store.clone(), objects.clone()));
     let launcher = Arc::new(Launcher {
+        versions: versions.clone(),
         backend: backend.clone(),
         admission: admission.clone(),
         builder: builder.clone(),
@@ -118,14 +148,37 @@ pub fn assemble(
         objects: objects.clone(),
         tasks: tasks.clone(),
     });
+    let upgrader = Arc::new(Upgrader {
+        registry: registry.clone(),
+        launcher: launcher.clone(),
+        snapshots: snapshots.clone(),
+        quotas: quotas.clone(),
+        halted: Default::default(),
+        tasks: tasks.clone(),
+    });
+    let resizer = Arc::new(Resizer {
+        registry: registry.clone(),
+        launcher: launcher.clone(),
+        quotas: quotas.clone(),
+    });
+    let mounter = Arc::new(Mounter {
+        registry: registry.clone(),
+        launcher: launcher.clone(),
+        store: store.clone(),
+        tasks: tasks.clone(),
+    });
     let sandboxes = Arc::new(Sandboxes {
+        upgrader: upgrader.clone(),
+        snapshots: snapshots.clone(),
         registry: registry.clone(),
         uploader: uploader.clone(),
         ownership: ownership.clone(),
         backend,
         tasks: tasks.clone(),
     });
+    let services = Services { sandboxes: sandboxes.clone(), tasks: tasks.clone() };
     let creator = Arc::new(Creator {
+        mounter: mounter.clone(),
         names: Default::default(),
         registry: registry.clone(),
         sandboxes: sandboxes.clone(),
@@ -144,6 +197,26 @@ pub fn assemble(
         quotas,
         builder,
         pools: pools.clone(),
+        versions: versions.clone(),
+        tasks: tasks.clone(),
+    });
+    let contents = Arc::new(Contents {
+        registry: registry.clone(),
+        sandboxes: sandboxes.clone(),
+        workspaces: workspaces.clone(),
+        uploader: uploader.clone(),
+        visits: Default::default(),
+        opening: Default::default(),
+        tasks: tasks.clone(),
+    });
+    let backups = Arc::new(Backups {
+        data_dir,
+        registry: registry.clone(),
+        launcher: launcher.clone(),
+        snapshots: snapshots.clone(),
+        workspaces: workspaces.clone(),
+        store: store.clone(),
+        turn: Semaphore::new(1).into(),
         tasks: tasks.clone(),
     });
     let pressure = Arc::new(Pressure {
@@ -171,6 +244,10 @@ pub fn assemble(
     let mut loops = vec![
         Arc::new(timers).run().boxed(),
         pressure.run().boxed(),
+        versions.keep_tidy().boxed(),
+        records.usage.clone().keep_writing().boxed(),
+        keep_sending(records.egress.clone(), webhooks.clone()).boxed(),
+        webhooks.clone().keep_pruning().boxed(),
         // A member may have lost a write while the disk was full.
         async move { watch.run(|| pools.replace_members()).await }.boxed(),
         sealing::seal_what_was_stored(records, registry.clone(), snapshots.clone()).boxed(),
@@ -193,6 +270,13 @@ pub fn assemble(
         creator,
         snapshots,
         workspaces,
+        contents,
+        upgrader,
+        resizer,
+        mounter,
+        services,
+        webhooks,
+        backups,
         uploader,
         disk,
         recovery,

@@ -5,21 +5,24 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use futures_util::future::join_all;
+use serde_json::json;
 use simmer_common::{Error, KeyedLocks, Result, Subject, Tasks, new_id};
 use simmer_egress::secrets::Variables;
 use simmer_pool::{Activation, Amount, Owner, Pools, Session, Source, Wants};
-use simmer_runtime::Lifetime;
+use simmer_runtime::{Lifetime, Volume};
+use simmer_snapshotter::shown_name;
 use simmer_store::{Key, Refusal};
 
 use crate::clock::unix_ms;
 use crate::launcher::Launcher;
 use crate::lifecycle::Phase;
+use crate::mounter::{Mounter, attach};
 use crate::quotas::QuotaKeeper;
-use crate::record::{Changes, Record, Stored, TemplateRef};
+use crate::record::{Changes, EventKind, Record, Stored, TemplateRef};
 use crate::records::Records;
 use crate::registry::Registry;
 use crate::request::{Created, NewSandbox, Origin};
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Keep, Sandbox};
 use crate::sandboxes::Sandboxes;
 use crate::snapshots::Snapshots;
 
@@ -31,11 +34,19 @@ pub struct Creator {
     pub(crate) registry: Arc<Registry>,
     pub(crate) sandboxes: Arc<Sandboxes>,
     pub(crate) snapshots: Arc<Snapshots>,
+    pub(crate) mounter: Arc<Mounter>,
     pub(crate) pools: Arc<Pools>,
     pub(crate) launcher: Arc<Launcher>,
     pub(crate) records: Arc<Records>,
     pub(crate) quotas: Arc<QuotaKeeper>,
     pub(crate) tasks: Tasks,
+}
+
+fn note_creation(record: &mut Record) {
+    let TemplateRef { key, version, .. } = &record.template;
+    let data =
+        json!({"template": shown_name(key), "version": version, "metadata": record.metadata});
+    record.add_event(EventKind::Created, data);
 }
 
 impl Creator {
@@ -125,9 +136,11 @@ impl Creator {
         template: Option<&str>,
         arrived: Instant,
     ) -> Result<Created> {
-        let (slot, Records { store, egress, ownership }) =
+        let (slot, Records { store, egress, ownership, .. }) =
             (self.quotas.take_slot(owner)?, &*self.records);
-        let workspace = match &new.workspace {
+        self.launcher.check_size(new.size)?;
+        let plan = self.mounter.plan(&owner.team_id, &new.mounts).await?;
+        let workspace = match &plan.workspace {
             Some(name) => Some(self.registry.lock_free_workspace(&owner.team_id, name).await?),
             None => None,
         };
@@ -138,12 +151,19 @@ impl Creator {
         let wants =
             Wants { language, network: true, secrets, lifetime: Lifetime::Lasting, durable: true };
         let template = self.launcher.builder.ready(&owner.team_id, template).await?;
-        let _reserved =
-            self.quotas.reserve(owner, Amount::of_sandbox(&template.image.resources)).await?;
-        let (member, source) = self.pools.of(&template)?.claim(&owner.team_id, wants).await?;
+        let size = new.size.over(template.image.resources);
+        let _reserved = self.quotas.reserve(owner, Amount::of_sandbox(&size)).await?;
+        let (member, source, warning) =
+            self.pools.claim_sized(&owner.team_id, &template, size, wants).await?;
         let machine = member.machine.clone();
         let mut record =
             new.record(machine.id().into(), owner, TemplateRef::from(&*member.template));
+        if size != template.image.resources {
+            record.template.resources = size;
+        }
+        (record.workspace, record.mounts, record.warning) =
+            (plan.workspace.clone(), plan.mounts.clone(), warning);
+        note_creation(&mut record);
         record.stored =
             self.launcher.objects.storage.as_ref().map(|_| Stored::from_template(unix_ms()));
         record.check(egress)?;
@@ -151,19 +171,24 @@ impl Creator {
         let _transit = self.registry.transit.try_begin(&record.id);
         let make_lasting = async {
             if let Some(workspace) = &workspace {
-                machine.attach_workspace(&workspace.image()).await?;
+                let path = plan.mounts.workspace_path().into();
+                attach(&*machine, &Volume { image: workspace.image(), path, slot: None }).await?;
             }
+            plan.attach_versions(&*machine).await?;
             if workspace.is_some() || !member.extras.durable {
                 machine.make_durable().await?;
             }
             ownership.register(&record.id)?;
-            store.insert(std::slice::from_ref(&record), owner.quotas.sandboxes).await
+            match store.insert(std::slice::from_ref(&record), owner.quotas.sandboxes).await {
+                Ok(()) => Ok(()),
+                Err(error) => Err(self.explain_refusal(error, &record, owner).await),
+            }
         };
         if let Err(error) = make_lasting.await {
             // The workspace must be unmounted before anyone else may have it.
             machine.stop().await?;
             ownership.unregister(&record.id);
-            return Err(self.explain_refusal(error, &record, owner).await);
+            return Err(error);
         }
         let _ticket = member
             .keep()
@@ -184,11 +209,13 @@ impl Creator {
         id: &str,
         arrived: Instant,
     ) -> Result<Created> {
-        if new.workspace.is_some() {
+        if new.mounts.iter().any(|mount| mount.version.is_none()) {
             return Err(Error::Invalid(
                 "a sandbox made from a snapshot cannot take a workspace".into(),
             ));
         }
+        self.launcher.check_size(new.size)?;
+        let plan = self.mounter.plan(&owner.team_id, &new.mounts).await?;
         let (snapshot, _reading) = self.snapshots.read(&owner.team_id, id).await?;
         let dir = self.snapshots.verified_folder(&snapshot).await?;
         let mut record = new.record(String::new(), owner, snapshot.template);
@@ -198,14 +225,25 @@ impl Creator {
         if let Some(policy) = &new.settings.policy {
             record.network.policy.clone_from(policy);
         }
+        record.network.headers = new.settings.headers.clone().unwrap_or(record.network.headers);
         for (name, binding) in new.settings.secrets.clone().unwrap_or_default() {
             Changes { secret: Some((name, Some(binding))), ..Changes::default() }
                 .apply(&mut record);
         }
         record.check(&self.records.egress)?;
+        (record.mounts, record.services) = (snapshot.mounts, snapshot.services);
         record.source_snapshot_id = Some(snapshot.id);
-        let mut created = self.start_clones(owner, &dir, record, 1, arrived).await?;
-        created.pop().ok_or_else(|| Error::Internal("no clone was made".into()))
+        let created = self.start_clones(owner, &dir, record, 1, arrived).await?.pop();
+        let created = created.ok_or_else(|| Error::Internal("no clone was made".into()))?;
+        // It exists by now, so what it could not be given is only a warning.
+        let fit = async {
+            created.sandbox.lock().await?.resize(None).await?;
+            if plan.is_empty() { Ok(()) } else { self.mounter.set(&created.sandbox, plan).await }
+        };
+        if let Err(error) = fit.await {
+            created.sandbox.warn(error.to_string());
+        }
+        Ok(created)
     }
 
     pub async fn fork(
@@ -221,15 +259,28 @@ impl Creator {
         }
         let (this, owner, parent) = (self.clone(), owner.clone(), parent.clone());
         let fork = async move {
-            let draft = this.snapshots.capture(&parent).await?;
-            let Record { template, name, metadata, env_vars, network, mut timers, .. } =
-                parent.record();
+            let draft = this.snapshots.capture(&parent, Keep::All).await?;
+            let original = parent.record();
+            let Record { template, name, metadata, env_vars, network, mut timers, .. } = original;
+            let Record { size, mounts, next_mounts, services, hiding, .. } = original;
             if let Some(expiry) = &mut timers.expiry {
                 expiry.renew();
             }
             let blank =
                 NewSandbox::new(Origin::Template(None)).record(String::new(), &owner, template);
-            let mut record = Record { name, metadata, env_vars, network, timers, ..blank };
+            let mut record = Record {
+                name,
+                metadata,
+                env_vars,
+                network,
+                timers,
+                size,
+                mounts,
+                next_mounts,
+                services,
+                hiding,
+                ..blank
+            };
             changes.apply(&mut record);
             this.start_clones(&owner, &draft, record, count, arrived).await
         };
@@ -246,11 +297,12 @@ impl Creator {
         arrived: Instant,
     ) -> Result<Vec<Created>> {
         let slots = (0..count).map(|_| self.quotas.take_slot(owner)).collect::<Result<Vec<_>>>()?;
-        let amount = (0..count).map(|_| Amount::of_sandbox(&model.template.resources)).sum();
+        let amount = (0..count).map(|_| Amount::of_sandbox(&model.resources())).sum();
         let _reserved = self.quotas.reserve(owner, amount).await?;
         self.records.seal(&owner.team_id, &mut model.env_vars).await?;
         let mut records: Vec<_> =
             (0..count).map(|_| Record { id: new_id(), ..model.clone() }).collect();
+        records.iter_mut().for_each(note_creation);
         let _transits: Vec<_> =
             records.iter().map(|it| self.registry.transit.try_begin(&it.id)).collect();
         let outcomes =

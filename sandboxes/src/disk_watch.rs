@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use simmer_runtime::disk;
+use simmer_runtime::{disk, ticks};
 use tokio::time::Instant;
 
 const EVERY: Duration = Duration::from_millis(100);
@@ -37,7 +37,7 @@ impl DiskWatch {
     pub(crate) async fn run(&self, on_room: impl Fn()) {
         let mut was_full = false;
         loop {
-            tokio::time::sleep(EVERY).await;
+            ticks::rest(EVERY).await;
             let is_full = self.is_full();
             if is_full || was_full {
                 *self.last_full.lock() = Some(Instant::now());

@@ -31,7 +31,7 @@ impl Pressure {
     pub async fn run(self: Arc<Self>) {
         let mut relief = self.tasks.spawn(async {});
         loop {
-            tokio::time::sleep(SAMPLE_EVERY).await;
+            simmer_runtime::ticks::rest(SAMPLE_EVERY).await;
             self.admission.sample();
             if self.admission.is_under_pressure() && relief.is_finished() {
                 relief = self.tasks.spawn(self.clone().relieve());
@@ -79,6 +79,7 @@ impl Pressure {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
         sandbox.check_activity().await;
+        lifecycle.cause = Some("memory_pressure");
         lifecycle.apply(Event::Idle(idle_since)).await
     }
 }

@@ -27,7 +27,7 @@ impl QuotaKeeper {
     async fn held_by(&self, team_id: &str) -> Result<Amount> {
         let mut held = Amount::default();
         for sandbox in self.directory.sandboxes(team_id, &Query::default()).await? {
-            held = held + sandbox.read(|record, _| Amount::of_sandbox(&record.template.resources));
+            held = held + sandbox.read(|record, _| Amount::of_sandbox(&record.resources()));
         }
         for workspace in self.directory.workspaces(team_id, 0, usize::MAX).await? {
             let versions =

@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use serde_json::json;
 use simmer_runtime::{Sandboxes, disk};
 use simmer_store::{Store, Transfer};
 
 use crate::launcher::Launcher;
 use crate::lifecycle::Phase;
-use crate::record::{Paused, Reason, Record, Snapshot, WorkspaceRecord};
+use crate::record::{EventKind, Paused, Reason, Record, Snapshot, WorkspaceRecord};
 use crate::registry::Registry;
 use crate::snapshots::Snapshots;
 
@@ -67,6 +68,9 @@ impl Recovery {
 
     async fn adopt_one(&self, mut record: Record) -> Result<()> {
         let Launcher { backend, admission, .. } = &*self.launcher;
+        if let Err(error) = self.fall_back(&mut record).await {
+            tracing::error!(sandbox = record.id, %error, "cannot undo an upgrade or finish a rollback");
+        }
         let machine = backend.adopt(&record.id).await.unwrap_or_else(|error| {
             tracing::error!(
                 sandbox = record.id,
@@ -88,7 +92,12 @@ impl Recovery {
             Some(machine) => {
                 // It may have been frozen for a copy that the crash cut short.
                 machine.set_frozen(false)?;
-                record.paused = None;
+                if record.paused.take().is_some() {
+                    record.add_event(
+                        EventKind::Resumed,
+                        json!({"from": "memory", "memory_preserved": true}),
+                    );
+                }
                 Phase::Active {
                     machine,
                     _ticket: admission.admit_anyway(&record.template.resources),
@@ -96,12 +105,44 @@ impl Recovery {
             }
             None => {
                 backend.clear(&record.id).await?;
-                record.paused.get_or_insert(Paused::now(Reason::Host));
+                if record.paused.is_none() {
+                    record.paused = Some(Paused::now(Reason::Host));
+                    record.add_event(EventKind::Paused, json!({"reason": "died"}));
+                }
                 Phase::Stopped
             }
         };
         record.was_bare &= phase.machine().is_none();
-        Ok(self.registry.add_existing(record, phase, was_shut_down).await?)
+        let id = record.id.clone();
+        self.registry.add_existing(record, phase, was_shut_down).await?;
+        // A crash may have come in the middle of a resize, or of attaching a workspace.
+        if let Some(sandbox) = self.registry.get(&id)
+            && let Err(error) = sandbox
+                .lifecycle
+                .lock()
+                .await
+                .resize(None)
+                .await
+                .and(self.launcher.link_workspace(&sandbox))
+        {
+            sandbox.warn(error.to_string());
+        }
+        Ok(())
+    }
+
+    /// Undoes an upgrade, or finishes a rollback, that a crash cut short.
+    async fn fall_back(&self, record: &mut Record) -> simmer_common::Result<()> {
+        let (backend, snapshots) = (&self.launcher.backend, &self.snapshots);
+        let Some(id) = record.falls_back_to.as_ref().filter(|_| backend.dir(&record.id).exists())
+        else {
+            return Ok(());
+        };
+        backend.clear(&record.id).await?;
+        record.paused.get_or_insert(Paused::now(Reason::Host));
+        let snapshot = snapshots.index.get(&record.team_id, id)?;
+        snapshots.swap_in(record, snapshots.stage(&snapshot).await?).await?;
+        record.go_back_to(&snapshot);
+        Ok(self.store.save(record).await?)
     }
 }
 

@@ -16,6 +16,7 @@ use crate::directory::{Directory, Found, Query};
 use crate::disk_watch::DiskWatch;
 use crate::launcher::{Launcher, connect};
 use crate::lifecycle::{Event, Lifecycle, Phase};
+use crate::meter;
 use crate::record::{Paused, Reason, Record, WorkspaceRecord};
 use crate::records::Records;
 use crate::sandbox::Sandbox;
@@ -86,7 +87,9 @@ impl Registry {
         slot: Slot,
         workspace: Option<Arc<Workspace>>,
     ) -> Arc<Sandbox> {
-        let sandbox = self.make(record, phase, workspace, true).await;
+        // Its events went into the store with it.
+        let sandbox =
+            self.make(Record { events: Vec::new(), ..record }, phase, workspace, true).await;
         sandbox.state().needs_disk_check = self.disk.was_full_lately();
         self.index(&sandbox, slot);
         sandbox
@@ -113,6 +116,7 @@ impl Registry {
             // The host's disk may have been full meanwhile.
             (state.needs_disk_check, state.was_shut_down) =
                 (state.machine.is_some(), was_shut_down);
+            state.meter.resume();
             if is_archived {
                 state.backlog = Backlog::default();
             }
@@ -134,27 +138,35 @@ impl Registry {
         workspace: Option<Arc<Workspace>>,
         is_new: bool,
     ) -> Arc<Sandbox> {
+        let dir = self.launcher.backend.dir(&record.id);
         let shared = Arc::new(Shared::new(
             record,
-            workspace,
+            &dir,
             self.records.clone(),
             self.schedule.clone(),
             self.disk.clone(),
         ));
+        workspace.into_iter().for_each(|workspace| shared.set_workspace(workspace));
         if let Some(machine) = phase.machine() {
             connect(&shared, &machine, is_new).await;
-        }
-        if let Some(workspace) = &shared.workspace {
-            workspace.attach(&shared.id);
         }
         let lifecycle =
             Lifecycle::new(phase, shared.clone(), self.launcher.clone(), self.tasks.clone());
         Sandbox::new(shared, lifecycle, self.tasks.clone()).into()
     }
 
+    /// Brings its team's quota up to date with its size.
+    pub(crate) fn recount(&self, sandbox: &Sandbox) {
+        let resources = sandbox.read(Record::resources);
+        if let Some(mut entry) = self.by_id.get_mut(&sandbox.id) {
+            entry.1.set_size(&resources);
+        }
+    }
+
     fn index(&self, sandbox: &Arc<Sandbox>, slot: Slot) {
-        let Record { id, created_us, tenant, idempotency, template, .. } = sandbox.record();
-        self.by_id.insert(id.clone(), (sandbox.clone(), slot.for_lasting(&template.resources)));
+        let Record { id, created_us, tenant, idempotency, .. } = sandbox.record();
+        self.by_id.insert(id.clone(), (sandbox.clone(), slot));
+        self.recount(sandbox);
         let mut team = self.teams.entry(sandbox.team_id.clone()).or_default();
         team.sandboxes.insert((created_us, id), sandbox.clone());
         team.tenants.extend(tenant.map(|key| (key, sandbox.clone())));
@@ -165,6 +177,7 @@ impl Registry {
     pub(crate) fn remove(&self, sandbox: &Sandbox) {
         let Record { id, created_us, tenant, idempotency, .. } = sandbox.record();
         self.records.ownership.unregister(&id);
+        self.records.usage.close(sandbox.read(meter::consumer));
         self.schedule.forget(&id);
         self.by_id.remove(&id);
         let mut team = self.teams.entry(sandbox.team_id.clone()).or_default();
@@ -204,7 +217,7 @@ impl Registry {
         lifecycle.apply(Event::Remove).await?;
         self.discard_folder(&sandbox.id).await?;
         drop(lifecycle);
-        if let Some(workspace) = &sandbox.workspace {
+        if let Some(workspace) = sandbox.workspace() {
             self.abandon_workspace(workspace).await?;
         }
         self.remove(sandbox);
@@ -257,6 +270,20 @@ impl Registry {
     pub(crate) fn resident(&self) -> Vec<Arc<Sandbox>> {
         let ids: Vec<_> = self.schedule.resident.iter().map(|id| id.clone()).collect();
         ids.iter().filter_map(|id| self.get(id)).collect()
+    }
+
+    /// Brings a team's usage up to this moment.
+    pub fn count_usage(&self, team_id: &str) {
+        self.resident().iter().filter(|it| it.team_id == team_id).for_each(|it| it.count_usage());
+    }
+
+    /// Writes the events that a team's sandboxes would have written within a moment.
+    pub async fn store_events(&self, team_id: &str) {
+        for sandbox in self.resident().into_iter().filter(|it| it.team_id == team_id) {
+            if sandbox.read(|record| !record.events.is_empty()) {
+                let _ = self.tasks.spawn(async move { sandbox.store_as_it_is().await }).await;
+            }
+        }
     }
 
     /// Cuts off every call in a lasting sandbox, as a pause does.

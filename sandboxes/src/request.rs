@@ -7,7 +7,7 @@ use simmer_egress::secrets::Variables;
 use simmer_pool::{Activation, Owner};
 use simmer_protocol::{Env, Language};
 
-use crate::record::{Changes, Record, TemplateRef};
+use crate::record::{Changes, NewMount, Record, Size, TemplateRef};
 use crate::sandbox::Sandbox;
 
 #[derive(Debug, Clone)]
@@ -22,7 +22,8 @@ pub struct NewSandbox {
     pub origin: Origin,
     pub settings: Changes,
     pub tenant: Option<String>,
-    pub workspace: Option<String>,
+    pub size: Size,
+    pub mounts: Vec<NewMount>,
     /// A key, and a digest of the request that used it.
     pub idempotency: Option<(String, String)>,
     /// What its first exec will run.
@@ -35,7 +36,8 @@ impl NewSandbox {
             origin,
             settings: Changes::default(),
             tenant: None,
-            workspace: None,
+            size: Size::default(),
+            mounts: Vec::new(),
             idempotency: None,
             language: None,
         }
@@ -54,7 +56,7 @@ impl NewSandbox {
             network: Default::default(),
             ports: Default::default(),
             timers: Default::default(),
-            workspace: self.workspace.clone(),
+            workspace: None,
             source_snapshot_id: None,
             idempotency: self.idempotency.clone(),
             token_version: 0,
@@ -65,6 +67,18 @@ impl NewSandbox {
             recovered_from_ms: None,
             oom_kills: Default::default(),
             was_bare: false,
+            was_shut_off: false,
+            woke_ms: None,
+            size: self.size,
+            mounts: Default::default(),
+            next_mounts: None,
+            services: Default::default(),
+            schedules: Default::default(),
+            hiding: Vec::new(),
+            upgrade_at_wake: None,
+            falls_back_to: None,
+            generation: 0,
+            events: Vec::new(),
             fence: 0,
         };
         self.settings.apply(&mut record);

@@ -19,6 +19,14 @@ const MAX_WAITING: usize = 1024;
 
 pub type LifecycleGuard = OwnedMutexGuard<Lifecycle>;
 
+/// What a pause or a snapshot keeps.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Keep {
+    /// It keeps processes too, where the backend can.
+    All,
+    Files,
+}
+
 pub struct Sandbox {
     shared: Arc<Shared>,
     pub(crate) lifecycle: Arc<Mutex<Lifecycle>>,
@@ -47,7 +55,11 @@ impl Tenure for Call {
     }
 
     fn note_oom_kills(&self, count: u64) {
-        self.0.state().record.oom_kills.note(count);
+        self.0.note_oom_kills(count);
+    }
+
+    fn note_exec(&self) {
+        self.0.state().meter.runs += 1;
     }
 }
 
@@ -104,7 +116,7 @@ impl Sandbox {
     }
 
     /// Gives `None` unless the sandbox is ready for a call now.
-    fn try_enter(&self, arrived: Instant) -> Result<Option<Session>> {
+    pub(crate) fn try_enter(&self, arrived: Instant) -> Result<Option<Session>> {
         let state = &mut *self.state();
         let is_open = state.presence == Presence::Here
             && state.stage == Stage::Active
@@ -161,7 +173,7 @@ impl Sandbox {
     }
 
     /// Fails with a conflict unless the sandbox is paused.
-    pub async fn resume(self: &Arc<Self>, arrived: Instant) -> Result<Activation> {
+    pub(crate) async fn resume(self: &Arc<Self>, arrived: Instant) -> Result<Activation> {
         self.transition(move |this, mut lifecycle| async move {
             // The caller may have seen it paused, and cannot know that a start got there first.
             let is_unreported = std::mem::take(&mut this.state().is_wake_unreported);
@@ -173,8 +185,7 @@ impl Sandbox {
         .await
     }
 
-    /// Ends its processes, and starts it from its files. If that is refused, it is left paused.
-    pub async fn restart(self: &Arc<Self>, arrived: Instant) -> Result<Activation> {
+    pub(crate) async fn restart(self: &Arc<Self>, arrived: Instant) -> Result<Activation> {
         self.transition(move |this, mut lifecycle| async move {
             let _closed = lifecycle.close_as(Status::Resuming);
             lifecycle.apply(Event::EndProcesses).await?;
@@ -184,13 +195,16 @@ impl Sandbox {
         .await
     }
 
-    pub(crate) async fn pause(self: &Arc<Self>) -> Result<()> {
-        self.transition(|this, mut lifecycle| async move {
+    pub(crate) async fn pause(self: &Arc<Self>, keep: Keep) -> Result<()> {
+        self.transition(move |this, mut lifecycle| async move {
             // Its owner cannot know of a pause that the gateway chose.
             if this.read(Record::is_held) {
                 return Err(Error::Conflict("the sandbox is already paused".into()));
             }
-            lifecycle.apply(Event::Pause(Reason::Asked)).await.map(drop)
+            match keep {
+                Keep::All => lifecycle.apply(Event::Pause(Reason::Asked)).await.map(drop),
+                Keep::Files => lifecycle.shut_off().await,
+            }
         })
         .await
     }
@@ -209,10 +223,10 @@ impl Sandbox {
     pub(crate) async fn check_activity(&self) {
         let Some(machine) = self.state().machine.clone() else { return };
         let reply = machine.agent().call(&Request::Usage, Duration::from_secs(5)).await;
-        let mut state = self.state();
         // An agent that cannot answer is most likely starved by its own programs.
-        let Ok(Reply::Usage(usage)) = reply else { return state.note_activity() };
-        state.record.oom_kills.note(usage.oom_kills);
+        let Ok(Reply::Usage(usage)) = reply else { return self.state().note_activity() };
+        self.note_oom_kills(usage.oom_kills);
+        let mut state = self.state();
         if state.activity.note(&usage, self.gate.traffic()) {
             state.last_active = tokio::time::Instant::now();
         }

@@ -5,15 +5,17 @@ use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
 use simmer_common::{Error, Result, Tasks};
-use simmer_pool::Session;
+use simmer_pool::{Activation, Session};
 use simmer_runtime::{Backend, cores};
 
 use crate::lifecycle::{Event, Lifecycle};
 use crate::ownership::Ownership;
-use crate::record::{Changes, Expiry, ExpiryChange, Reason, Record};
+use crate::record::{Changes, EventKind, Expiry, ExpiryChange, Reason, Record};
 use crate::registry::Registry;
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Keep, Sandbox};
+use crate::snapshots::Snapshots;
 use crate::state::{Presence, State};
+use crate::upgrader::Upgrader;
 use crate::uploader::{Uploader, upload_lanes};
 
 /// A sandbox whose expiry paused it gets at least this long when a call wakes it.
@@ -24,6 +26,8 @@ const LAST_UPLOADS: Duration = Duration::from_secs(45);
 pub struct Sandboxes {
     pub(crate) registry: Arc<Registry>,
     pub(crate) uploader: Arc<Uploader>,
+    pub(crate) upgrader: Arc<Upgrader>,
+    pub(crate) snapshots: Arc<Snapshots>,
     pub(crate) ownership: Arc<dyn Ownership>,
     pub(crate) backend: Arc<dyn Backend>,
     pub(crate) tasks: Tasks,
@@ -44,7 +48,40 @@ impl Sandboxes {
     ) -> Result<Session> {
         self.ownership.check_lease().await?;
         self.uploader.check_loss(sandbox).await?;
+        self.before_wake(sandbox).await?;
         sandbox.enter(arrived).await
+    }
+
+    async fn before_wake(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
+        self.snapshots.finish_going_back(sandbox).await?;
+        self.upgrader.before_wake(sandbox).await
+    }
+
+    /// This is `enter` for a caller that only looks, and must leave a paused sandbox as it is.
+    pub async fn enter_if_awake(
+        &self,
+        sandbox: &Arc<Sandbox>,
+        arrived: Instant,
+    ) -> Result<Session> {
+        self.ownership.check_lease().await?;
+        if let Some(session) = sandbox.try_enter(arrived)? {
+            return Ok(session);
+        }
+        // A transition that is under way may leave it awake.
+        let _settled = sandbox.lifecycle.lock().await;
+        sandbox.try_enter(arrived)?.ok_or_else(|| Error::Conflict("the sandbox is paused".into()))
+    }
+
+    /// Fails with a conflict unless the sandbox is paused.
+    pub async fn resume(&self, sandbox: &Arc<Sandbox>, arrived: Instant) -> Result<Activation> {
+        self.before_wake(sandbox).await?;
+        sandbox.resume(arrived).await
+    }
+
+    /// Ends its processes, and starts it from its files. If that is refused, it is left paused.
+    pub async fn restart(&self, sandbox: &Arc<Sandbox>, arrived: Instant) -> Result<Activation> {
+        self.snapshots.finish_going_back(sandbox).await?;
+        sandbox.restart(arrived).await
     }
 
     /// This is `enter` for calls that may wake a paused sandbox only if its expiry says so.
@@ -75,8 +112,8 @@ impl Sandboxes {
         self.enter(sandbox, arrived).await
     }
 
-    pub async fn pause(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
-        let paused = sandbox.pause().await;
+    pub async fn pause(&self, sandbox: &Arc<Sandbox>, keep: Keep) -> Result<()> {
+        let paused = sandbox.pause(keep).await;
         // A caller whose first pause failed at the upload tries again, and finds it paused.
         if self.uploader.settings.waits_for_upload
             && matches!(paused, Ok(()) | Err(Error::Conflict(_)))
@@ -111,7 +148,7 @@ impl Sandboxes {
             this.destroy(&sandbox, &mut *sandbox.lifecycle.lock().await).await?;
             // No later call would tell its owner if the last writes were lost with this host.
             if let Some(workspace) =
-                sandbox.workspace.as_ref().filter(|_| this.uploader.settings.waits_for_upload)
+                sandbox.workspace().filter(|_| this.uploader.settings.waits_for_upload)
             {
                 this.uploader.upload_workspace_if_changed(workspace).await;
             }
@@ -121,7 +158,7 @@ impl Sandboxes {
     }
 
     async fn destroy(&self, sandbox: &Sandbox, lifecycle: &mut Lifecycle) -> Result<()> {
-        if let Some(machine) = lifecycle.machine().filter(|_| sandbox.workspace.is_some())
+        if let Some(machine) = lifecycle.machine().filter(|_| sandbox.workspace().is_some())
             && let Err(error) = machine.flush().await
         {
             tracing::warn!(
@@ -132,7 +169,12 @@ impl Sandboxes {
         }
         // Once the record is gone, a crash leaves the rest to the next start's sweep.
         let saving = sandbox.saving.lock().await;
-        let forgotten = sandbox.records.store.remove(&sandbox.record()).await;
+        let mut record = sandbox.record();
+        record.add_event(
+            EventKind::Deleted,
+            serde_json::json!({"was_paused": record.paused.is_some()}),
+        );
+        let forgotten = sandbox.records.store.remove(&record).await;
         drop(saving);
         if let Err(error) = forgotten {
             let mut state = sandbox.state();
@@ -144,8 +186,9 @@ impl Sandboxes {
         }
         sandbox.state().leave();
         self.uploader.objects.discard(sandbox.scope(), sandbox.uploading.clone().lock_owned());
+        self.snapshots.delete_automatic(sandbox, None);
         let stopped = lifecycle.apply(Event::Remove).await;
-        if let Some(workspace) = sandbox.workspace.as_ref().filter(|_| stopped.is_ok()) {
+        if let Some(workspace) = sandbox.workspace().filter(|_| stopped.is_ok()) {
             workspace.detach();
         }
         self.registry.remove(sandbox);

@@ -1,5 +1,6 @@
 //! Packing and unpacking a workspace, in a throwaway sandbox that has mounted a copy of it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -18,7 +19,7 @@ fn command(program: Program) -> Command {
 
 /// The archive is the program's standard output.
 pub async fn pack(session: Session) -> Result<Execution> {
-    session.exec(command(Program::Pack), None).await
+    Arc::new(session).exec(command(Program::Pack), None).await
 }
 
 /// Gives the finished program, which keeps its sandbox alive.
@@ -27,7 +28,7 @@ pub async fn unpack<E: From<Error>>(
     archive: impl Stream<Item = std::result::Result<Bytes, E>>,
 ) -> std::result::Result<Execution, E> {
     let (input, queue) = mpsc::channel(2);
-    let mut unpacking = session.exec(command(Program::Unpack), Some(queue)).await?;
+    let mut unpacking = Arc::new(session).exec(command(Program::Unpack), Some(queue)).await?;
     let feed = async move {
         let mut archive = std::pin::pin!(archive);
         while let Some(chunk) = archive.next().await.transpose()? {

@@ -43,6 +43,7 @@ struct DiskCopy {
     at: Instant,
     at_ms: u64,
     epoch: u64,
+    generation: u32,
     was_running: bool,
 }
 
@@ -54,7 +55,7 @@ pub struct Uploader {
 }
 
 async fn lock_workspace_of(sandbox: &Sandbox) -> Result<Option<Locked>> {
-    let Some(workspace) = &sandbox.workspace else { return Ok(None) };
+    let Some(workspace) = sandbox.workspace() else { return Ok(None) };
     sandbox.records.ownership.check_lease().await?;
     let gone = || sandbox.check_exists().err().unwrap_or(Error::Interrupted);
     workspace.lock().await.ok_or_else(gone).map(Some)
@@ -77,10 +78,20 @@ impl Uploader {
         if lifecycle.stage() == Stage::Archived {
             return Ok(None);
         }
+        if sandbox.read(|record| record.falls_back_to.is_some()) {
+            return Err(Error::Unavailable("the sandbox has yet to go back to a snapshot".into()));
+        }
         let (epoch, was_running) =
             (sandbox.state().backlog.epoch, lifecycle.stage() == Stage::Active);
-        let mut copy =
-            DiskCopy { folder: None, at: Instant::now(), at_ms: unix_ms(), epoch, was_running };
+        let generation = sandbox.read(|record| record.generation);
+        let mut copy = DiskCopy {
+            folder: None,
+            at: Instant::now(),
+            at_ms: unix_ms(),
+            epoch,
+            generation,
+            was_running,
+        };
         if let Some(machine) = lifecycle.machine() {
             let folder = copy.folder.insert(self.objects.backend.scratch());
             std::fs::create_dir(&**folder).context("cannot create a folder")?;
@@ -123,6 +134,7 @@ impl Uploader {
             at_ms: copy.at_ms,
             workspace: attached.as_ref().map(|upload| upload.blob.clone()),
             host: sandbox.records.store.host_id().into(),
+            generation: copy.generation,
             fingerprint,
         };
         if let Some((workspace, upload)) = workspace.zip(attached) {

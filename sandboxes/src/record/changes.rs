@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use simmer_egress::Policy;
 use simmer_egress::secrets::{Binding, Variables};
+use simmer_egress::{HeaderRules, Policy};
 use simmer_protocol::Env;
 
 use super::expiry::ExpiryChange;
@@ -22,6 +22,8 @@ pub struct Changes {
     pub expiry: Option<ExpiryChange>,
     pub rotate_token: bool,
     pub policy: Option<Policy>,
+    pub headers: Option<Option<HeaderRules>>,
+    pub host_mask: Option<String>,
     /// Each is under the name of its variable.
     pub secrets: Option<BTreeMap<String, Binding>>,
     /// Binds one variable, or with `None` unbinds it.
@@ -64,6 +66,8 @@ impl Changes {
         set(&mut record.timers.timeout_seconds, &self.timeout_seconds);
         set(&mut record.timers.auto_delete_seconds, &self.auto_delete_seconds);
         set(&mut record.network.policy, &self.policy);
+        set(&mut record.network.headers, &self.headers);
+        set(&mut record.ports.host_mask, &self.host_mask.clone().map(Some));
         set(&mut record.ports.private_by_default, &self.private_by_default);
         set(&mut record.ports.is_public_asked, &self.private_by_default.map(|is| !is));
         let port = |is_private| Port { is_private, is_public_asked: false, token_version: 0 };

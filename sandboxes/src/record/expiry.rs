@@ -15,6 +15,9 @@ pub struct Expiry {
     pub pauses: bool,
     /// Whether a call may end such a pause.
     pub wakes_on_call: bool,
+    /// Whether such a pause ends its processes.
+    #[serde(default)]
+    pub ends_processes: bool,
 }
 
 #[derive(Debug, Clone, Copy)]

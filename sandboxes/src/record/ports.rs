@@ -16,6 +16,9 @@ pub struct Ports {
     pub published: BTreeMap<u16, Port>,
     /// How every port that is not published is open all the same, if it is.
     pub others: Option<Port>,
+    /// Previews' requests get this as their `Host`, with the number in place of `${PORT}`.
+    #[serde(default)]
+    pub host_mask: Option<String>,
     /// This only grows, so that publishing a port again revives none of its old tokens.
     last_version: u32,
 }

@@ -4,17 +4,18 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use simmer_common::{Error, Result};
 use simmer_egress::secrets::Variables;
 use simmer_egress::{Egress, Rules};
 use simmer_protocol::{Context, Env};
 use simmer_runtime::Resources;
-use simmer_snapshotter::{Blob, Catalog, HOST, InUse, Template};
-use simmer_store::{Document, Listing, Owned};
+use simmer_snapshotter::{Blob, Catalog, HOST, InUse, Template, with_tag};
+use simmer_store::{AuditEntry, Document, Event, Listing, Owned, SandboxNames};
 
 use super::expiry::Expiry;
 use super::ports::{MAX_PORTS, Ports};
-use super::tags;
+use super::{EventKind, Mounts, Schedule, Services, Size, Snapshot, tags};
 use crate::clock::unix_ms;
 
 const MAX_SECRETS: usize = 32;
@@ -57,25 +58,74 @@ pub struct Record {
     /// Whether it was stopped when it had no processes, so that the stop lost nothing.
     #[serde(default)]
     pub(crate) was_bare: bool,
+    /// Whether its owner's pause ended its processes, so that traffic would find no server.
+    #[serde(default)]
+    pub(crate) was_shut_off: bool,
+    /// When it last woke.
+    #[serde(default)]
+    pub(crate) woke_ms: Option<u64>,
+    /// What is in effect is in `template.resources`. The rest waits for a start from files.
+    #[serde(default)]
+    pub size: Size,
+    #[serde(default)]
+    pub mounts: Mounts,
+    /// These take the place of `mounts` at the next start from files.
+    #[serde(default)]
+    pub next_mounts: Option<Mounts>,
+    #[serde(default)]
+    pub services: Services,
+    #[serde(default)]
+    pub schedules: BTreeMap<String, Schedule>,
+    /// Its files that hid changed ones of the template, as of its last upgrade.
+    #[serde(default)]
+    pub(crate) hiding: Vec<String>,
+    #[serde(default)]
+    pub upgrade_at_wake: Option<Upgrade>,
+    /// While this names a snapshot, the sandbox's files are in doubt, and a crash brings it back to that.
+    #[serde(default)]
+    pub(crate) falls_back_to: Option<String>,
+    /// It counts changes of template, size and mounts, none of which memory that was saved before fits.
+    #[serde(default)]
+    pub(crate) generation: u32,
+    /// They are not stored yet.
+    #[serde(skip)]
+    pub(crate) events: Vec<Event>,
     #[serde(skip)]
     pub(crate) fence: i64,
 }
 
-/// The template as it was when the sandbox was made.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Upgrade {
+    /// The tagged key of the template to whose newest version the sandbox moves.
+    pub template: String,
+    /// Under these paths, files of its own give way to the template's changed ones.
+    pub drop: Vec<String>,
+}
+
+/// The template as it was when the sandbox was made, or last upgraded.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct TemplateRef {
     #[serde(rename = "template")]
     pub key: String,
     pub version: String,
+    /// An upgrade goes to the version that this tag has by then.
+    #[serde(default)]
+    pub tag: Option<String>,
     pub resources: Resources,
     pub context: Context,
     #[serde(default)]
     pub claim_cmd: Option<String>,
+    #[serde(default)]
+    pub start_cmd: Option<String>,
     #[serde(skip)]
     pub(crate) in_use: InUse,
 }
 
 impl TemplateRef {
+    pub fn tagged_key(&self) -> String {
+        with_tag(&self.key, self.tag.as_deref())
+    }
+
     /// Keeps the version from being collected. A reference that was read from the store needs this.
     pub fn hold(&mut self, catalog: &Catalog) {
         self.in_use = catalog.in_use(&self.key, &self.version);
@@ -83,13 +133,15 @@ impl TemplateRef {
 }
 
 impl From<&Template> for TemplateRef {
-    fn from(Template { version, image, settings, in_use, .. }: &Template) -> Self {
+    fn from(Template { version, tag, image, settings, in_use, .. }: &Template) -> Self {
         Self {
             key: image.name.clone(),
             version: version.clone(),
+            tag: tag.clone(),
             resources: image.resources,
             context: image.prestart.context.clone(),
             claim_cmd: settings.claim_cmd.clone(),
+            start_cmd: settings.start_cmd.clone(),
             in_use: in_use.clone(),
         }
     }
@@ -122,6 +174,18 @@ pub enum Reason {
     Moved,
 }
 
+impl Reason {
+    /// This is what an event calls it.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Idle => "idle",
+            Self::Asked => "requested",
+            Self::Host => "shutdown",
+            Self::Moved => "moved",
+        }
+    }
+}
+
 impl Paused {
     pub fn now(reason: Reason) -> Self {
         Self { since_ms: unix_ms(), reason }
@@ -140,6 +204,9 @@ pub struct Stored {
     /// The upload of its workspace that this memory fits.
     pub(crate) workspace: Option<Blob>,
     pub host: String,
+    /// The record's, when the files were copied.
+    #[serde(default)]
+    pub(crate) generation: u32,
 }
 
 impl Stored {
@@ -166,8 +233,11 @@ impl OomKills {
         self.earlier.saturating_add(self.counted)
     }
 
-    pub(crate) fn note(&mut self, count: u64) {
-        self.counted = self.counted.max(count);
+    /// Returns whether that is more than before.
+    fn note(&mut self, count: u64) -> bool {
+        let before = self.counted;
+        self.counted = before.max(count);
+        count > before
     }
 
     pub(crate) fn start_again(&mut self) {
@@ -176,12 +246,67 @@ impl OomKills {
 }
 
 impl Record {
+    pub fn names(&self) -> SandboxNames {
+        let name = Some(self.name.clone()).filter(|name| !name.is_empty());
+        SandboxNames { id: self.id.clone(), tenant: self.tenant.clone(), name }
+    }
+
+    /// Gives the audit log's entry for something that the gateway has done to it unasked.
+    pub(crate) fn gateway_entry(&self, action: String, status: u16) -> AuditEntry {
+        let entry = AuditEntry::new(&self.team_id, "gateway", action, status);
+        AuditEntry { target: Some(self.id.clone()), sandbox: Some(self.names()), ..entry }
+    }
+
     /// Gives what its programs get unless they say otherwise.
     pub(crate) fn context(&self, egress: &Egress) -> Result<Context> {
         let mut context = self.template.context.clone();
         context.env.extend(egress.vault.open_variables(&self.env_vars)?);
         egress.equip(&mut context, &self.network);
         Ok(context)
+    }
+
+    /// Gives the size that it has, or will have once it has started from its files.
+    pub fn resources(&self) -> Resources {
+        self.size.over_disk(self.template.resources, self.template.resources.disk_mib)
+    }
+
+    pub fn wanted_mounts(&self) -> &Mounts {
+        self.next_mounts.as_ref().unwrap_or(&self.mounts)
+    }
+
+    /// Names the settings that wait for a restart.
+    pub fn after_restart(&self) -> Vec<&'static str> {
+        let (now, wanted) = (self.template.resources, self.resources());
+        let all = [
+            ("vcpu", now.vcpu != wanted.vcpu),
+            ("memory_mib", now.memory_mib != wanted.memory_mib),
+            ("disk_mib", now.disk_mib != wanted.disk_mib),
+            ("mounts", self.next_mounts.is_some()),
+        ];
+        all.into_iter().filter_map(|(name, waits)| waits.then_some(name)).collect()
+    }
+
+    /// Makes it fit a snapshot's files and memory. The size and mounts that its owner wants wait for a restart.
+    pub(crate) fn go_back_to(&mut self, snapshot: &Snapshot) {
+        self.next_mounts = Some(self.wanted_mounts().clone()).filter(|it| *it != snapshot.mounts);
+        (self.template, self.mounts) = (snapshot.template.clone(), snapshot.mounts.clone());
+        self.falls_back_to = None;
+        self.generation += 1;
+    }
+
+    /// Takes the agent's count. Returns whether that makes an event, which a burst of kills does once.
+    pub(crate) fn note_oom_kills(&mut self, count: u64) -> bool {
+        let kind = EventKind::OutOfMemory;
+        let is_news =
+            self.oom_kills.note(count) && !self.events.iter().any(|it| it.kind == kind.name());
+        if is_news {
+            let memory_mib = self.template.resources.memory_mib;
+            self.add_event(
+                kind,
+                json!({"oom_kills": self.oom_kills.total(), "memory_mib": memory_mib}),
+            );
+        }
+        is_news
     }
 
     /// Checks the limits that depend on more than one change.
@@ -218,7 +343,8 @@ impl Record {
     }
 
     pub(crate) fn held_expiry(&self) -> Option<Expiry> {
-        self.timers.expiry.filter(|_| self.is_held())
+        let expiry = self.timers.expiry.filter(|_| self.is_held())?;
+        Some(Expiry { wakes_on_call: expiry.wakes_on_call && !self.was_shut_off, ..expiry })
     }
 
     pub(crate) fn was_moved(&self) -> bool {
@@ -272,6 +398,10 @@ impl Owned for Record {
         self.fence = fence;
     }
 
+    fn events(&self) -> &[Event] {
+        &self.events
+    }
+
     fn listing(&self) -> Listing {
         let TemplateRef { key, version, .. } = &self.template;
         let mut tags = vec![tags::template(key), tags::version(key, version)];
@@ -279,7 +409,8 @@ impl Owned for Record {
         tags.extend(self.network.secrets.values().map(|bound| tags::secret(&bound.secret_id)));
         tags.extend(self.metadata.iter().map(|(key, value)| tags::metadata(key, value)));
         let expiry = self.running_expiry().map(|expiry| expiry.until_ms);
-        let due = [expiry, self.auto_delete_at_ms(), self.was_moved().then_some(0)];
+        let schedule = self.schedules.values().filter_map(|it| it.next_ms).min();
+        let due = [expiry, schedule, self.auto_delete_at_ms(), self.was_moved().then_some(0)];
         Listing {
             created_us: self.created_us,
             once: self.idempotency.as_ref().map(|(key, _)| key.clone()),
