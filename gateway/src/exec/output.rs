@@ -19,6 +19,13 @@ pub enum Encoding {
 }
 
 impl Encoding {
+    pub fn whole(self, data: &[u8]) -> String {
+        match self {
+            Self::Utf8 => String::from_utf8_lossy(data).into_owned(),
+            Self::Base64 => STANDARD.encode(data),
+        }
+    }
+
     /// Gives as much of `data` as fits `room` in JSON: the text, its size there, and whether it was
     /// cut.
     fn fit(self, data: &[u8], room: usize) -> (String, usize, bool) {
