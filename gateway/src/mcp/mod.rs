@@ -2,6 +2,7 @@
 //!
 //! The gateway serves them over HTTP and keeps no session. The stdio server passes each call on.
 
+mod computer;
 mod files;
 mod tools;
 
@@ -42,9 +43,18 @@ pub fn routes(table: &mut Table) {
 
 /// A JSON-RPC request or notification.
 #[derive(ToSchema)]
-#[schema(as = McpMessage, value_type = Object)]
+#[schema(as = McpMessage, example = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/list"}))]
 #[expect(dead_code, reason = "the library reads the message")]
-struct Message(Value);
+struct Message {
+    /// This is always `2.0`.
+    jsonrpc: String,
+    /// A number or text that the reply repeats. A notification has none.
+    id: Option<Value>,
+    /// Such as `initialize`, `tools/list` or `tools/call`.
+    method: String,
+    /// The method's parameters, as MCP defines them.
+    params: Option<Value>,
+}
 
 /// Runs a tool, given its name and arguments. Its errors are for the model to read.
 type Run = dyn Fn(String, Value) -> BoxFuture<'static, std::result::Result<CallToolResult, String>>

@@ -9,11 +9,12 @@ use simmer_pool::{Overrides, Session};
 use simmer_protocol::{Exit, Language, Program};
 use simmer_runtime::agent::Command;
 
-use super::files;
+use super::{computer, files};
 use crate::call::Call;
 use crate::error::{ApiError, Result};
-use crate::exec::{Encoding, LanguageName, collect};
+use crate::exec::{Encoding, Run};
 use crate::interpreter::Code;
+use crate::interpreter::LanguageName;
 use crate::ops::{check_argument, check_timeout, open_for_cells};
 
 /// The most text that one part of an answer puts before a model.
@@ -53,7 +54,7 @@ struct Grep {
 #[serde(deny_unknown_fields)]
 struct RunCode {
     code: String,
-    /// `python` (the default), `javascript` or `bash`.
+    /// `python` (the default), `javascript`, `bash`, `typescript`, `r` or `java`.
     #[schemars(with = "Option<String>")]
     language: Option<LanguageName>,
     /// The time limit in seconds, 30 by default.
@@ -78,6 +79,11 @@ pub fn list() -> Vec<Tool> {
             "Run code in an interpreter that keeps its variables between calls. \
              Shows its output, the value of its last expression, and any plots.",
         ),
+        tool::<computer::Computer>(
+            "computer",
+            false,
+            "Use the mouse and keyboard of the sandbox's desktop, if it has one. Each action gives a screenshot.",
+        ),
     ]
 }
 
@@ -97,6 +103,7 @@ pub async fn run(call: &Call, name: &str, arguments: Value) -> Result<CallToolRe
         "edit" => files::edit(call, parse(arguments)?).await,
         "glob" => glob(call, parse(arguments)?).await,
         "grep" => grep(call, parse(arguments)?).await,
+        "computer" => computer::run(call, parse(arguments)?).await,
         _ => run_code(call, parse(arguments)?).await,
     }
 }
@@ -127,7 +134,8 @@ async fn execute(
     let program = Program::Argv(argv.iter().map(|word| word.to_string()).collect());
     let command =
         Command { timeout, ..Command::new(program, session.context(Overrides::default())) };
-    let (capture, exit) = collect(&mut session.exec(command, None).await?).await?;
+    let execution = std::sync::Arc::new(session).exec(command, None).await?;
+    let (capture, exit) = Run::new(execution.into(), None, None).capture().await?;
     let (stdout, stderr, _) = capture.finish(Encoding::Utf8);
     Ok((stdout, stderr, exit))
 }
@@ -179,7 +187,7 @@ async fn run_code(
 ) -> Result<CallToolResult> {
     let code = Code::new(code, language.map(Language::from), None, None)?;
     let timeout = check_timeout(timeout_s)?;
-    let cell = code.run_buffered(open(call).await?, timeout).await?;
+    let cell = code.run_buffered(open(call).await?.into(), timeout).await?;
     let (mut values, mut images) = (Vec::new(), Vec::new());
     for shown in &cell.results {
         let text = |media_type: &str| {
