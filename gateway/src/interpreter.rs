@@ -1,10 +1,11 @@
 //! The code interpreter, as the native routes, E2B's and MCP all use it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use simmer_pool::{CellRun, Overrides, Session};
 use simmer_protocol::services::{CellEvent, KernelCall, KernelChoice, KernelInfo, Service};
 use simmer_protocol::{Env, Language};
@@ -15,12 +16,38 @@ use utoipa::ToSchema;
 use crate::call::Call;
 use crate::error::{ApiError, Result, require};
 use crate::exec::{Capture, Encoding, Piecewise};
-use crate::ops::check_source;
+use crate::ops::{check_code, check_source};
 
 /// The media type of a table's columns, by name.
 pub const TABLE: &str = "application/vnd.simmer.table+json";
 /// This limit is for all the results of a buffered cell, as JSON.
 const MAX_RESULTS: usize = 32 << 20;
+
+/// A language that has a kernel.
+#[derive(Clone, Copy, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[schema(as = Language)]
+pub enum LanguageName {
+    Python,
+    Javascript,
+    Bash,
+    Typescript,
+    R,
+    Java,
+}
+
+impl From<LanguageName> for Language {
+    fn from(name: LanguageName) -> Self {
+        match name {
+            LanguageName::Python => Self::Python,
+            LanguageName::Javascript => Self::Javascript,
+            LanguageName::Bash => Self::Bash,
+            LanguageName::Typescript => Self::Typescript,
+            LanguageName::R => Self::R,
+            LanguageName::Java => Self::Java,
+        }
+    }
+}
 
 pub struct Code {
     code: String,
@@ -42,7 +69,7 @@ impl Code {
         env: Option<Env>,
     ) -> Result<Self> {
         require(language.is_none() || context.is_none(), "give a language or a context, not both")?;
-        check_source("code", &code, 1 << 20, "1 MiB")?;
+        check_code("code", &code)?;
         context.iter().try_for_each(|id| check_source("the context's id", id, 256, "256 bytes"))?;
         let env = env.unwrap_or_default();
         check_env("env", &env)?;
@@ -54,7 +81,7 @@ impl Code {
     /// Dropping the stream interrupts the cell.
     pub async fn run(
         self,
-        session: Session,
+        session: Arc<Session>,
         timeout: Option<Duration>,
     ) -> Result<impl Stream<Item = Result<Output>> + use<>> {
         let run = CellRun::start(session, self.kernel, self.code, self.env, timeout).await?;
@@ -81,7 +108,11 @@ impl Code {
         Ok(batches.map_ok(flatten).try_flatten())
     }
 
-    pub async fn run_buffered(self, session: Session, timeout: Duration) -> Result<CellResult> {
+    pub async fn run_buffered(
+        self,
+        session: Arc<Session>,
+        timeout: Duration,
+    ) -> Result<CellResult> {
         let mut outputs = std::pin::pin!(self.run(session, Some(timeout)).await?);
         let (mut result, mut capture, mut size) = (CellResult::default(), Capture::default(), 0);
         while let Some(output) = outputs.next().await {

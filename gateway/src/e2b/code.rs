@@ -18,7 +18,7 @@ use crate::interpreter::{self, Code, ContextReply, Output, TABLE};
 use crate::table::Table;
 
 /// The field of a result that each media type goes to.
-const FIELDS: [(&str, &str); 10] = [
+const FIELDS: [(&str, &str); 11] = [
     ("text/html", "html"),
     ("text/markdown", "markdown"),
     ("text/latex", "latex"),
@@ -29,6 +29,7 @@ const FIELDS: [(&str, &str); 10] = [
     ("application/json", "json"),
     ("application/javascript", "javascript"),
     (TABLE, "data"),
+    ("application/vnd.e2b.chart+json", "chart"),
 ];
 
 /// The contexts that a new sandbox has. Each starts on first use, and its id is its language's name.
@@ -53,7 +54,10 @@ fn language(name: String) -> Result<Language> {
         "python" => Ok(Language::Python),
         "javascript" | "js" => Ok(Language::Javascript),
         "bash" => Ok(Language::Bash),
-        _ => Err(ApiError::not_offered(&format!("the language {name:?}"))),
+        "typescript" | "ts" => Ok(Language::Typescript),
+        "r" => Ok(Language::R),
+        "java" => Ok(Language::Java),
+        _ => Err(ApiError::bad_request(format!("there are no contexts for the language {name:?}"))),
     }
 }
 
@@ -76,7 +80,7 @@ async fn execute(mut call: Call) -> Result<impl IntoResponse> {
     let mut env = request.env_vars.unwrap_or_default();
     env.entry(SHOW_SAVED.into()).or_insert_with(|| "1".into());
     let code = Code::new(request.code, language, context, Some(env))?;
-    let lines = code.run(enter(&call).await?, None).await?.filter_map(async |output| {
+    let lines = code.run(enter(&call).await?.into(), None).await?.filter_map(async |output| {
         // Cutting the connection is how the SDKs learn that the sandbox has gone.
         output.map(line).transpose().map(|line| line.map(|line| format!("{line}\n")))
     });

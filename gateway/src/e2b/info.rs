@@ -62,6 +62,7 @@ pub struct SandboxReply {
     paused_retention_seconds: Option<u64>,
     expires_at: Option<String>,
     lifecycle: Lifecycle,
+    volume_mounts: Vec<serde_json::Value>,
     #[serde(flatten)]
     access: Option<Access>,
 }
@@ -83,6 +84,7 @@ struct Access {
 
 fn describe(record: &Record) -> SandboxReply {
     let (expiry, resources) = (record.timers.expiry, record.template.resources);
+    let mount = |name| serde_json::json!({"name": name, "path": record.mounts.workspace_path()});
     SandboxReply {
         id: record.id.clone(),
         origin: record.source_snapshot_id.as_deref().unwrap_or(template_of(record)).into(),
@@ -103,6 +105,7 @@ fn describe(record: &Record) -> SandboxReply {
             on_timeout: if expiry.is_some_and(|expiry| expiry.pauses) { "pause" } else { "kill" },
             auto_resume: expiry.is_none_or(|expiry| expiry.wakes_on_call),
         },
+        volume_mounts: record.workspace.iter().map(mount).collect(),
         access: None,
     }
 }

@@ -6,12 +6,17 @@
 mod code;
 mod edge;
 mod envd;
+mod events;
 mod info;
+mod load;
 mod network;
 mod sandboxes;
+mod secrets;
 mod signature;
 mod snapshots;
 mod templates;
+mod volumes;
+mod webhooks;
 
 use std::sync::Arc;
 
@@ -25,6 +30,7 @@ pub use self::edge::{Plane, Shape, find_sandbox, recognise, takes_port};
 pub use self::envd::connect::Requests;
 pub use self::envd::form::Form;
 pub use self::sandboxes::template_name;
+pub use self::webhooks::translate_event;
 use crate::call::Call;
 use crate::error::{ApiError, Code, Result};
 use crate::table::{Table, Who};
@@ -34,13 +40,7 @@ pub const PREFIX: &str = "/e2b";
 const ENVD_VERSION: &str = "0.6.4";
 
 /// Paths, each with the feature that it belongs to.
-const NOT_OFFERED: [(&str, &str); 9] = [
-    ("templates/tags", "template tags"),
-    ("templates/{name}/tags", "template tags"),
-    ("secrets", "E2B's secrets"),
-    ("secrets/{name}", "E2B's secrets"),
-    ("volumes", "volumes"),
-    ("volumes/{name}", "volumes"),
+const NOT_OFFERED: [(&str, &str); 3] = [
     ("sandboxes/{id}/logs", "sandbox logs"),
     ("v2/sandboxes/{id}/logs", "sandbox logs"),
     ("sandboxes/metrics", "metrics of many sandboxes at once"),
@@ -53,6 +53,11 @@ pub fn routes(table: &mut Table) {
     templates::routes(table);
     envd::routes(table);
     code::routes(table);
+    volumes::routes(table);
+    secrets::routes(table);
+    events::routes(table);
+    webhooks::routes(table);
+    load::routes(table);
     table
         .not_offered
         .extend(NOT_OFFERED.map(|(path, feature)| (format!("{PREFIX}/{path}"), feature)));

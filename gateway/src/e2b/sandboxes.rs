@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use simmer_common::Error;
 use simmer_runtime::Resources;
-use simmer_sandboxes::{Changes, Expiry, ExpiryChange, NewSandbox, Origin};
+use simmer_sandboxes::{Changes, Expiry, ExpiryChange, Keep, NewMount, NewSandbox, Origin};
 
 use super::info::{SandboxReply, opened};
 use super::network::{self, Network};
@@ -56,7 +56,14 @@ struct Create {
     secure: Option<bool>,
     mcp: Option<Value>,
     iam: Option<Value>,
-    volume_mounts: Option<Vec<Value>>,
+    volume_mounts: Option<Vec<VolumeMount>>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct VolumeMount {
+    name: String,
+    path: String,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -82,12 +89,20 @@ async fn create(mut call: Call) -> Result<Created<SandboxReply>> {
     let request: Create = call.json().await?;
     refuse(request.mcp.is_some(), "E2B's MCP gateway")?;
     refuse(request.iam.is_some(), "workload identity tokens")?;
-    refuse(request.volume_mounts.iter().any(|mounts| !mounts.is_empty()), "volumes")?;
-    refuse(request.auto_pause_memory == Some(false), "a pause that drops memory")?;
+    let ends_processes = request.auto_pause_memory == Some(false);
+    require(
+        !ends_processes || request.auto_pause == Some(true),
+        "autoPauseMemory needs autoPause",
+    )?;
+    require(request.volume_mounts.iter().flatten().count() <= 1, "a sandbox can mount one volume")?;
     let idempotency = idempotency(&call, &request)?;
     let mut network = request.network.unwrap_or_default();
     network.allow_internet_access = network.allow_internet_access.or(request.allow_internet_access);
-    let (app, name) = (&call.app, template_name(&request.template));
+    let (app, mut name) = (&call.app, template_name(&request.template));
+    // This SDK starts the desktop itself.
+    if name == "desktop" && app.templates.is_system(&call.owner.team_id, name) {
+        name = "e2b-desktop";
+    }
     let (origin, resources) = match app.builder.ready(&call.owner.team_id, Some(name)).await {
         Ok(template) => (Origin::Template(Some(name.into())), template.image.resources),
         Err(no_template @ Error::NotFound(_)) => {
@@ -102,6 +117,7 @@ async fn create(mut call: Call) -> Result<Created<SandboxReply>> {
         pauses: request.auto_pause.unwrap_or(false),
         wakes_on_call: request.auto_resume.is_some_and(|resume| resume.enabled),
         until_ms: 0,
+        ends_processes,
     };
     let settings = checked(Changes {
         metadata: request.metadata,
@@ -111,11 +127,16 @@ async fn create(mut call: Call) -> Result<Created<SandboxReply>> {
         auto_delete_seconds: Some(request.paused_retention_seconds),
         expiry: Some(ExpiryChange::New(expiry)),
         other_ports_private: Some(network.allow_public_traffic == Some(false)),
+        host_mask: network.host_mask()?,
+        headers: network.headers(&call).await?.map(Some),
         policy: network.policy()?,
         ..Changes::default()
     })?;
     let language = app.templates.kernel_language(&call.owner.team_id, Some(name));
-    let new = NewSandbox { settings, idempotency, language, ..NewSandbox::new(origin) };
+    let mount =
+        |VolumeMount { name, path }| NewMount { workspace: name, path: Some(path), version: None };
+    let mounts = request.volume_mounts.into_iter().flatten().map(mount).collect();
+    let new = NewSandbox { settings, mounts, idempotency, language, ..NewSandbox::new(origin) };
     let made = app.creator.create(&call.owner, new, call.arrived).await?;
     Ok(created(made.sandbox.id.clone(), opened(&call, &made.sandbox)))
 }
@@ -141,9 +162,18 @@ struct Connect {
 async fn connect(mut call: Call) -> Result<(StatusCode, Json<SandboxReply>)> {
     let (sandbox, request) = (call.sandbox()?, call.json::<Connect>().await?);
     let record = sandbox.record();
-    refuse(request.memory == Some(false), "a resume that reboots")?;
     check_size(record.template.resources, request.cpu_count, request.memory_mb)?;
-    call.app.sandboxes.enter_for(&sandbox, check_timeout(request.timeout)?, call.arrived).await?;
+    let timeout = check_timeout(request.timeout)?;
+    if request.memory == Some(false) && record.is_held() {
+        // It must not wake with what was left of its last timeout.
+        update(
+            &call,
+            Changes { expiry: Some(ExpiryChange::Extend(timeout)), ..Changes::default() },
+        )
+        .await?;
+        call.app.sandboxes.restart(&sandbox, call.arrived).await?;
+    }
+    call.app.sandboxes.enter_for(&sandbox, timeout, call.arrived).await?;
     let status = if record.is_held() { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, Json(opened(&call, &sandbox))))
 }
@@ -160,11 +190,14 @@ struct Pause {
     require_healthy_guest: Option<bool>,
 }
 
+pub fn keep(memory: Option<bool>) -> Keep {
+    if memory == Some(false) { Keep::Files } else { Keep::All }
+}
+
 async fn pause(mut call: Call) -> Result<StatusCode> {
     let (sandbox, request) = (call.sandbox()?, call.json::<Pause>().await?);
-    refuse(request.memory == Some(false), "a pause that drops memory")?;
     refuse(request.require_healthy_guest == Some(true), "a strict pause")?;
-    call.app.sandboxes.pause(&sandbox).await?;
+    call.app.sandboxes.pause(&sandbox, keep(request.memory)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

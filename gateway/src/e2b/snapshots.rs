@@ -8,7 +8,7 @@ use simmer_sandboxes::{Changes, ExpiryChange, Snapshot};
 
 use super::info::{Page, SandboxReply, opened, page};
 use super::refuse;
-use super::sandboxes::{check_timeout, template_name};
+use super::sandboxes::{check_timeout, keep, template_name};
 use crate::call::{Call, check_label};
 use crate::error::Result;
 use crate::routes::{Created, created};
@@ -63,8 +63,8 @@ async fn take(mut call: Call) -> Result<Created<SnapshotReply>> {
     }
     let saves_memory = app.backend.saves_memory();
     refuse(memory == Some(true) && !saves_memory, "a snapshot with memory, on this backend")?;
-    refuse(memory == Some(false) && saves_memory, "a snapshot without memory, on this backend")?;
-    let snapshot = app.snapshots.take(&call.owner, &sandbox, name.map(Into::into), None).await?;
+    let snapshot =
+        app.snapshots.take(&call.owner, &sandbox, name.map(Into::into), None, keep(memory)).await?;
     Ok(created(snapshot.id.clone(), describe(&snapshot)))
 }
 
@@ -93,7 +93,12 @@ async fn fork(mut call: Call) -> Result<(StatusCode, Json<Vec<Forked>>)> {
     let (parent, Fork { count, timeout }) = (call.sandbox()?, call.json().await?);
     let (count, expiry) = (count.unwrap_or(1), Some(ExpiryChange::EndIn(check_timeout(timeout)?)));
     let other_ports_private = parent.record().ports.others.map(|port| port.is_private);
-    let changes = Changes { expiry, other_ports_private, ..Changes::default() };
+    let changes = Changes {
+        expiry,
+        other_ports_private,
+        host_mask: parent.record().ports.host_mask,
+        ..Changes::default()
+    };
     let forks = call.app.creator.fork(&call.owner, &parent, count, changes, call.arrived).await?;
     let replies = forks.iter().map(|fork| Forked { sandbox: opened(&call, &fork.sandbox) });
     Ok((StatusCode::CREATED, Json(replies.collect())))

@@ -15,6 +15,8 @@ use crate::call::Call;
 use crate::error::{ApiError, Result, require};
 use crate::table::{Audit, Table};
 
+pub use self::filesystem::file_name;
+
 pub fn routes(table: &mut Table) {
     add_data_route(table, "GET /health", health).audit = Audit::Never;
     process::routes(table);

@@ -1,17 +1,17 @@
 //! Starting a build. The SDKs first ask for its id, then upload its files, then send its steps.
 //!
-//! Nothing is kept between those calls. The id carries the sizes, and an upload's URL is signed.
+//! Only tags are kept between those calls. The id carries the sizes, and an upload's URL is signed.
 
 use axum::Json;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
 use simmer_common::Error;
 use simmer_protocol::unix_ms;
-use simmer_snapshotter::{BuildRequest, Settings, check_name};
+use simmer_snapshotter::{BuildRequest, DEFAULT_TAG, Settings, check_name, check_tags};
 use uuid::Uuid;
 
-use super::Names;
 use super::recipe::Plan;
+use super::{Names, tags};
 use crate::call::Call;
 use crate::e2b::sandboxes::template_name;
 use crate::e2b::{Empty, refuse};
@@ -20,6 +20,8 @@ use crate::preview;
 use crate::table::{Table, Who};
 
 const UPLOAD_WITHIN_MS: u64 = 3_600_000;
+/// This bit of a build's id says that it has announced tags.
+const HAS_TAGS: u128 = 1 << 47;
 
 pub fn routes(table: &mut Table) {
     table.add("POST /e2b/v3/templates", Who::Key, "", announce);
@@ -28,23 +30,22 @@ pub fn routes(table: &mut Table) {
     table.add("POST /e2b/v2/templates/{id}/builds/{build}", Who::Key, "", start);
 }
 
-/// Makes a UUID of version 8 whose last six bytes are the vCPUs and the memory.
-fn build_id(vcpu: u32, memory_mib: u32) -> Uuid {
+/// Makes a UUID of version 8 whose last six bytes are that bit, the vCPUs and the memory.
+fn build_id(vcpu: u32, memory_mib: u32, has_tags: bool) -> Uuid {
     let random = Uuid::new_v4().as_u128() >> 48 << 48;
-    let sizes = u128::from(vcpu & 0xffff) << 32 | u128::from(memory_mib);
+    let sizes = u128::from(vcpu & 0x7fff) << 32
+        | u128::from(memory_mib)
+        | if has_tags { HAS_TAGS } else { 0 };
     uuid::Builder::from_u128(random | sizes).with_version(uuid::Version::Custom).into_uuid()
 }
 
-fn sizes_in(id: &str) -> Option<Settings> {
+fn read_id(id: &str) -> Option<(Settings, bool)> {
     let bits = Uuid::try_parse(id)
         .ok()
         .filter(|it| it.get_version_num() == 8 && it.to_string() == id)?
         .as_u128();
-    Some(Settings {
-        vcpu: Some((bits >> 32) as u16 as u32),
-        memory_mib: Some(bits as u32),
-        ..Settings::default()
-    })
+    let (vcpu, memory_mib) = (Some((bits >> 32) as u32 & 0x7fff), Some(bits as u32));
+    Some((Settings { vcpu, memory_mib, ..Settings::default() }, bits & HAS_TAGS != 0))
 }
 
 #[derive(Deserialize)]
@@ -66,14 +67,16 @@ struct Announcement {
 struct Announced {
     #[serde(flatten)]
     names: Names,
-    tags: [String; 0],
+    tags: Vec<String>,
 }
 
 async fn announce(mut call: Call) -> Result<(StatusCode, Json<Announced>)> {
     let new: Announcement = call.json().await?;
-    let name = template_name(&new.name).to_owned();
-    let is_tagged = name.contains(':') || new.tags.iter().flatten().any(|tag| tag != "default");
-    refuse(is_tagged, "template tags")?;
+    let (name, tag) =
+        new.name.split_once(':').map_or((&*new.name, None), |(name, tag)| (name, Some(tag.into())));
+    let (name, mut tags) = (template_name(name).to_owned(), Vec::from_iter(tag));
+    tags.extend(new.tags.unwrap_or_default());
+    check_tags(&tags)?;
     refuse(new.max_cpu_count.or(new.max_memory_mb).is_some(), "sandboxes that change size")?;
     refuse(new.min_free_disk_mb.is_some(), "a minimum of free disk")?;
     check_name(&name)?;
@@ -82,8 +85,12 @@ async fn announce(mut call: Call) -> Result<(StatusCode, Json<Announced>)> {
         memory_mib: new.memory_mb,
         ..Settings::default()
     })?;
-    let id = build_id(sizes.resources().vcpu, sizes.resources().memory_mib).to_string();
-    Ok((StatusCode::ACCEPTED, Json(Announced { names: Names::new(&name, &id, false), tags: [] })))
+    let has_tags = tags.iter().any(|tag| tag != DEFAULT_TAG);
+    let id = build_id(sizes.resources().vcpu, sizes.resources().memory_mib, has_tags).to_string();
+    if has_tags {
+        tags::announce(&call, &id, &tags).await?;
+    }
+    Ok((StatusCode::ACCEPTED, Json(Announced { names: Names::new(&name, &id, false), tags })))
 }
 
 #[derive(Serialize)]
@@ -124,9 +131,11 @@ async fn upload(mut call: Call) -> Result<StatusCode> {
 async fn start(mut call: Call) -> Result<(StatusCode, Json<Empty>)> {
     let (plan, id) = (call.json::<Plan>().await?, call.params[1].clone());
     let (app, team_id, name) = (&call.app, &call.owner.team_id, template_name(call.subject()));
-    let sizes = sizes_in(&id).ok_or_else(|| Error::no_such("build that is yet to start,", &id))?;
+    let (sizes, has_tags) =
+        read_id(&id).ok_or_else(|| Error::no_such("build that is yet to start,", &id))?;
     let sizes = app.builder.settings().sized(sizes)?;
-    let request = BuildRequest { id: Some(id), ..plan.request(&call, sizes)? };
+    let tags = if has_tags { tags::announced(&call, &id).await? } else { Vec::new() };
+    let request = BuildRequest { id: Some(id), tags, ..plan.request(&call, sizes)? };
     if !app.templates.get(team_id, name).is_ok_and(|template| template.team_id.is_some()) {
         app.builder.create(team_id, name, request).await?;
     } else if !app.builder.build(team_id, name, request).await?.1 {

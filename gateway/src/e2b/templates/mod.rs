@@ -2,6 +2,7 @@
 
 mod build;
 mod recipe;
+mod tags;
 
 use axum::Json;
 use axum::http::StatusCode;
@@ -11,7 +12,7 @@ use simmer_snapshotter::{BuildRecord, BuildStatus, LogLine, TemplateView, shown_
 
 use super::info::{Page, page};
 use super::sandboxes::template_name;
-use super::{ENVD_VERSION, refuse, snapshots};
+use super::{ENVD_VERSION, snapshots};
 use crate::call::{Call, timestamp};
 use crate::error::Result;
 use crate::table::{Table, Who};
@@ -20,6 +21,7 @@ const LINES_AT_ONCE: usize = 1000;
 
 pub fn routes(table: &mut Table) {
     build::routes(table);
+    tags::routes(table);
     table.add("GET /e2b/v2/templates", Who::Key, "", list).query(&["limit", "nextToken"]);
     table.add("GET /e2b/v2/templates/{id}", Who::Key, "", get);
     table.add("GET /e2b/templates/aliases/{id}", Who::Key, "", get);
@@ -61,10 +63,16 @@ struct BuildReply {
     cpu_count: u32,
     #[serde(rename = "memoryMB")]
     memory_mib: u32,
-    tags: [String; 0],
+    tags: Vec<String>,
 }
 
-fn describe_build(template: &TemplateView, build: &BuildRecord) -> BuildReply {
+fn tags_of(call: &Call, template: &TemplateView, build: &BuildRecord) -> Vec<String> {
+    let all = call.app.templates.tags(&call.owner.team_id, &template.id).unwrap_or_default();
+    all.into_iter().filter(|(_, tag)| tag.build_id == build.id).map(|(name, _)| name).collect()
+}
+
+fn describe_build(call: &Call, template: &TemplateView, build: &BuildRecord) -> BuildReply {
+    let tags = tags_of(call, template, build);
     let created_ms = build.created_us / 1000;
     BuildReply {
         id: build.id.clone(),
@@ -74,7 +82,7 @@ fn describe_build(template: &TemplateView, build: &BuildRecord) -> BuildReply {
         finished_at: build.finished_ms.map(timestamp),
         cpu_count: template.resources.vcpu,
         memory_mib: template.resources.memory_mib,
-        tags: [],
+        tags,
     }
 }
 
@@ -128,8 +136,11 @@ struct TemplateReply {
 /// `spawned` has the template and the time of each sandbox that exists.
 fn describe(call: &Call, template: &TemplateView, spawned: &[(String, u64)]) -> TemplateReply {
     let builds = call.app.templates.builds(&call.owner.team_id, &template.id).unwrap_or_default();
-    let serving =
-        builds.iter().map(|build| build.view()).find(|it| it.status == BuildStatus::Ready);
+    let version = template.current.as_ref().map(|it| &it.version);
+    let is_serving = |it: &BuildRecord| {
+        it.status == BuildStatus::Ready && (it.version.is_none() || it.version.as_ref() == version)
+    };
+    let serving = builds.iter().map(|build| build.view()).find(is_serving);
     let latest = template.latest_build.as_ref();
     let status = match template.current {
         Some(_) => BuildStatus::Ready,
@@ -152,7 +163,7 @@ fn describe(call: &Call, template: &TemplateView, spawned: &[(String, u64)]) -> 
         created_by: (),
         spawn_count: own.clone().count(),
         last_spawned_at: own.map(|(_, at_ms)| *at_ms).max().map(timestamp),
-        default_build: serving.map(|build| describe_build(template, &build)),
+        default_build: serving.map(|build| describe_build(call, template, &build)),
     }
 }
 
@@ -183,14 +194,19 @@ async fn delete(call: Call) -> Result<StatusCode> {
 }
 
 async fn builds(call: Call) -> Result<Page<BuildReply>> {
-    refuse(call.query::<String>("tags")?.is_some(), "template tags")?;
+    let tags = call.query::<String>("tags")?;
     let (template, wanted) = (find(&call)?, call.query::<String>("statuses")?);
     let is_wanted = |build: &BuildRecord| {
         wanted.as_ref().is_none_or(|all| all.split(',').any(|it| it == status_name(build.status)))
+            && tags.as_ref().is_none_or(|all| {
+                tags_of(&call, &template, build)
+                    .iter()
+                    .any(|own| all.split(',').any(|it| it == own))
+            })
     };
     let all = call.app.templates.builds(&call.owner.team_id, &template.id)?;
     let all = all.iter().map(|build| build.view()).filter(is_wanted);
-    page(&call, all, false, |it| (it.created_us, &it.id), |it| describe_build(&template, it))
+    page(&call, all, false, |it| (it.created_us, &it.id), |it| describe_build(&call, &template, it))
 }
 
 #[derive(Serialize)]
