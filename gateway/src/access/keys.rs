@@ -110,11 +110,21 @@ impl Access {
         name: String,
         admin: bool,
     ) -> Result<(Key, String), Error> {
+        let _changing = self.changing.lock().await;
         self.team(&team_id)?;
         let secret = generate_key();
         let key = Key::new(uuid::Uuid::new_v4().to_string(), team_id, name, admin, &secret);
         self.save_key(&key).await?;
         Ok((key, secret))
+    }
+
+    pub(super) async fn revoke_keys_of(&self, team_id: &str) -> anyhow::Result<()> {
+        for mut key in self.keys().into_iter().filter(|key| key.team_id == team_id && !key.revoked)
+        {
+            key.revoked = true;
+            self.save_key(&key).await?;
+        }
+        Ok(())
     }
 
     pub async fn revoke_key(&self, id: &str) -> Result<(), Error> {

@@ -29,6 +29,11 @@ pub struct Access {
     pub(crate) signer: Signer,
 }
 
+pub struct VolumeToken {
+    pub key: Key,
+    pub workspace_id: String,
+}
+
 impl Access {
     /// `first_key` replaces the key that the last start was given. With `host` it is that host's
     /// own, and replaces no other's.
@@ -51,7 +56,7 @@ impl Access {
         Ok(access)
     }
 
-    /// Reads again a key or a team that some host has changed. Neither is ever deleted.
+    /// Reads again a key or a team that some host has changed. A key is never deleted.
     pub(crate) async fn refresh(&self, Change { kind, id, .. }: &Change) -> anyhow::Result<()> {
         if kind == Key::TABLE {
             let _changing = self.changing.lock().await;
@@ -60,10 +65,17 @@ impl Access {
             }
         } else if kind == Team::TABLE {
             let _changing = self.changing.lock().await;
-            let team = self.store.get::<Team>(id).await?;
-            self.teams.write().extend(team.map(|team| (id.clone(), team.into())));
+            match self.store.get::<Team>(id).await? {
+                Some(team) => self.remember_team(team),
+                None => drop(self.teams.write().remove(id)),
+            }
         }
         Ok(())
+    }
+
+    /// Gives the key that signs a team's callbacks.
+    pub fn callback_secret(&self, team_id: &str) -> Vec<u8> {
+        Sha256::digest(self.signer.sign(&format!("callbacks:{team_id}"))).to_vec()
     }
 
     pub fn token(&self, sandbox: &Sandbox) -> String {
@@ -85,6 +97,21 @@ impl Access {
         given.is_some_and(|given| {
             given.as_bytes().ct_eq(self.traffic_token(sandbox).as_bytes()).into()
         })
+    }
+
+    /// It opens one workspace's files, for as long as the key does. It is `KEY.WORKSPACE.SIGNATURE`.
+    pub fn volume_token(&self, key: &Key, workspace_id: &str) -> String {
+        let names = format!("{}.{workspace_id}", key.lookup());
+        format!("{names}.{}", self.signer.sign(&format!("volume:{names}")))
+    }
+
+    pub fn read_volume_token(&self, token: &str) -> Option<VolumeToken> {
+        let (names, signature) = token.rsplit_once('.')?;
+        let (lookup, id) = names
+            .split_once('.')
+            .filter(|_| self.signer.verifies(signature, &format!("volume:{names}")))?;
+        let key = self.keys.read().get(lookup).filter(|key| !key.revoked)?.clone();
+        Some(VolumeToken { key, workspace_id: id.into() })
     }
 
     pub fn preview_token(

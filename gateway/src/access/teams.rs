@@ -1,6 +1,7 @@
 //! Teams, with their quotas and rate limits.
 
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -8,10 +9,14 @@ pub use simmer_common::DEFAULT_TEAM;
 use simmer_common::Error;
 use simmer_pool::Quotas;
 use simmer_store::Document;
+use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock};
 use utoipa::ToSchema;
 
 use super::Access;
 use crate::error::{ApiError, Code};
+
+/// A deletion waits this long for the team's calls to end.
+const LAST_CALLS: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Team {
@@ -21,6 +26,16 @@ pub struct Team {
     pub max_memory_mib: Option<u64>,
     pub max_disk_mib: Option<u64>,
     pub requests_per_second: Option<f64>,
+}
+
+impl Team {
+    pub fn quotas(&self) -> Quotas {
+        Quotas {
+            sandboxes: self.max_sandboxes,
+            memory_mib: self.max_memory_mib,
+            disk_mib: self.max_disk_mib,
+        }
+    }
 }
 
 impl Document for Team {
@@ -39,11 +54,13 @@ pub struct Live {
     team: Team,
     /// A token bucket that holds one second's requests: what was left, and when.
     allowance: Mutex<(f64, Instant)>,
+    /// Each call shares this, and a deletion takes it whole.
+    calls: Arc<RwLock<()>>,
 }
 
 impl From<Team> for Live {
     fn from(team: Team) -> Self {
-        Self { team, allowance: Mutex::new((f64::INFINITY, Instant::now())) }
+        Self { team, allowance: Mutex::new((f64::INFINITY, Instant::now())), calls: Arc::default() }
     }
 }
 
@@ -63,9 +80,15 @@ impl Access {
         teams
     }
 
+    pub(super) fn remember_team(&self, team: Team) {
+        let mut teams = self.teams.write();
+        let calls = teams.get(&team.id).map(|live| live.calls.clone()).unwrap_or_default();
+        teams.insert(team.id.clone(), Live { calls, ..team.into() });
+    }
+
     async fn save_team(&self, team: Team) -> anyhow::Result<Team> {
         self.store.put(&team).await?;
-        self.teams.write().insert(team.id.clone(), team.clone().into());
+        self.remember_team(team.clone());
         Ok(team)
     }
 
@@ -77,11 +100,17 @@ impl Access {
         Ok(())
     }
 
+    fn check_name_is_free(&self, Team { id, name, .. }: &Team) -> Result<(), Error> {
+        match self.teams.read().values().any(|live| live.team.name == *name && live.team.id != *id)
+        {
+            true => Err(Error::Conflict(format!("the team {name:?} exists"))),
+            false => Ok(()),
+        }
+    }
+
     pub async fn add_team(&self, team: Team) -> Result<Team, Error> {
         let _changing = self.changing.lock().await;
-        if self.teams.read().values().any(|live| live.team.name == team.name) {
-            return Err(Error::Conflict(format!("the team {:?} exists", team.name)));
-        }
+        self.check_name_is_free(&team)?;
         Ok(self.save_team(team).await?)
     }
 
@@ -93,13 +122,40 @@ impl Access {
         let _changing = self.changing.lock().await;
         let mut team = self.team(id)?;
         change(&mut team);
+        self.check_name_is_free(&team)?;
         Ok(self.save_team(team).await?)
+    }
+
+    fn calls_of(&self, id: &str) -> Result<Arc<RwLock<()>>, Error> {
+        let calls = self.teams.read().get(id).map(|live| live.calls.clone());
+        calls.ok_or_else(|| Error::no_such("team", id))
+    }
+
+    /// The team is not deleted while this is kept.
+    pub(crate) fn hold_team(&self, id: &str) -> Result<OwnedRwLockReadGuard<()>, Error> {
+        let held = self.calls_of(id)?.try_read_owned();
+        held.map_err(|_| Error::Conflict("the team is being deleted".into()))
+    }
+
+    /// Waits for the team's calls on this host to end, and refuses others while this is kept.
+    pub async fn close_team(&self, id: &str) -> Result<OwnedRwLockWriteGuard<()>, Error> {
+        let closed = tokio::time::timeout(LAST_CALLS, self.calls_of(id)?.write_owned()).await;
+        closed.map_err(|_| Error::Conflict("the team has calls in progress".into()))
+    }
+
+    /// Its keys stay, revoked, so that the audit log can still name them.
+    pub async fn delete_team(&self, id: &str) -> Result<(), Error> {
+        let _changing = self.changing.lock().await;
+        self.revoke_keys_of(id).await?;
+        self.store.delete::<Team>(id).await?;
+        self.teams.write().remove(id);
+        Ok(())
     }
 
     /// Counts a request against the team's rate. Gives its quotas.
     pub(crate) fn count_request(&self, team_id: &str) -> Result<Quotas, ApiError> {
         let teams = self.teams.read();
-        let Live { team, allowance } =
+        let Live { team, allowance, .. } =
             teams.get(team_id).ok_or_else(|| Error::no_such("team", team_id))?;
         if let Some(rate) = team.requests_per_second {
             let (left, at) = &mut *allowance.lock();
@@ -112,10 +168,6 @@ impl Access {
             }
             *left -= 1.0;
         }
-        Ok(Quotas {
-            sandboxes: team.max_sandboxes,
-            memory_mib: team.max_memory_mib,
-            disk_mib: team.max_disk_mib,
-        })
+        Ok(team.quotas())
     }
 }

@@ -12,6 +12,7 @@ use axum::http::{HeaderName, HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use simmer_cluster::{Cluster, Failure, HOPS, LocalGuard, Location, Lookup, Membership};
 use simmer_common::{Error, Subject};
+use simmer_judge::Language;
 use simmer_pool::Wants;
 use simmer_runtime::Lifetime;
 use simmer_snapshotter::Distribution;
@@ -26,7 +27,7 @@ use crate::connection_limit::mark_trusted;
 use crate::dispatch::Address;
 use crate::e2b::template_name;
 use crate::error::{ApiError, Code, Result};
-use crate::guard::key_of;
+use crate::guard::{key_of, volume_token};
 use crate::headers::header_text;
 
 /// This header names the host that served a call.
@@ -88,7 +89,8 @@ pub async fn route(
         Some(_) => Spill::Allowed(0),
         None => Spill::Allowed(MAX_SPILLS),
     };
-    let team_id = key_of(app, &head).ok().flatten().map(|key| key.team_id);
+    let key = key_of(app, &head).ok().flatten().or_else(|| Some(volume_token(app, &head)?.key));
+    let team_id = key.map(|key| key.team_id);
     let (membership, body) = (&cluster.membership, ReplayBody::new(body));
     let mut request =
         RoutedRequest { app, cluster, membership, address, head, body, team_id, hops, spill };
@@ -223,8 +225,14 @@ impl RoutedRequest<'_> {
         };
         let (about, roster) = (matched.route.about, self.membership.roster());
         let needs = self.needs(matched.route.takes_json).await;
-        if let Some(name) =
-            needs.workspace.filter(|name| simmer_snapshotter::check_name(name).is_ok())
+        let volume = needs.volumes.into_iter().flatten().next().map(|it| it.name);
+        let writable =
+            needs.mounts.into_iter().find(|it| it.version.is_none()).map(|it| it.workspace);
+        if let Some(name) = needs
+            .workspace
+            .or(writable)
+            .or(volume)
+            .filter(|name| simmer_snapshotter::check_name(&name.to_ascii_lowercase()).is_ok())
         {
             return Ok(Outcome::Follow {
                 subject: Subject::Workspace(team_id, name),
@@ -242,7 +250,7 @@ impl RoutedRequest<'_> {
         let (is_draining, is_lasting) = (self.membership.is_draining(), about != About::Run);
         let lifetime = if is_lasting { Lifetime::Lasting } else { app.pools.lifetime_for_call() };
         let wants = Wants {
-            language: needs.language.map(Into::into),
+            language: needs.language.as_deref().and_then(Language::interpreter_for),
             network: is_lasting,
             secrets: false,
             lifetime,
@@ -250,7 +258,7 @@ impl RoutedRequest<'_> {
         };
         let pool = template.and_then(|template| app.pools.of(&template).ok());
         if let Some(pool) = pool.filter(|pool| is_draining || !pool.has_member(wants)) {
-            let warmest = roster.warmest(&pool.template().image.name);
+            let warmest = roster.warmest(&pool.template().tagged_key());
             if (warmest.is_some() || self.spill == Spill::WarmOnly) && !is_draining {
                 pool.note_demand(wants);
             }

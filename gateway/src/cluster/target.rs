@@ -7,7 +7,6 @@ use simmer_common::Subject;
 use crate::call::About;
 use crate::dispatch::Address;
 use crate::e2b::Plane;
-use crate::exec::LanguageName;
 use crate::router::Matched;
 use crate::{App, preview};
 
@@ -31,7 +30,22 @@ pub struct Needs {
     pub from_snapshot: Option<String>,
     #[serde(alias = "from_workspace")]
     pub workspace: Option<String>,
-    pub language: Option<LanguageName>,
+    pub language: Option<String>,
+    #[serde(default)]
+    pub mounts: Vec<Mounted>,
+    #[serde(rename = "volumeMounts")]
+    pub volumes: Option<Vec<Named>>,
+}
+
+#[derive(Deserialize)]
+pub struct Named {
+    pub name: String,
+}
+
+#[derive(Deserialize)]
+pub struct Mounted {
+    pub workspace: String,
+    pub version: Option<u32>,
 }
 
 fn sandbox(id: &str) -> Target {

@@ -19,6 +19,10 @@ pub fn check_source(field: &str, text: &str, limit: usize, in_words: &str) -> Re
     require(!text.contains('\0'), &format!("{field} contains a NUL byte"))
 }
 
+pub fn check_code(field: &str, code: &str) -> Result<()> {
+    check_source(field, code, 1 << 20, "1 MiB")
+}
+
 /// The kernel takes no argument of 128 KiB or more.
 pub fn check_argument(field: &str, text: &str) -> Result<()> {
     check_source(field, text, 127 << 10, "127 KiB")

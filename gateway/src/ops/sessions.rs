@@ -1,29 +1,34 @@
 //! Claiming, creating or waking the sandbox that a call is about.
 
-use simmer_egress::Rules;
-use simmer_pool::{Run, Session};
+use simmer_judge::Caller;
+use simmer_pool::Session;
 use simmer_protocol::Language;
 use simmer_sandboxes::{NewSandbox, Origin};
 
 use crate::call::{About, Call, check_key};
 use crate::error::{Result, require};
 
-/// Gives a sandbox that is destroyed with the session.
-pub async fn open_fresh(
-    call: &Call,
-    template: Option<&str>,
-    language: Option<Language>,
-    network: Rules,
-) -> Result<Session> {
-    let template = call.app.builder.ready(&call.owner.team_id, template).await?;
-    let run = Run { language, network, needs_lasting: false, arrived: call.arrived };
-    Ok(call.app.pools.run(&call.owner, &template, run).await?)
+const WAKE: &str = "x-simmer-wake";
+
+/// Gives whom fresh sandboxes of a template are for.
+pub async fn caller(call: &Call, template: Option<&str>) -> Result<Caller> {
+    Ok(Caller::new(
+        call.owner.clone(),
+        call.app.builder.ready(&call.owner.team_id, template).await?,
+    ))
 }
 
-/// Wakes the call's lasting sandbox, and creates no tenant.
+/// Wakes the call's lasting sandbox unless the call forbids that, and creates no tenant.
 pub async fn open_existing(call: &Call) -> Result<Session> {
     require(!call.params.is_empty(), "name the sandbox in X-Superserve-Sandbox-Id")?;
-    Ok(call.app.sandboxes.enter(&call.sandbox()?, call.arrived).await?)
+    let (sandboxes, sandbox) = (&call.app.sandboxes, call.sandbox()?);
+    Ok(match call.head.headers.get(WAKE) {
+        None => sandboxes.enter(&sandbox, call.arrived).await?,
+        Some(wake) => {
+            require(wake == "never", "X-Simmer-Wake may only be never")?;
+            sandboxes.enter_if_awake(&sandbox, call.arrived).await?
+        }
+    })
 }
 
 /// Wakes the call's lasting sandbox. A tenant that does not exist is made from `template`.
@@ -32,7 +37,7 @@ pub async fn open_session(
     template: Option<String>,
     language: Option<Language>,
 ) -> Result<Session> {
-    if call.about != About::Tenant {
+    if call.about != About::Tenant || call.head.headers.contains_key(WAKE) {
         return open_existing(call).await;
     }
     check_key("a tenant's key", call.subject())?;

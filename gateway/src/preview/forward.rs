@@ -6,8 +6,8 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode, Version, header};
 use axum::response::Response;
 use hyper::upgrade;
 use hyper_util::rt::TokioIo;
-use simmer_common::Error;
 use simmer_pool::Session;
+use tokio::net::UnixStream;
 use tokio::sync::oneshot;
 
 use super::credentials::COOKIE;
@@ -40,14 +40,10 @@ fn confine_cookies(headers: &mut HeaderMap) {
 /// The session, and so the sandbox's waking, lasts until the response or its upgrade ends.
 pub async fn pass_on(
     session: Session,
-    port: u16,
+    stream: UnixStream,
     mut request: Request,
     revoked: impl Future<Output = ()> + Send + 'static,
 ) -> Result<Response> {
-    let stream = session.dial(port).await.map_err(|error| match error {
-        Error::NotFound(cause) => unreachable(cause),
-        other => other.into(),
-    })?;
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(unreachable)?;
     let (upgraded, upgrade) = oneshot::channel::<upgrade::OnUpgrade>();

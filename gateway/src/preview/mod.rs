@@ -3,6 +3,7 @@
 mod credentials;
 mod forward;
 mod local;
+mod trouble;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -94,11 +95,16 @@ pub fn parse_host(app: &App, host: &str) -> Option<(u16, String)> {
 }
 
 pub async fn serve(app: &App, number: u16, label: &str, request: Request) -> Result<Response> {
+    let accepted = request.headers().get(header::ACCEPT);
+    let is_browser = accepted.is_some_and(|types| types.as_bytes().starts_with(b"text/html"));
     let served = pass_to_sandbox(app, number, label, request).await;
     let status = served.as_ref().map_or_else(|error| error.status, Response::status);
     metrics::counter!("simmer_preview_requests_total", "status" => status.as_str().to_owned())
         .increment(1);
-    served
+    match served {
+        Err(error) if is_browser && error.moved.is_none() => Ok(trouble::page(&error)),
+        served => served,
+    }
 }
 
 async fn pass_to_sandbox(
@@ -132,10 +138,17 @@ async fn pass_to_sandbox(
         let sandbox = sandbox.clone();
         async move {
             let session = app.sandboxes.enter_if_allowed(&sandbox, arrived).await?;
+            let stream = trouble::dial(app, &sandbox, &session, number).await?;
             let revoked = async move { sandbox.port_changed(number, port).await };
-            forward::pass_on(session, number, request, revoked).await
+            forward::pass_on(session, stream, request, revoked).await
         }
     };
+    let mask = sandbox.read(|record| record.ports.host_mask.clone());
+    if let Some(Ok(host)) = mask.map(|mask| mask.replace("${PORT}", &number.to_string()).try_into())
+    {
+        request.headers_mut().insert(header::HOST, host);
+        return pass_on(request).await;
+    }
     if !app.local_servers.has(&name) {
         let (head, body) = request.into_parts();
         let again = (head.method == Method::GET && body.is_end_stream()).then(|| head.clone());

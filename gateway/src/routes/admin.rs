@@ -1,15 +1,14 @@
-//! Teams, keys and the audit log.
+//! Teams and keys.
 
 use axum::Json;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
-use simmer_store::{AuditEntry, AuditQuery};
 use utoipa::ToSchema;
 
 use super::{Created, created, to_the_end};
 use crate::access::{Key, Team};
 use crate::call::{Call, check_label, nullable, timestamp};
-use crate::error::{ApiError, Result, require};
+use crate::error::{Result, require};
 use crate::table::{Table, Who};
 
 pub fn routes(table: &mut Table) {
@@ -20,49 +19,65 @@ pub fn routes(table: &mut Table) {
         .gives::<Team>("201");
     table.add("GET /teams", Who::Admin, "List teams", teams).query(page).gives_list::<Team>("200");
     table
-        .add("PATCH /teams/{id}", Who::Admin, "Change a team's quotas", change_team)
-        .takes::<Quotas>()
+        .add("PATCH /teams/{id}", Who::Admin, "Change a team's name or quotas", change_team)
+        .takes::<ChangeTeam>()
         .gives::<Team>("200");
+    table
+        .add("DELETE /teams/{id}", Who::Admin, "Delete a team that has no data", delete_team)
+        .gives_nothing("204");
     table
         .add("POST /keys", Who::Admin, "Create a key", add_key)
         .takes::<AddKey>()
         .gives::<KeyReply>("201");
     table.add("GET /keys", Who::Admin, "List keys", keys).query(page).gives_list::<KeyReply>("200");
     table.add("DELETE /keys/{id}", Who::Admin, "Revoke a key", revoke).gives_nothing("204");
-    table
-        .add("GET /audit", Who::Key, "Read the audit log", audit)
-        .query(&["limit", "before", "target", "team_id"])
-        .gives_list::<AuditReply>("200");
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(example = json!({"name": "research", "max_sandboxes": 50}))]
 struct AddTeam {
+    /// Up to 64 characters, and no other team's.
     name: String,
+    /// The most lasting sandboxes, paused or not, and `/run` calls in progress. The default is no limit.
     max_sandboxes: Option<u32>,
+    /// The most that the `memory_mib` of those may sum to. The default is no limit.
     max_memory_mib: Option<u64>,
+    /// The most that its disks, workspaces, snapshots and versions may sum to. The default is no limit.
     max_disk_mib: Option<u64>,
+    /// The rate of its calls, above 0. The default is no limit.
     requests_per_second: Option<f64>,
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-struct Quotas {
+#[schema(example = json!({"max_sandboxes": 100}))]
+struct ChangeTeam {
+    /// Up to 64 characters, and no other team's.
+    name: Option<String>,
+    /// The most lasting sandboxes, paused or not, and `/run` calls in progress. Null lifts it.
     #[serde(default, deserialize_with = "nullable")]
     max_sandboxes: Option<Option<u32>>,
+    /// The most that the `memory_mib` of those may sum to. Null lifts it.
     #[serde(default, deserialize_with = "nullable")]
     max_memory_mib: Option<Option<u64>>,
+    /// The most that its disks, workspaces, snapshots and versions may sum to. Null lifts it.
     #[serde(default, deserialize_with = "nullable")]
     max_disk_mib: Option<Option<u64>>,
+    /// The rate of its calls, above 0. Null lifts it.
     #[serde(default, deserialize_with = "nullable")]
     requests_per_second: Option<Option<f64>>,
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(example = json!({"name": "backend"}))]
 struct AddKey {
+    /// Up to 64 characters, for the audit log. The default is empty.
     name: Option<String>,
+    /// The team that it acts for. The default is your own.
     team_id: Option<String>,
+    /// Whether it may manage teams, keys, pools and hosts. The default is false.
     admin: Option<bool>,
 }
 
@@ -86,25 +101,9 @@ impl From<Key> for KeyReply {
     }
 }
 
-#[derive(Serialize, ToSchema)]
-#[schema(as = AuditEntry)]
-struct AuditReply {
-    id: i64,
-    at: String,
-    team_id: String,
-    actor: String,
-    action: String,
-    target: Option<String>,
-    status: i32,
-    request_id: Option<String>,
-}
-
-impl From<AuditEntry> for AuditReply {
-    fn from(
-        AuditEntry { id, at_ms, team_id, actor, action, target, status, request_id }: AuditEntry,
-    ) -> Self {
-        Self { id, at: timestamp(at_ms as u64), team_id, actor, action, target, status, request_id }
-    }
+fn check_name(name: &str) -> Result<()> {
+    require(!name.trim().is_empty(), "name is empty")?;
+    check_label("name", Some(name))
 }
 
 fn check_rate(rate: Option<f64>) -> Result<()> {
@@ -114,8 +113,7 @@ fn check_rate(rate: Option<f64>) -> Result<()> {
 async fn add_team(mut call: Call) -> Result<Created<Team>> {
     let AddTeam { name, max_sandboxes, max_memory_mib, max_disk_mib, requests_per_second } =
         call.json().await?;
-    require(!name.is_empty(), "name is empty")?;
-    check_label("name", Some(&name))?;
+    check_name(&name)?;
     check_rate(requests_per_second)?;
     let team = Team {
         id: uuid::Uuid::new_v4().to_string(),
@@ -134,17 +132,24 @@ async fn teams(call: Call) -> Result<Json<Vec<Team>>> {
 }
 
 async fn change_team(mut call: Call) -> Result<Json<Team>> {
-    let quotas: Quotas = call.json().await?;
-    check_rate(quotas.requests_per_second.flatten())?;
+    let given: ChangeTeam = call.json().await?;
+    given.name.as_deref().map(check_name).transpose()?;
+    check_rate(given.requests_per_second.flatten())?;
     let change = move |team: &mut Team| {
-        team.max_sandboxes = quotas.max_sandboxes.unwrap_or(team.max_sandboxes);
-        team.max_memory_mib = quotas.max_memory_mib.unwrap_or(team.max_memory_mib);
-        team.max_disk_mib = quotas.max_disk_mib.unwrap_or(team.max_disk_mib);
-        team.requests_per_second = quotas.requests_per_second.unwrap_or(team.requests_per_second);
+        team.name = given.name.unwrap_or_else(|| team.name.clone());
+        team.max_sandboxes = given.max_sandboxes.unwrap_or(team.max_sandboxes);
+        team.max_memory_mib = given.max_memory_mib.unwrap_or(team.max_memory_mib);
+        team.max_disk_mib = given.max_disk_mib.unwrap_or(team.max_disk_mib);
+        team.requests_per_second = given.requests_per_second.unwrap_or(team.requests_per_second);
     };
     to_the_end(async move { call.app.access.change_team(&call.params[0], change).await })
         .await
         .map(Json)
+}
+
+async fn delete_team(call: Call) -> Result<StatusCode> {
+    to_the_end(crate::ops::delete_team(call)).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 async fn add_key(mut call: Call) -> Result<Created<KeyReply>> {
@@ -166,18 +171,4 @@ async fn keys(call: Call) -> Result<Json<Vec<KeyReply>>> {
 async fn revoke(call: Call) -> Result<StatusCode> {
     to_the_end(async move { call.app.access.revoke_key(&call.params[0]).await }).await?;
     Ok(StatusCode::NO_CONTENT)
-}
-
-async fn audit(call: Call) -> Result<Json<Vec<AuditReply>>> {
-    let team_id = call.query("team_id")?.unwrap_or_else(|| call.team_id());
-    if team_id != call.owner.team_id && !call.is_admin {
-        return Err(ApiError::forbidden());
-    }
-    let query = AuditQuery {
-        team_id,
-        target: call.query("target")?,
-        before: call.query("before")?,
-        limit: call.limit(100)?,
-    };
-    Ok(Json(call.app.audit.read(query).await?.into_iter().map(Into::into).collect()))
 }

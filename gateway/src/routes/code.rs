@@ -18,10 +18,14 @@ use utoipa::ToSchema;
 
 use crate::call::Call;
 use crate::error::{Result, require};
-use crate::exec::{ActivationReply, LanguageName};
+use crate::exec::ActivationReply;
+use crate::interpreter::LanguageName;
 use crate::interpreter::{self, CellResult, Code, ContextReply, Output};
 use crate::ops::{check_source, check_timeout, open_existing, open_for_cells};
 use crate::table::{About, Table, Who};
+
+const EVENTS: &str = "Each event is `{execution_count}`, `{stdout}`, `{stderr}`, `{result}` or `{error}`. \
+    The last has `finished: true`, and `timed_out`, or `code` and `message` if the sandbox was lost.";
 
 pub fn routes(table: &mut Table) {
     for (at, who) in [("/sandboxes/{id}", Who::KeyOrToken), ("/tenants/{key}", Who::Key)] {
@@ -29,7 +33,7 @@ pub fn routes(table: &mut Table) {
         let route = table.add(&format!("POST {at}/code"), who, summary, buffered);
         route.audited_soon().takes::<CellRequest>().gives::<CellReply>("200");
         let route = table.add(&format!("POST {at}/code/stream"), who, summary, streamed);
-        route.audited_soon().takes::<CellRequest>().gives_media("text/event-stream");
+        route.audited_soon().takes::<CellRequest>().gives_events(EVENTS);
         let route = table.add(&format!("POST {at}/contexts"), who, "Start a context", create);
         route.audited_soon().takes::<NewContext>().gives::<ContextReply>("201");
         let route = table.add(&format!("GET {at}/contexts"), who, "List contexts", list);
@@ -44,14 +48,18 @@ pub fn routes(table: &mut Table) {
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(example = json!({"language": "bash", "code": "echo hello"}))]
 struct CellRequest {
+    /// The cell, of up to 1 MiB.
     code: String,
     /// The cell runs in this language's default context. Without it or `context`, Python.
     language: Option<LanguageName>,
+    /// The id of the context to run in, in place of `language`.
     context: Option<String>,
     /// Variables for this cell alone.
     #[schema(value_type = Option<std::collections::BTreeMap<String, String>>)]
     env: Option<Env>,
+    /// The seconds after which it is interrupted, up to 86,400. The default is 30.
     timeout_s: Option<f64>,
     /// This is only for a tenant that this call creates.
     template: Option<String>,
@@ -83,12 +91,12 @@ async fn read(mut call: Call) -> Result<(Code, Session, Duration)> {
 async fn buffered(call: Call) -> Result<Json<CellReply>> {
     let (code, session, timeout) = read(call).await?;
     let activation = session.activation.into();
-    Ok(Json(CellReply { result: code.run_buffered(session, timeout).await?, activation }))
+    Ok(Json(CellReply { result: code.run_buffered(session.into(), timeout).await?, activation }))
 }
 
 async fn streamed(call: Call) -> Result<impl IntoResponse> {
     let (code, session, timeout) = read(call).await?;
-    let events = code.run(session, Some(timeout)).await?.map(|output| {
+    let events = code.run(session.into(), Some(timeout)).await?.map(|output| {
         let event = match output {
             Ok(Output::Stdout(text)) => json!({"stdout": text}),
             Ok(Output::Stderr(text)) => json!({"stderr": text}),
@@ -118,9 +126,13 @@ async fn streamed(call: Call) -> Result<impl IntoResponse> {
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(example = json!({"language": "bash"}))]
 struct NewContext {
+    /// The default is `python`.
     language: Option<LanguageName>,
+    /// Whom its cells run as. The default is the template's.
     user: Option<String>,
+    /// An absolute path. The default is the template's.
     working_dir: Option<String>,
     /// This is only for a tenant that this call creates.
     template: Option<String>,

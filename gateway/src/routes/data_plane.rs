@@ -10,6 +10,7 @@ use simmer_pool::Download;
 use simmer_snapshotter::check_path;
 use utoipa::ToSchema;
 
+use super::LASTING;
 use super::archive::{is_folder, zipped};
 use crate::call::Call;
 use crate::error::{ApiError, Result, require};
@@ -17,7 +18,24 @@ use crate::exec::{self, ExecRequest, ExecResult};
 use crate::ops::{open_existing, open_session};
 use crate::table::{Table, Who};
 
+const EXEC_EVENTS: &str = "Each event is `{stdout}` or `{stderr}`. The last has `finished: true` and the rest of an exec's \
+    result, or `error`, `code` and an `exit_code` of -1 if the sandbox was lost.";
+const EXEC_MESSAGES: &str = "Send the body of an exec as the first text message. Then send input as binary messages that start \
+    with the byte 0, or the texts `{\"type\": \"stdin_close\"}`, `{\"type\": \"signal\", name}` and `{\"type\": \"resize\", cols, rows}`. \
+    Output comes in binary messages that start with 1 for stdout or 2 for stderr. The last message is a stream's last event.";
+const TERMINAL_MESSAGES: &str = "The first message is `{pid, rejoined}`. Output follows in binary messages that start with the byte 1, \
+    beginning with up to 256 KiB that nobody has seen. Send input as binary messages that start with 0, or the text \
+    `{\"type\": \"resize\", cols, rows}`. The last message has `finished: true` and `exit_code`. Closing leaves the shell running.";
+
 pub fn routes(table: &mut Table) {
+    for (prefix, who) in LASTING.into_iter().zip([Who::KeyOrToken, Who::Key]) {
+        let line = format!("GET {prefix}/terminals/{{terminal}}/connect");
+        table
+            .add(&line, who, "Open or rejoin a shell over a WebSocket", exec::terminal::connect)
+            .audited_soon()
+            .query(&["cols", "rows"])
+            .upgrades(TERMINAL_MESSAGES);
+    }
     add_execs(table, "/run", Who::Key, "Run code in a fresh sandbox");
     table
         .add(
@@ -27,7 +45,7 @@ pub fn routes(table: &mut Table) {
             exec::connect,
         )
         .audited_soon()
-        .gives_nothing("101");
+        .upgrades(EXEC_MESSAGES);
     for (prefix, who) in
         [("/sandboxes/{id}", Who::KeyOrToken), ("/tenants/{key}", Who::Key), ("", Who::KeyOrToken)]
     {
@@ -40,7 +58,7 @@ pub fn routes(table: &mut Table) {
                 exec::connect,
             )
             .audited_soon()
-            .gives_nothing("101");
+            .upgrades(EXEC_MESSAGES);
         table
             .add(&format!("POST {prefix}/files"), who, "Write a file", upload)
             .audited_soon()
@@ -53,20 +71,13 @@ pub fn routes(table: &mut Table) {
             .query(&["path", "format"])
             .gives_media("application/octet-stream");
     }
-    let desktop = |_| async { Err::<(), _>(ApiError::not_offered("a desktop")) };
-    table.add(
-        "POST /superserve.boxd.v1.DesktopService/{method}",
-        Who::Anyone,
-        "Not offered",
-        desktop,
-    );
 }
 
 fn add_execs(table: &mut Table, path: &str, who: Who, summary: &str) {
     let buffered = table.add(&format!("POST {path}"), who, summary, exec::buffered);
     buffered.audited_soon().takes::<ExecRequest>().gives::<ExecResult>("200");
     let streamed = table.add(&format!("POST {path}/stream"), who, summary, exec::streamed);
-    streamed.audited_soon().takes::<ExecRequest>().gives_media("text/event-stream");
+    streamed.audited_soon().takes::<ExecRequest>().gives_events(EXEC_EVENTS);
 }
 
 #[derive(Serialize, ToSchema)]

@@ -1,14 +1,12 @@
 //! The network log.
 
-use std::time::UNIX_EPOCH;
-
 use axum::Json;
 use serde::Serialize;
 use simmer_store::{NetworkEntry, NetworkQuery, Verdict};
 use utoipa::ToSchema;
 
 use super::LASTING;
-use crate::call::{Call, timestamp};
+use crate::call::{Call, instant, timestamp};
 use crate::error::Result;
 use crate::table::{Table, Who};
 
@@ -88,28 +86,12 @@ struct NetworkPage {
     has_more: bool,
 }
 
-/// RFC 3339, with any offset from UTC.
-fn parse_time(text: &str) -> Option<u64> {
-    let (time, offset_s) = match text.split_at_checked(text.len().checked_sub(6)?)? {
-        // An unescaped plus arrives as a space.
-        (time, offset) if time.len() >= 19 && offset.starts_with(['+', '-', ' ']) => {
-            let (hours, minutes) = offset[1..].split_once(':')?;
-            let seconds = i64::from(hours.parse::<u8>().ok()?) * 3600
-                + i64::from(minutes.parse::<u8>().ok()?) * 60;
-            (time, if offset.starts_with('-') { -seconds } else { seconds })
-        }
-        _ => (text, 0),
-    };
-    let local = humantime::parse_rfc3339_weak(time).ok()?.duration_since(UNIX_EPOCH).ok()?;
-    Some((local.as_millis() as u64).saturating_add_signed(-offset_s * 1000))
-}
-
 async fn log(call: Call) -> Result<Json<NetworkPage>> {
     let (limit, sandbox_id) = (call.limit(100)?, Some(call.sandbox()?.id.clone()));
     let verdict = call.query_with("verdict", |name| {
         Verdict::ALL.into_iter().find(|known| known.name() == name)
     })?;
-    let since_ms = call.query_with("since", parse_time)?;
+    let since_ms = call.query_with("since", instant)?.map(|ms| ms as u64);
     let query =
         NetworkQuery { sandbox_id, verdict, since_ms, limit: limit + 1, ..Default::default() };
     let mut data = read(&call, query).await?;
@@ -117,15 +99,4 @@ async fn log(call: Call) -> Result<Json<NetworkPage>> {
     data.truncate(limit);
     let next_cursor = data.last().filter(|_| has_more).map(|event| event.id.to_string());
     Ok(Json(NetworkPage { data, next_cursor, has_more }))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn times_are_read_with_any_offset() {
-        let times = ["T01:00:00Z", "T03:30:00+02:30", "T02:00:00.000 01:00", "T00:00:00-01:00"];
-        let parsed = times.map(|time| super::parse_time(&format!("1970-01-01{time}")));
-        assert_eq!(parsed, [Some(3_600_000); 4]);
-        assert_eq!(["", "yesterday", "ééééé"].map(super::parse_time), [None; 3]);
-    }
 }

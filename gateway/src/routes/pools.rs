@@ -35,15 +35,18 @@ impl From<PoolStatus> for Pool {
     fn from(status: PoolStatus) -> Self {
         let PoolStatus { template, ready, starting, target, min, max, error, zygote_obstacle } =
             status;
-        let template = template.image.name.clone();
+        let template = template.tagged_key();
         Self { template, ready, starting, target, min, max, error, no_zygote: zygote_obstacle }
     }
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(example = json!({"min": 1, "max": 4}))]
 struct Bounds {
+    /// The fewest sandboxes to keep ready. The default is what it has.
     min: Option<u32>,
+    /// The most that demand may grow it to. The default is what it has.
     max: Option<u32>,
 }
 

@@ -17,6 +17,9 @@ use crate::table::{Table, Who};
 /// Hosted sandboxes keep their agent there, and clients take it for ours.
 const RESERVED: u16 = 49983;
 
+/// A desktop's viewer listens here.
+pub const VIEWER_PORT: u16 = 6080;
+
 pub fn routes(table: &mut Table) {
     for prefix in LASTING {
         let line = |method, rest| format!("{method} {prefix}/preview-ports{rest}");
@@ -62,14 +65,19 @@ impl From<bool> for Access {
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(example = json!({"port": 8080, "access": "private"}))]
 struct Publish {
+    /// From 1024 to 65535, except 49983. A sandbox may publish 64.
     port: u16,
+    /// A private port needs a token. The default is the sandbox's `preview_access`.
     access: Option<Access>,
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(example = json!({"expires_in_seconds": 3600}))]
 struct Lifetime {
+    /// Up to 604,800. By default it lasts until the port's tokens are rotated.
     expires_in_seconds: Option<u64>,
 }
 
@@ -142,12 +150,22 @@ async fn list(call: Call) -> Result<Json<PortList>> {
     }))
 }
 
+pub async fn publish_port(call: &Call, number: u16, is_private: Option<bool>) -> Result<Port> {
+    // The viewer has no password, and gives the whole desktop away.
+    let is_new_viewer = |it: &Record| {
+        number == VIEWER_PORT
+            && it.template.context.env.contains_key("DISPLAY")
+            && !it.ports.published.contains_key(&number)
+    };
+    let is_private = is_private.or(call.sandbox()?.read(is_new_viewer).then_some(true));
+    change(call, number, PortChange::Publish { is_private }).await?;
+    Ok(published(call, &number.to_string())?.1)
+}
+
 async fn publish(mut call: Call) -> Result<Json<PortReply>> {
     let Publish { port: number, access } = call.json().await?;
     require(number >= 1024 && number != RESERVED, "port must be 1024 to 65535, and not 49983")?;
-    change(&call, number, PortChange::Publish { is_private: access.map(Access::is_private) })
-        .await?;
-    let (_, port) = published(&call, &number.to_string())?;
+    let port = publish_port(&call, number, access.map(Access::is_private)).await?;
     Ok(Json(PortReply::new(&call, &call.sandbox()?.record(), number, port)))
 }
 

@@ -8,7 +8,9 @@ use axum::http::StatusCode;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 use simmer_pool::Activation;
-use simmer_sandboxes::{Changes, Holder, NewSandbox, Origin, Query, Sandbox, Status, Stored, View};
+use simmer_sandboxes::{
+    Changes, Holder, Keep, NewSandbox, Origin, Query, Sandbox, Status, Stored, View,
+};
 use utoipa::ToSchema;
 
 use super::previews::Access;
@@ -20,6 +22,7 @@ use crate::call::{Call, check_key, timestamp};
 use crate::egress::Network;
 use crate::error::{ApiError, Result};
 use crate::exec::ActivationReply;
+use crate::mounts::{Mount, reshape};
 use crate::table::{Table, Who};
 
 pub fn routes(table: &mut Table) {
@@ -40,14 +43,14 @@ pub fn routes(table: &mut Table) {
         .add("DELETE /sandboxes/{id}", Who::Key, "Delete a sandbox", delete)
         .deletes_subject()
         .gives_nothing("204");
-    table.add("POST /sandboxes/{id}/pause", Who::Key, "Pause", pause).gives_nothing("204");
-    table
-        .add("POST /sandboxes/{id}/resume", Who::Key, "Resume", resume)
-        .gives::<SandboxReply>("200");
     table
         .add("POST /sandboxes/{id}/activate", Who::Key, "Resume if paused", activate)
         .gives::<SandboxReply>("200");
     for prefix in LASTING {
+        table.add(&format!("POST {prefix}/pause"), Who::Key, "Pause", pause).gives_nothing("204");
+        table
+            .add(&format!("POST {prefix}/resume"), Who::Key, "Resume", resume)
+            .gives::<SandboxReply>("200");
         let summary = "End its processes, and start it from its files";
         table
             .add(&format!("POST {prefix}/restart"), Who::Key, summary, restart)
@@ -66,11 +69,18 @@ pub struct SandboxReply {
     /// `active`, `pausing`, `paused` or `resuming`.
     status: &'static str,
     backend: &'static str,
+    /// It has the tag that the sandbox was made from, if any.
     template: String,
+    template_version: String,
+    /// Whether it will be upgraded when it next wakes.
+    upgrade_pending: bool,
     created_at: String,
     vcpu_count: u32,
     memory_mib: u32,
     disk_mib: u32,
+    mounts: Vec<Mount>,
+    /// Those of `vcpu`, `memory_mib`, `disk_mib` and `mounts` that take effect only at its next restart.
+    after_restart: Vec<&'static str>,
     metadata: BTreeMap<String, String>,
     network: Network,
     secrets: Vec<BindingReply>,
@@ -106,8 +116,12 @@ impl SandboxReply {
             let id = if let Holder::Other(id) = &holder { id.as_deref()? } else { cluster.id() };
             Some(cluster.roster().get(id)?.name.clone())
         });
+        let resources = record.resources();
         Self {
             host,
+            mounts: Mount::of(&record),
+            after_restart: record.after_restart(),
+            upgrade_pending: record.upgrade_at_wake.is_some(),
             rescued_snapshot_id: app.snapshots.index.rescued(&record),
             uploaded_at: record.stored.as_ref().and_then(Stored::uploaded_ms).map(timestamp),
             recovered_from: record.recovered_from_ms.map(timestamp),
@@ -116,11 +130,12 @@ impl SandboxReply {
             name: record.name,
             status: status.name(),
             backend: app.backend.name(),
-            template: simmer_snapshotter::shown_name(&record.template.key).into(),
+            template: simmer_snapshotter::shown_name(&record.template.tagged_key()).into(),
+            template_version: record.template.version,
             created_at: timestamp(record.created_us / 1000),
-            vcpu_count: record.template.resources.vcpu,
-            memory_mib: record.template.resources.memory_mib,
-            disk_mib: record.template.resources.disk_mib,
+            vcpu_count: resources.vcpu,
+            memory_mib: resources.memory_mib,
+            disk_mib: resources.disk_mib,
             metadata: record.metadata,
             secrets: BindingReply::all(app, &record.network),
             network: record.network.policy.into(),
@@ -164,17 +179,14 @@ async fn create(mut call: Call) -> Result<Created<SandboxReply>> {
     let request: CreateSandbox = call.json().await?;
     let idempotency = idempotency(&call, &request)?;
     let settings = request.changes(&call)?;
+    let (size, mounts) =
+        (request.size()?, Mount::all(request.workspace.as_ref(), request.mounts.as_ref()));
     let origin = match (request.from_template, request.from_snapshot) {
         (template, None) => Origin::Template(template),
         (None, Some(snapshot)) => Origin::Snapshot(snapshot),
         _ => return Err(ApiError::bad_request("give from_template or from_snapshot, not both")),
     };
-    let new = NewSandbox {
-        settings,
-        idempotency,
-        workspace: request.workspace,
-        ..NewSandbox::new(origin)
-    };
+    let new = NewSandbox { settings, idempotency, size, mounts, ..NewSandbox::new(origin) };
     let made = call.app.creator.create(&call.owner, new, call.arrived).await?;
     Ok(created(
         made.sandbox.id.clone(),
@@ -210,6 +222,8 @@ async fn get(call: Call) -> Result<Json<SandboxReply>> {
 async fn patch(mut call: Call) -> Result<StatusCode> {
     let (sandbox, request) = (call.sandbox()?, call.json::<PatchSandbox>().await?);
     let changes = request.changes(&call)?;
+    let mounts = request.mounts.as_ref().map(|mounts| Mount::all(None, Some(mounts)));
+    reshape(&call, &sandbox, request.size()?, mounts).await?;
     sandbox.update(changes).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -222,19 +236,19 @@ async fn delete(call: Call) -> Result<StatusCode> {
 
 async fn pause(call: Call) -> Result<StatusCode> {
     let sandbox = call.sandbox()?;
-    call.app.sandboxes.pause(&sandbox).await?;
+    call.app.sandboxes.pause(&sandbox, Keep::All).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 async fn resume(call: Call) -> Result<Json<SandboxReply>> {
     let sandbox = call.sandbox()?;
-    let activation = sandbox.resume(call.arrived).await?;
+    let activation = call.app.sandboxes.resume(&sandbox, call.arrived).await?;
     Ok(Json(SandboxReply::opened(&call.app, &sandbox, Some(activation))))
 }
 
 async fn restart(call: Call) -> Result<Json<SandboxReply>> {
     let sandbox = call.sandbox()?;
-    let activation = sandbox.restart(call.arrived).await?;
+    let activation = call.app.sandboxes.restart(&sandbox, call.arrived).await?;
     Ok(Json(SandboxReply::opened(&call.app, &sandbox, Some(activation))))
 }
 

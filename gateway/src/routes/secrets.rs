@@ -76,35 +76,42 @@ fn secret(call: &Call) -> Result<Arc<Secret>> {
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(example = json!({"name": "example", "value": "s3cret", "hosts": ["api.example.com"], "auth": {"type": "bearer"}}))]
 struct CreateSecret {
+    /// Up to 128 characters. A team may have 1,000 secrets.
     name: String,
+    /// 1 to 8,192 bytes that fit a header. It is never returned.
     value: String,
-    /// Give this in place of `hosts` and `auth`.
+    /// A preset from `GET /providers`, in place of `hosts` and `auth`.
     provider: Option<String>,
+    /// Up to 64 domains or `*.` domains. The value is sent to no other.
     #[schema(value_type = Option<Vec<String>>)]
     hosts: Option<Vec<Domain>>,
-    #[schema(value_type = Option<Object>)]
+    /// How the value goes into a request.
     auth: Option<Auth>,
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(example = json!({"value": "n3w-s3cret"}))]
 struct NewValue {
+    /// 1 to 8,192 bytes that fit a header.
     value: String,
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(example = json!({"env_key": "API_TOKEN", "secret_name": "example"}))]
 struct Attach {
+    /// The variable in which new processes get a stand-in for the value.
     env_key: String,
+    /// The secret's name. A sandbox may have 32.
     secret_name: String,
 }
 
 #[derive(Serialize, ToSchema)]
 struct Usage {
-    #[schema(value_type = String)]
     auth_type: Kind,
-    #[schema(value_type = Object)]
     auth_config: Auth,
     #[schema(value_type = Vec<String>)]
     hosts: Vec<Domain>,
@@ -212,7 +219,8 @@ async fn get(call: Call) -> Result<Json<SecretReply>> {
 async fn rotate(mut call: Call) -> Result<Json<SecretReply>> {
     let NewValue { value } = call.json().await?;
     to_the_end::<_, ApiError>(async move {
-        let secret = vault(&call).set_value(&call.owner.team_id, call.subject(), &value).await?;
+        let secret =
+            vault(&call).set_value(&call.owner.team_id, call.subject(), &value, None).await?;
         describe(&call, &secret).await.map(Json)
     })
     .await

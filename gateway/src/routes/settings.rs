@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use simmer_sandboxes::Changes;
+use simmer_sandboxes::{Changes, Size};
 use simmer_snapshotter::check_env;
 use utoipa::ToSchema;
 
@@ -11,37 +11,61 @@ use super::previews::Access;
 use crate::call::{Call, check_label, nullable};
 use crate::egress::{Network, bind};
 use crate::error::{Result, require};
+use crate::mounts::Mount;
 
 const YEAR: u64 = 366 * 86_400;
 
 /// Declares a request with the settings that all of them have, and `changes` to check those.
+/// An idempotency key's digest is of its JSON, so a field that is added must be left out when absent.
 /// Serde cannot refuse unknown fields beside a flattened structure.
 macro_rules! request_with_settings {
     ($name:ident { $($(#[$attribute:meta])* $field:ident: $kind:ty,)* }) => {
         #[derive(Deserialize, Serialize, ToSchema)]
         #[serde(deny_unknown_fields)]
+        #[schema(example = json!({"metadata": {"owner": "Ada"}, "idle_pause_seconds": 300}))]
         pub struct $name {
             $($(#[$attribute])* pub $field: $kind,)*
+            /// Up to 64 characters. It need not be unique.
             name: Option<String>,
-            /// Replaced whole.
+            /// Labels to find it by: up to 64 keys of 256 bytes, values of 2 KiB, and 16 KiB in all. Replaced
+            /// whole.
             metadata: Option<BTreeMap<String, String>>,
-            /// Replaced whole.
+            /// Variables for every program: 127 KiB each, and 1 MiB in all. Replaced whole.
             env_vars: Option<BTreeMap<String, String>>,
-            /// Replaced whole.
+            /// What it may reach. The default is the public internet. Replaced whole.
             network: Option<Network>,
-            /// Variables, and the name of the secret that each stands in for. Replaced whole.
+            /// Up to 32 variables, and the name of the secret that each stands in for. Replaced whole.
             secrets: Option<BTreeMap<String, String>>,
-            /// The access for ports that are published without saying.
+            /// The access for ports that are published without saying. The default is `public`.
             preview_access: Option<Access>,
+            /// Pauses it after this long idle. 0 is never. The default, null, is the gateway's setting.
             #[serde(default, deserialize_with = "nullable")]
             idle_pause_seconds: Option<Option<f64>>,
+            /// Pauses it after this long active, busy or not. The default, null, is never.
             #[serde(default, deserialize_with = "nullable")]
             timeout_seconds: Option<Option<u64>>,
+            /// Deletes it after this long paused, up to 30 days. The default, null, is never.
             #[serde(default, deserialize_with = "nullable")]
             auto_delete_seconds: Option<Option<u64>>,
+            /// CPUs, from 1 to 32. The default is the template's.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            vcpu: Option<u32>,
+            /// Memory, from 64 MiB. The default is the template's.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            memory_mib: Option<u32>,
+            /// The disk's size, from 32 MiB. The default is the template's. It only grows.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            disk_mib: Option<u32>,
+            /// One writable, and up to 4 that are read-only. Replaced whole, but a writable one stays.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub mounts: Option<Vec<Mount>>,
         }
 
         impl $name {
+            pub fn size(&self) -> Result<Size> {
+                Ok(Size { vcpu: self.vcpu, memory_mib: self.memory_mib, disk_mib: self.disk_mib }.check()?)
+            }
+
             pub fn changes(&self, call: &Call) -> Result<Changes> {
                 checked(Changes {
                     name: self.name.clone(),
@@ -61,17 +85,20 @@ macro_rules! request_with_settings {
 }
 
 request_with_settings!(CreateSandbox {
+    /// A template's name, with an optional `:tag`. The default is the gateway's.
     from_template: Option<String>,
+    /// The id of a snapshot to start from, in place of a template.
     from_snapshot: Option<String>,
+    /// A workspace to mount, writable, at `/workspace`.
     workspace: Option<String>,
 });
 
 request_with_settings!(PatchSandbox {});
 
 request_with_settings!(PutTenant {
-    /// Applies at creation.
+    /// It applies at creation. An upgrade changes it afterwards.
     template: Option<String>,
-    /// Applies at creation.
+    /// A workspace to mount, writable, at `/workspace`.
     workspace: Option<String>,
 });
 

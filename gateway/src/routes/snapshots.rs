@@ -3,42 +3,47 @@
 use axum::Json;
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
-use simmer_sandboxes::Snapshot;
+use simmer_sandboxes::{Keep, Snapshot};
 use utoipa::ToSchema;
 
 use super::sandboxes::SandboxReply;
-use super::{Created, created};
-use crate::call::{Call, check_key, check_label, nullable, timestamp};
+use super::{Created, LASTING, created};
+use crate::call::{About, Call, check_key, check_label, nullable, timestamp};
 use crate::error::{Result, require};
 use crate::table::{Table, Who};
 
 const KIND: &str = "mem+fs";
 
 pub fn routes(table: &mut Table) {
-    table
-        .add("POST /sandboxes/{id}/snapshot", Who::Key, "Take a snapshot", take)
-        .takes::<TakeSnapshot>()
-        .gives::<SnapshotReply>("201");
-    for line in ["GET /sandboxes/{id}/snapshots", "GET /snapshots"] {
+    let page = &["limit", "offset"];
+    for prefix in LASTING {
         table
-            .add(line, Who::Key, "List snapshots", list)
-            .query(&["limit", "offset"])
+            .add(&format!("POST {prefix}/snapshot"), Who::Key, "Take a snapshot", take)
+            .takes::<TakeSnapshot>()
+            .gives::<SnapshotReply>("201");
+        table
+            .add(&format!("GET {prefix}/snapshots"), Who::Key, "List its snapshots", list)
+            .query(page)
             .gives_list::<SnapshotReply>("200");
+        table
+            .add(&format!("POST {prefix}/fork"), Who::Key, "Fork a sandbox", fork)
+            .takes::<Fork>()
+            .gives_list::<SandboxReply>("201");
+        table
+            .add(&format!("POST {prefix}/rollback"), Who::Key, "Roll back in place", roll_back)
+            .takes::<Rollback>()
+            .gives::<SandboxReply>("200");
     }
+    table
+        .add("GET /snapshots", Who::Key, "List snapshots", list)
+        .query(page)
+        .gives_list::<SnapshotReply>("200");
     table.add("GET /snapshots/{id}", Who::Key, "Get a snapshot", get).gives::<SnapshotReply>("200");
     table
         .add("PATCH /snapshots/{id}", Who::Key, "Name a snapshot", rename)
         .takes::<Rename>()
         .gives::<SnapshotReply>("200");
     table.add("DELETE /snapshots/{id}", Who::Key, "Delete a snapshot", delete).gives_nothing("204");
-    table
-        .add("POST /sandboxes/{id}/fork", Who::Key, "Fork a sandbox", fork)
-        .takes::<Fork>()
-        .gives_list::<SandboxReply>("201");
-    table
-        .add("POST /sandboxes/{id}/rollback", Who::Key, "Roll back in place", roll_back)
-        .takes::<Rollback>()
-        .gives::<SandboxReply>("200");
 }
 
 #[derive(Serialize, ToSchema)]
@@ -86,8 +91,11 @@ impl From<Snapshot> for SnapshotReply {
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(example = json!({"name": "before the upgrade"}))]
 struct TakeSnapshot {
+    /// Up to 64 characters. The default is none.
     name: Option<String>,
+    /// Up to 256 bytes. A repeat with the same key gives the same snapshot.
     idempotency_key: Option<String>,
     /// This may only be `mem+fs`.
     kind: Option<String>,
@@ -95,20 +103,26 @@ struct TakeSnapshot {
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(example = json!({"name": "known good"}))]
 struct Rename {
+    /// Up to 64 characters. Null clears it.
     #[serde(default, deserialize_with = "nullable")]
     name: Option<Option<String>>,
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(example = json!({"count": 2}))]
 struct Fork {
+    /// How many copies to make, up to 32. The default is 1.
     count: Option<usize>,
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(example = json!({"snapshot_id": "0b6f7c1e-52d4-4a39-9c0e-7d1f3a8b2e64"}))]
 struct Rollback {
+    /// The id of one of this sandbox's snapshots.
     snapshot_id: String,
 }
 
@@ -120,14 +134,17 @@ async fn take(mut call: Call) -> Result<Created<SnapshotReply>> {
     let snapshot = call
         .app
         .snapshots
-        .take(&call.owner, &sandbox, request.name, request.idempotency_key)
+        .take(&call.owner, &sandbox, request.name, request.idempotency_key, Keep::All)
         .await?;
     Ok(created(snapshot.id.clone(), snapshot.into()))
 }
 
 async fn list(call: Call) -> Result<Json<Vec<SnapshotReply>>> {
-    let of_sandbox = call.params.first().map(String::as_str);
-    let snapshots = call.app.snapshots.index.list(&call.owner.team_id, of_sandbox);
+    let of_sandbox = match call.about {
+        About::Tenant => Some(call.sandbox()?.id.clone()),
+        _ => call.params.first().cloned(),
+    };
+    let snapshots = call.app.snapshots.index.list(&call.owner.team_id, of_sandbox.as_deref());
     // Snapshots outlive their sandbox, and stay listed under its id.
     if of_sandbox.is_some() && snapshots.is_empty() {
         call.sandbox()?;

@@ -11,6 +11,7 @@ use super::sandboxes::SandboxReply;
 use super::settings::PutTenant;
 use crate::call::{Call, check_key};
 use crate::error::Result;
+use crate::mounts::{Mount, reshape};
 use crate::table::{Table, Who};
 
 pub fn routes(table: &mut Table) {
@@ -77,7 +78,8 @@ async fn put(mut call: Call) -> Result<Json<Tenant>> {
     let new = NewSandbox {
         settings,
         tenant,
-        workspace: request.workspace,
+        size: request.size()?,
+        mounts: Mount::all(request.workspace.as_ref(), request.mounts.as_ref()),
         ..NewSandbox::new(Origin::Template(request.template.clone()))
     };
     let made = call.app.creator.create(&call.owner, new.clone(), call.arrived).await?;
@@ -86,16 +88,20 @@ async fn put(mut call: Call) -> Result<Json<Tenant>> {
         if only_new {
             return Err(Error::Exists(format!("the tenant {:?} exists", call.subject())).into());
         }
-        let own = made.sandbox.record().template.key;
+        let own = made.sandbox.record().template.tagged_key();
         let is_other = |name: &String| !call.app.templates.means(&call.owner.team_id, name, &own);
         not_applied.extend(request.template.filter(is_other).map(|_| "template"));
-        // Going on without it would put the user's files where they are not kept.
-        if new.workspace.is_some() && new.workspace != made.sandbox.record().workspace {
-            return Err(Error::Conflict(
-                "a workspace can be attached only when a tenant is created".into(),
-            )
-            .into());
-        }
+        // The short form says nothing of the other mounts, nor of the path of a workspace that it has.
+        let record = made.sandbox.record();
+        let mounts = match (request.mounts, request.workspace) {
+            (Some(_), _) => Some(new.mounts),
+            (None, Some(name)) if record.workspace.as_ref() != Some(&name) => {
+                let versions = Mount::of(&record).into_iter().filter(|it| it.version.is_some());
+                Some(Mount::all(Some(&name), Some(&versions.collect())))
+            }
+            (None, _) => None,
+        };
+        reshape(&call, &made.sandbox, new.size, mounts).await?;
         made.sandbox.update(new.settings).await.map_err(|error| match error {
             Error::NotFound(_) => Error::Interrupted,
             other => other,

@@ -16,7 +16,7 @@ pub fn routes(table: &mut Table) {
         table
             .add(&line, Who::Key, "Upgrade to a TCP connection to a port", connect)
             .audited_soon()
-            .gives_nothing("101");
+            .upgrades("Send `Connection: upgrade` and `Upgrade: tcp`. All later bytes go to and from the port.");
     }
 }
 

@@ -16,6 +16,8 @@ use crate::call::{Call, check_label, timestamp};
 use crate::error::{Result, require};
 use crate::table::{Table, Who};
 
+pub const DEFAULT_SIZE_MIB: u32 = 4096;
+
 pub fn routes(table: &mut Table) {
     let page = &["limit", "offset"];
     table
@@ -98,22 +100,31 @@ impl From<Version> for VersionReply {
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(example = json!({"name": "datasets", "size_mib": 64}))]
 struct CreateWorkspace {
+    /// Up to 64 letters, digits, `.`, `_` and `-`.
     name: String,
+    /// From 16 to 65,536. The default is 4,096. A branch has its source's.
     size_mib: Option<u32>,
+    /// The workspace to branch from. By default it starts empty.
     from_workspace: Option<String>,
+    /// The version of that one. The default is what it holds now.
     from_version: Option<u32>,
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(example = json!({"label": "before the import"}))]
 struct AddVersion {
+    /// Up to 64 characters. The default is none.
     label: Option<String>,
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(example = json!({"version": 1}))]
 struct Restore {
+    /// The version whose files replace the workspace's.
     version: u32,
 }
 
@@ -135,7 +146,7 @@ async fn create(mut call: Call) -> Result<Created<Workspace>> {
     let view = call
         .app
         .workspaces
-        .create(call.owner.clone(), name.clone(), size_mib.unwrap_or(4096), from)
+        .create(call.owner.clone(), name.clone(), size_mib.unwrap_or(DEFAULT_SIZE_MIB), from)
         .await?;
     Ok(created(name, view.into()))
 }

@@ -34,7 +34,7 @@ pub fn routes(table: &mut Table) {
     table.add(&line("DELETE", "/{id}"), Who::Key, "Cancel a build", cancel).gives_nothing("204");
     table
         .add(&line("GET", "/{id}/logs"), Who::Key, "Follow a build's log", logs)
-        .gives_media("text/event-stream");
+        .gives_events("Each event is `{timestamp, stream, text}`, from the build's start. The last has `finished: true` and `status`.");
 }
 
 #[derive(Serialize, ToSchema)]
@@ -46,6 +46,8 @@ struct BuildReply {
     #[schema(value_type = String)]
     status: BuildStatus,
     build_spec_hash: String,
+    /// The version that it made.
+    version: Option<String>,
     /// `code: detail`.
     error_message: Option<String>,
     created_at: String,
@@ -60,6 +62,7 @@ impl From<BuildRecord> for BuildReply {
             template_id: build.template_id,
             status: build.status,
             build_spec_hash: build.recipe_hash,
+            version: build.version,
             error_message: build.error,
             created_at: timestamp(build.created_us / 1000),
             started_at: build.started_ms.map(timestamp),

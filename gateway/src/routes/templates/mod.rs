@@ -3,6 +3,9 @@
 mod builds;
 mod import;
 pub mod request;
+mod tags;
+
+use std::collections::BTreeMap;
 
 use axum::http::StatusCode;
 use axum::{Extension, Json};
@@ -50,6 +53,7 @@ pub fn routes(table: &mut Table) {
         .takes_bytes()
         .gives::<BuildContext>("201");
     builds::routes(table);
+    tags::routes(table);
 }
 
 #[derive(Serialize, ToSchema)]
@@ -74,6 +78,18 @@ pub struct TemplateReply {
     latest_build_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     build_id: Option<String>,
+    /// What its latest build was given, if that was a Dockerfile. A list leaves it out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    source: Option<Source>,
+}
+
+/// These can be sent as they are, or edited, to build it again.
+#[derive(Serialize, ToSchema)]
+#[schema(as = TemplateSource)]
+struct Source {
+    dockerfile: String,
+    build_args: BTreeMap<String, String>,
+    target: Option<String>,
 }
 
 impl TemplateReply {
@@ -83,6 +99,7 @@ impl TemplateReply {
             _ if view.current.is_some() => "ready",
             None | Some(BuildStatus::Pending) => "pending",
             Some(BuildStatus::Building | BuildStatus::Snapshotting) => "building",
+            Some(BuildStatus::Ready) => "ready",
             Some(_) => "failed",
         };
         let (latest_build_id, error_message) =
@@ -97,6 +114,7 @@ impl TemplateReply {
             created_at: timestamp(view.created_ms),
             built_at: view.current.map(|template| timestamp(template.created_ms)),
             build_id: None,
+            source: None,
             status,
             vcpu,
             memory_mib,
@@ -131,7 +149,11 @@ async fn list(call: Call) -> Result<Json<Vec<TemplateReply>>> {
 }
 
 async fn get(call: Call) -> Result<Json<TemplateReply>> {
-    Ok(Json(TemplateReply::new(call.app.templates.get(&call.owner.team_id, call.subject())?)))
+    let mut view = call.app.templates.get(&call.owner.team_id, call.subject())?;
+    let file = view.recipe.take().and_then(|recipe| recipe.dockerfile);
+    let source =
+        file.map(|it| Source { dockerfile: it.text, build_args: it.arguments, target: it.target });
+    Ok(Json(TemplateReply { source, ..TemplateReply::new(view) }))
 }
 
 async fn get_system(mut call: Call) -> Result<Json<TemplateReply>> {

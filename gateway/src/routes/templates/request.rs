@@ -6,7 +6,7 @@ use serde::Deserialize;
 use simmer_protocol::Language;
 use simmer_snapshotter::oci::Credentials;
 use simmer_snapshotter::plan::Op;
-use simmer_snapshotter::{BuildRequest, BuildSpec, Dockerfile, Recipe, Settings};
+use simmer_snapshotter::{BuildRequest, BuildSpec, Dockerfile, Languages, Recipe, Settings};
 use utoipa::ToSchema;
 
 use crate::call::Call;
@@ -15,33 +15,51 @@ use crate::error::{ApiError, Result};
 
 /// Declares a request with the fields of a recipe, and `for_build` to lay those over a stored one.
 macro_rules! request_with_recipe {
-    ($name:ident { $field:ident: $kind:ty }) => {
+    ($(#[$outer:meta])* $name:ident { $(#[$attribute:meta])* $field:ident: $kind:ty }) => {
         #[derive(Deserialize, ToSchema)]
         #[serde(deny_unknown_fields)]
+        $(#[$outer])*
         pub struct $name {
+            $(#[$attribute])*
             pub $field: $kind,
-            /// `{from, steps, start_cmd, ready_cmd}`.
-            #[schema(value_type = Option<Object>)]
+            /// An image, and the steps to take on it.
             build_spec: Option<BuildSpec>,
-            /// Give this in place of `build_spec`.
+            /// A Dockerfile's text, in place of `build_spec`.
             dockerfile: Option<String>,
-            /// These three are for a Dockerfile.
+            /// Values for a Dockerfile's `ARG`s.
             build_args: Option<BTreeMap<String, String>>,
+            /// Values for a Dockerfile's secret mounts. They are in no layer or log.
             build_secrets: Option<BTreeMap<String, String>>,
+            /// The stage of a Dockerfile to build. The default is the last.
             target: Option<String>,
+            /// The id from `POST /build-contexts` of the files that steps may copy.
             context: Option<String>,
+            /// CPUs, from 1 to the operator's limit. The default is 1.
             vcpu: Option<u32>,
+            /// Memory, from 256 to the operator's limit. The default is 1,024.
             memory_mib: Option<u32>,
+            /// The size of a sandbox's disk, from 1,024 to the operator's limit. The default is 4,096.
             disk_mib: Option<u32>,
+            /// A script that is already running in every sandbox. The default is a Dockerfile's `CMD`.
             start_cmd: Option<String>,
+            /// A script that is tried until it succeeds, before a sandbox counts as ready.
             ready_cmd: Option<String>,
+            /// A script that runs once, when a sandbox is given out.
             claim_cmd: Option<String>,
+            /// Which of `python`, `ipython`, `javascript` and `bash` wait in a pool member. The default is `python`
+            /// and `javascript`.
             #[schema(value_type = Option<Vec<String>>)]
             interpreters: Option<Vec<Language>>,
+            /// Modules that a waiting Python has imported. The default is none.
             preload: Option<Vec<String>>,
+            /// Further languages by name, laid over those that it has.
+            #[schema(value_type = Option<BTreeMap<String, simmer_snapshotter::LanguageSpec>>)]
+            languages: Option<Languages>,
+            /// What the steps may reach. The default is the public internet.
             network: Option<Network>,
-            /// `{username, password}`.
-            #[schema(value_type = Option<Object>)]
+            /// The tags to move to the result, up to 64. The default is `["default"]`, which a bare name means.
+            tags: Option<Vec<String>>,
+            /// A login for the image's registry. It is stored encrypted, for rebuilds.
             credentials: Option<Credentials>,
         }
 
@@ -51,7 +69,12 @@ macro_rules! request_with_recipe {
                 let Self { start_cmd, ready_cmd, claim_cmd, credentials, .. } = self;
                 let sizes = Settings { vcpu, memory_mib, disk_mib, ..Settings::default() };
                 let given = Settings { start_cmd, ready_cmd, claim_cmd, ..sizes };
-                let given = Settings { interpreters, preload, ..given };
+                let given = Settings {
+                    interpreters,
+                    preload,
+                    languages: self.languages.unwrap_or_default(),
+                    ..given
+                };
                 let before = stored.hash();
                 let mut recipe = with_spec(stored, self.build_spec, self.dockerfile)?;
                 if self.build_args.is_some() || self.target.is_some() {
@@ -74,6 +97,7 @@ macro_rules! request_with_recipe {
                     recipe,
                     credentials,
                     secrets: self.build_secrets,
+                    tags: self.tags.unwrap_or_default(),
                     is_admin: call.is_admin,
                     ..Default::default()
                 })
@@ -82,8 +106,21 @@ macro_rules! request_with_recipe {
     };
 }
 
-request_with_recipe!(CreateTemplate { name: String });
-request_with_recipe!(Rebuild { no_cache: Option<bool> });
+request_with_recipe!(
+    #[schema(example = json!({"name": "my-app", "dockerfile": "FROM template:base\nRUN echo hello >/greeting"}))]
+    CreateTemplate {
+        /// Up to 64 of `a-z`, `0-9`, `.`, `_` and `-`.
+        name: String
+    }
+);
+request_with_recipe!(
+    /// A field that is left out keeps what the last build had.
+    #[schema(example = json!({"no_cache": true}))]
+    Rebuild {
+        /// Whether to run every step again. The default is false.
+        no_cache: Option<bool>
+    }
+);
 
 fn with_spec(
     stored: Recipe,
