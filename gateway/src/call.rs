@@ -4,16 +4,20 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::http::header;
 use axum::http::request::Parts;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
+use simmer_judge::Share;
 use simmer_pool::Owner;
 use simmer_sandboxes::Sandbox;
+use tokio::sync::OwnedRwLockReadGuard;
 
 use crate::App;
 use crate::error::{ApiError, Code, Result, require};
@@ -59,9 +63,29 @@ pub struct Call {
     /// The values of the route's `{…}` parts, in order.
     pub params: Vec<String>,
     pub query: Vec<(String, String)>,
+    /// This keeps the owner's team from being deleted while the call may still make something.
+    pub team_hold: Option<OwnedRwLockReadGuard<()>>,
 }
 
 impl Call {
+    /// Stands for a call to `/run` that a job makes for its team.
+    pub fn of_job(app: Arc<App>, owner: Owner) -> Self {
+        let (head, body) = axum::extract::Request::default().into_parts();
+        let (params, query, arrived) = (Vec::new(), Vec::new(), Instant::now());
+        Self {
+            about: About::Run,
+            app,
+            owner,
+            is_admin: false,
+            arrived,
+            head,
+            body: Mutex::new(body),
+            params,
+            query,
+            team_hold: None,
+        }
+    }
+
     /// The id, key or name that the route is about.
     pub fn subject(&self) -> &str {
         self.params.first().map_or("", String::as_str)
@@ -69,6 +93,16 @@ impl Call {
 
     pub fn team_id(&self) -> String {
         self.owner.team_id.clone()
+    }
+
+    /// An admin may ask about another team.
+    pub fn team_in_query(&self) -> Result<String> {
+        match self.query::<String>("team_id")? {
+            Some(other) if other != self.owner.team_id && !self.is_admin => {
+                Err(ApiError::forbidden())
+            }
+            named => Ok(named.unwrap_or_else(|| self.team_id())),
+        }
     }
 
     pub fn sandbox(&self) -> Result<Arc<Sandbox>> {
@@ -153,6 +187,24 @@ impl Call {
         parse_json(&self.bytes().await?)
     }
 
+    /// Reads a body that may be large, and may wait long. Keep the share for as long as what it was parsed into.
+    pub async fn submission(
+        &mut self,
+        most: u64,
+        in_words: &'static str,
+    ) -> Result<(Bytes, Share)> {
+        let (declared, chunks) =
+            (self.body.get_mut().size_hint().lower() as usize, self.chunks(most, in_words)?);
+        let mut share = self.app.runner.intake.admit(&self.owner.team_id)?;
+        share.cover(declared)?;
+        let (mut all, mut chunks) = (Vec::with_capacity(declared), std::pin::pin!(chunks));
+        while let Some(chunk) = chunks.try_next().await? {
+            share.cover(all.len() + chunk.len())?;
+            all.extend_from_slice(&chunk);
+        }
+        Ok((all.into(), share))
+    }
+
     pub async fn bytes(&mut self) -> Result<Vec<u8>> {
         let append = |mut all: Vec<u8>, chunk: Bytes| async move {
             all.extend_from_slice(&chunk);
@@ -183,12 +235,20 @@ pub fn parse_json<T: DeserializeOwned>(text: &[u8]) -> Result<T> {
     let malformed = |error| ApiError::bad_request(format!("malformed JSON: {error}"));
     let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
         match error.inner().is_data() {
-            true => ApiError::bad_request(error.to_string()),
+            true => ApiError::bad_request(crate::json_error::explain(&error)),
             false => malformed(error.into_inner()),
         }
     })?;
     reader.end().map_err(malformed)?;
     Ok(value)
+}
+
+/// This is `parse_json` for a text that may take long enough to hold up other requests.
+pub async fn parse_large<T: DeserializeOwned + Send + 'static>(text: Bytes) -> Result<T> {
+    if text.len() < 1 << 20 {
+        return parse_json(&text);
+    }
+    simmer_runtime::blocking(move || Ok(parse_json(&text))).await?
 }
 
 /// Tells `null`, as `Some(None)`, from an absent field. Use with `#[serde(default)]`.
@@ -210,8 +270,39 @@ pub fn check_key(field: &str, key: &str) -> Result<()> {
     require(!key.contains('\0'), &format!("{field} contains a NUL byte"))
 }
 
+/// Reads RFC 3339 as milliseconds since 1970. A day, or a time with no offset, is in UTC.
+pub fn instant(text: &str) -> Option<i64> {
+    // The plus of an offset arrives as a space if it was not escaped.
+    let text = match text.rsplit_once(' ').filter(|(time, _)| time.len() > 10) {
+        Some((time, offset)) => format!("{time}+{offset}"),
+        None => text.into(),
+    };
+    let in_utc = || TimeZone::UTC.to_timestamp(text.parse().ok()?).ok();
+    Some(text.parse::<Timestamp>().ok().or_else(in_utc)?.as_millisecond().max(0))
+}
+
 pub fn timestamp(unix_ms: u64) -> String {
     // The end of 9999. A guest can claim any time, and RFC 3339 has none later.
     let since = Duration::from_millis(unix_ms.min(253_402_300_799_999));
     humantime::format_rfc3339_millis(std::time::UNIX_EPOCH + since).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_time_may_have_any_offset_or_none() {
+        let times = [
+            "T01:00:00Z",
+            "T02:00:00+01:00",
+            "T02:00:00 01:00",
+            "T00:30:00.000-00:30",
+            " 01:00:00",
+        ];
+        assert_eq!(
+            times.map(|time| super::instant(&format!("1970-01-01{time}"))),
+            [Some(3_600_000); 5]
+        );
+        assert_eq!(super::instant("1970-01-02"), Some(86_400_000));
+        assert_eq!(["", "yesterday", "ééééé"].map(super::instant), [None; 3]);
+    }
 }

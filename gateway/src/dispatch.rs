@@ -12,13 +12,15 @@ use crate::error::{ApiError, Result};
 use crate::guard;
 use crate::headers::header_text;
 use crate::router::{Matched, Router};
-use crate::{App, preview};
+use crate::{App, preview, runners};
 
 pub struct Address {
     /// The port and the label of a preview's host name.
     pub preview: Option<(u16, String)>,
     /// This is set if one of E2B's SDKs sent the request.
     pub e2b: Option<(Plane, e2b::Shape)>,
+    /// This is set if the path is of one of the runners' dialects.
+    runner: Option<runners::Dialect>,
     pub route: Result<Matched>,
 }
 
@@ -36,14 +38,17 @@ impl Address {
         {
             params.extend(header_text(head, "x-superserve-sandbox-id").map(str::to_owned));
         }
-        Self { preview, e2b, route }
+        let runner =
+            (preview.is_none() && e2b.is_none()).then(|| runners::recognise(head)).flatten();
+        Self { preview, e2b, runner, route }
     }
 
     /// Puts an error in the shape that the request's sender expects.
     pub fn render(&self, error: ApiError) -> Response {
-        match self.e2b {
-            Some((_, shape)) => shape.render(&error),
-            None => error.into_response(),
+        match (&self.e2b, self.runner) {
+            (Some((_, shape)), _) => shape.render(&error),
+            (_, Some(dialect)) => dialect.render(error),
+            _ => error.into_response(),
         }
     }
 

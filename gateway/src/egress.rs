@@ -15,7 +15,9 @@ use crate::error::{ApiError, Result};
 #[derive(Deserialize, Serialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Network {
+    /// Up to 256 addresses, CIDRs, domains or `*.` domains. Alone, it allows only these. It wins over `deny_out`.
     allow_out: Option<Vec<String>>,
+    /// Up to 256 of the same. Alone, it allows all but these. `0.0.0.0/0` denies everything.
     deny_out: Option<Vec<String>>,
 }
 

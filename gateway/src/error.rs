@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use simmer_common::{Error, Subject};
 use simmer_runtime::agent::AgentError;
 use simmer_snapshotter::Invalid;
@@ -113,10 +113,10 @@ pub struct ErrorReply {
     error: ErrorDetail,
 }
 
-#[derive(Serialize, ToSchema)]
-struct ErrorDetail {
-    code: &'static str,
-    message: String,
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct ErrorDetail {
+    code: String,
+    pub message: String,
 }
 
 impl ApiError {
@@ -136,6 +136,17 @@ impl ApiError {
         }
         headers.extend(self.allowed.clone().map(|methods| (header::ALLOW, *methods)));
         headers
+    }
+
+    /// Whether the cause is not the request, so that the same request may succeed later.
+    pub fn may_pass(&self) -> bool {
+        self.status.is_server_error()
+            || self.status == StatusCode::TOO_MANY_REQUESTS
+            || self.code == Code::TemplateBuilding
+    }
+
+    pub fn detail(&self) -> ErrorDetail {
+        ErrorDetail { code: self.code.name().into(), message: self.message.clone() }
     }
 
     pub fn forbidden() -> Self {
@@ -215,7 +226,7 @@ through_common_error!(AgentError, Invalid, simmer_egress::secrets::Error, anyhow
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let error = ErrorDetail { code: self.code.name(), message: self.message.clone() };
+        let error = self.detail();
         (self.status, self.headers(), Json(ErrorReply { error })).into_response()
     }
 }

@@ -7,17 +7,17 @@ use axum::body::Body;
 use axum::http::request::Parts;
 use axum::response::Response;
 use simmer_pool::Owner;
-use simmer_sandboxes::Sandbox;
-use simmer_store::{AuditEntry, AuditLog};
+use simmer_sandboxes::{Record, Sandbox};
+use simmer_store::{AuditEntry, AuditLog, SandboxNames};
 
 use crate::App;
-use crate::access::Key;
+use crate::access::{Key, VolumeToken};
 use crate::call::{Call, MAX_UPLOAD, check_declared_length};
 use crate::connection_limit::mark_trusted;
 use crate::error::{ApiError, Result, require};
 use crate::headers::{header_text, offered_protocol};
 use crate::router::Matched;
-use crate::table::{Audit, Who};
+use crate::table::{About, Audit, Who};
 
 /// What a request that the client abandoned is recorded as.
 const HUNG_UP: u16 = 499;
@@ -64,6 +64,7 @@ pub async fn handle(
         Ok(call) => {
             if let Some(entry) = &mut pending.1 {
                 entry.request_id.clone_from(&request_id);
+                entry.sandbox = names_of_target(app, route.about, entry);
             }
             (route.handler)(call).await
         }
@@ -86,9 +87,10 @@ pub async fn handle(
             (error.status, None)
         }
     };
-    if let Some(entry) = pending.1.take() {
-        let (status, target) = (status.as_u16().into(), entry.target.clone().or(made));
-        app.audit.append(AuditEntry { status, target, ..entry }).await;
+    if let Some(mut entry) = pending.1.take() {
+        (entry.status, entry.target) = (status.as_u16().into(), entry.target.or(made));
+        entry.sandbox = entry.sandbox.take().or_else(|| names_of_target(app, route.about, &entry));
+        app.audit.append(entry).await;
         // The call has been done, and an error would say that it had not.
         if route.audit == Audit::BeforeReply && app.audit.flush().await.is_err() {
             tracing::error!(request_id, "a call is answered before its audit entry is stored");
@@ -110,6 +112,17 @@ pub async fn handle(
     answered
 }
 
+/// This is asked before a call, which may delete the sandbox, and after one that may have made it.
+fn names_of_target(app: &App, about: About, entry: &AuditEntry) -> Option<SandboxNames> {
+    let target = entry.target.as_ref()?;
+    let sandbox = match about {
+        About::Tenant => app.registry.tenant(&entry.team_id, target),
+        About::Sandbox | About::NewSandbox => app.registry.sandbox(&entry.team_id, target),
+        _ => return None,
+    };
+    Some(sandbox.ok()?.read(Record::names))
+}
+
 fn admit(
     app: &Arc<App>,
     Matched { route, params, is_malformed }: Matched,
@@ -126,8 +139,13 @@ fn admit(
         let Caller { team_id, actor, is_admin } =
             authenticate(app, route.who, &head, params.first(), proven)?;
         mark_trusted(&head.extensions);
+        // An admin must be able to lift a rate that is too low for their own team.
+        let is_exempt = is_admin && (route.who == Who::Admin || route.path == "/console/session");
         // This comes before the audit log, so that a flood cannot fill that.
-        let quotas = app.access.count_request(&team_id)?;
+        let quotas = match is_exempt {
+            true => app.access.team(&team_id)?.quotas(),
+            false => app.access.count_request(&team_id)?,
+        };
         let owner = Owner { team_id: team_id.clone(), quotas };
         if route.audit != Audit::Never {
             let entry = AuditEntry::new(
@@ -148,12 +166,16 @@ fn admit(
     require(!is_malformed, "the path is not percent-encoded UTF-8")?;
     let query = pairs(head.uri.query().unwrap_or_default());
     let is_known = |name: &str| {
-        route.query.iter().any(|k| *k == name || (k.ends_with('.') && name.starts_with(k)))
+        route
+            .query
+            .iter()
+            .any(|k| [name, "*"].contains(k) || (k.ends_with('.') && name.starts_with(k)))
     };
     if let Some((name, _)) = query.iter().find(|(name, _)| !is_open && !is_known(name)) {
         return Err(ApiError::bad_request(format!("unknown query parameter {name:?}")));
     }
     Ok(Call {
+        team_hold: (!is_open).then(|| app.access.hold_team(&owner.team_id)).transpose()?,
         about: route.about,
         app: app.clone(),
         owner,
@@ -176,13 +198,25 @@ pub fn key_of(app: &App, head: &Parts) -> Result<Option<Key>> {
     }
 }
 
+pub fn volume_token(app: &App, head: &Parts) -> Option<VolumeToken> {
+    app.access.read_volume_token(header_text(head, "authorization")?.strip_prefix("Bearer ")?)
+}
+
 fn authenticate(
     app: &App,
     who: Who,
     head: &Parts,
-    sandbox_id: Option<&String>,
+    subject: Option<&String>,
     proven: Option<Arc<Sandbox>>,
 ) -> Result<Caller> {
+    if let (Who::KeyOrVolume, Some(name)) = (who, subject)
+        && let Some(VolumeToken { key, workspace_id }) = volume_token(app, head)
+    {
+        return match app.workspaces.view(&key.team_id, name)?.record.id == workspace_id {
+            true => Ok(Caller { team_id: key.team_id, actor: key.id, is_admin: false }),
+            false => Err(ApiError::auth_failed("the token does not open this volume")),
+        };
+    }
     if let Some(key) = key_of(app, head)? {
         return Ok(Caller { team_id: key.team_id, actor: key.id, is_admin: key.admin });
     }
@@ -198,7 +232,7 @@ fn authenticate(
     let token =
         header_text(head, "x-access-token").or_else(as_protocol).filter(|_| who == Who::KeyOrToken);
     let token = token.ok_or_else(|| ApiError::auth_failed("send an API key as X-API-Key"))?;
-    let sandbox = sandbox_id.and_then(|id| app.registry.any_sandbox(id));
+    let sandbox = subject.and_then(|id| app.registry.any_sandbox(id));
     let sandbox = sandbox.filter(|sandbox| app.access.token_opens(token, sandbox));
     sandbox
         .map(by_token)

@@ -3,10 +3,12 @@
 
 mod access;
 mod api;
+mod bounded;
 mod call;
 mod cluster;
 mod connection_limit;
 mod console;
+mod desktop;
 mod dispatch;
 mod e2b;
 mod egress;
@@ -15,11 +17,17 @@ mod exec;
 mod guard;
 mod headers;
 mod interpreter;
+mod job_work;
+mod json_error;
+mod judging;
 mod mcp;
+mod mounts;
 mod ops;
 mod preview;
+mod reference;
 mod router;
 mod routes;
+mod runners;
 mod server;
 mod table;
 mod telemetry;
@@ -29,15 +37,20 @@ use std::sync::Arc;
 
 use simmer_cluster::{Cluster, Reporter};
 use simmer_egress::Egress;
+use simmer_judge::Runner;
 use simmer_pool::{Admission, Pools};
 use simmer_runtime::Backend;
-use simmer_sandboxes::{Creator, Directory, DiskWatch, Registry, Sandboxes, Snapshots, Workspaces};
+use simmer_sandboxes::{
+    Backups, Contents, Creator, Directory, DiskWatch, Mounter, Registry, Resizer, Sandboxes,
+    Services, Snapshots, Upgrader, Webhooks, Workspaces,
+};
 use simmer_snapshotter::{Builder, TemplateIndex};
-use simmer_store::AuditLog;
+use simmer_store::{AuditLog, UsageLog};
 
 pub use crate::access::{Access, generate_key};
 pub use crate::cluster::Routing;
 pub use crate::console::Console;
+pub use crate::e2b::translate_event;
 pub use crate::mcp::serve_mcp_stdio;
 pub use crate::server::{Tls, serve};
 pub use crate::telemetry::Telemetry;
@@ -61,6 +74,7 @@ pub struct App {
     pub templates: Arc<TemplateIndex>,
     pub builder: Arc<Builder>,
     pub pools: Arc<Pools>,
+    pub runner: Runner,
     pub admission: Arc<Admission>,
     pub registry: Arc<Registry>,
     pub directory: Arc<dyn Directory>,
@@ -68,11 +82,19 @@ pub struct App {
     pub creator: Arc<Creator>,
     pub snapshots: Arc<Snapshots>,
     pub workspaces: Arc<Workspaces>,
+    pub contents: Arc<Contents>,
+    pub upgrader: Arc<Upgrader>,
+    pub resizer: Arc<Resizer>,
+    pub mounter: Arc<Mounter>,
+    pub services: Services,
+    pub webhooks: Arc<Webhooks>,
+    pub backups: Arc<Backups>,
     pub disk: Arc<DiskWatch>,
     pub reporter: Arc<Reporter>,
     pub cluster: Option<Arc<Cluster>>,
     pub access: Access,
     pub audit: AuditLog,
+    pub usage: UsageLog,
     pub telemetry: Telemetry,
     /// Whether only this host can connect.
     pub on_loopback: bool,

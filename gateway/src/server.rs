@@ -32,6 +32,7 @@ use tower_http::request_id::{MakeRequestUuid, PropagateRequestIdLayer, SetReques
 use crate::connection_limit::{Client, ConnectionLimit, Slot};
 use crate::dispatch::Address;
 use crate::error::ApiError;
+use crate::job_work::JobWork;
 use crate::{App, api, cluster, router, unread};
 
 const HEADERS_WITHIN: Duration = Duration::from_secs(10);
@@ -114,6 +115,7 @@ async fn serve_until(
     let life = async {
         // This comes first, or a client could miss here what it has just changed through another host.
         announce(true).await;
+        app.runner.start_jobs(Arc::new(JobWork { app: app.clone(), stop: stop.clone() }));
         tokio::select! {
             () = async { stop.cancelled().await; announce(false).await } => {}
             () = open.accept(listener, tls, router.clone(), None) => {}

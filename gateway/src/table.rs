@@ -1,8 +1,6 @@
 //! The route table. One entry gives a route its handler, its guard, its subject and its OpenAPI
 //! description, so they cannot drift apart.
 
-use std::collections::BTreeMap;
-
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use futures_util::future::BoxFuture;
@@ -23,6 +21,8 @@ pub enum Who {
     Key,
     /// A key, or the access token of the sandbox concerned.
     KeyOrToken,
+    /// A key, or the token of the workspace concerned.
+    KeyOrVolume,
     Admin,
 }
 
@@ -45,11 +45,12 @@ pub struct Route {
     /// Whether it deletes its sandbox, which needs none of that sandbox's files.
     pub deletes_subject: bool,
     pub audit: Audit,
-    /// The query parameters that it takes. One that ends in a dot is a prefix.
+    /// The query parameters that it takes. One that ends in a dot is a prefix, and `*` is any.
     pub query: &'static [&'static str],
     pub handler: Handler,
-    operation: Value,
-    schemas: Vec<(String, RefOr<Schema>)>,
+    /// Its part of the OpenAPI document, but for what follows from the fields above.
+    pub operation: Value,
+    pub schemas: Vec<(String, RefOr<Schema>)>,
 }
 
 pub struct Table {
@@ -115,25 +116,6 @@ impl Table {
     /// Gives each route's method and path.
     pub fn lines(&self) -> Vec<String> {
         self.routes.iter().map(|route| format!("{} {}", route.method, route.path)).collect()
-    }
-
-    /// Describes the routes that are not under `left_out`.
-    pub fn openapi(&self, left_out: &str) -> Value {
-        let (mut paths, mut schemas) = (json!({}), BTreeMap::new());
-        for route in self.routes.iter().filter(|route| !route.path.starts_with(left_out)) {
-            paths[&route.path][route.method.as_str().to_lowercase()] = route.describe();
-            schemas.extend(route.schemas.iter().map(|(name, schema)| (name, schema)));
-        }
-        let header = |name| json!({"type": "apiKey", "in": "header", "name": name});
-        json!({
-            "openapi": "3.1.0",
-            "info": {"title": "Simmer", "version": env!("CARGO_PKG_VERSION")},
-            "paths": paths,
-            "components": {
-                "schemas": schemas,
-                "securitySchemes": {"key": header("X-API-Key"), "token": header("X-Access-Token")},
-            },
-        })
     }
 }
 
@@ -209,31 +191,16 @@ impl Route {
         self.respond(status, "", Value::Null)
     }
 
-    fn describe(&self) -> Value {
-        let parameter = |name: &str, place: &str| {
-            let kind = if ["limit", "offset", "before", "version"].contains(&name) {
-                "integer"
-            } else {
-                "string"
-            };
-            json!({"name": name, "in": place, "required": place == "path" || name == "path", "schema": {"type": kind}})
-        };
-        let in_path =
-            self.path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
-        let in_query = self
-            .query
-            .iter()
-            .filter(|name| !name.ends_with('.'))
-            .map(|name| parameter(name, "query"));
-        let mut operation = self.operation.clone();
-        operation["parameters"] =
-            in_path.map(|name| parameter(name, "path")).chain(in_query).collect();
-        operation["security"] = match self.who {
-            Who::Anyone => json!([]),
-            Who::Monitor => json!([{}, {"key": []}]),
-            Who::Key | Who::Admin => json!([{"key": []}]),
-            Who::KeyOrToken => json!([{"key": []}, {"token": []}]),
-        };
-        operation
+    /// `messages` says what the events are.
+    pub fn gives_events(&mut self, messages: &str) -> &mut Self {
+        self.gives_media("text/event-stream").operation["responses"]["200"]["description"] =
+            messages.into();
+        self
+    }
+
+    /// `messages` says what is sent each way afterwards.
+    pub fn upgrades(&mut self, messages: &str) -> &mut Self {
+        self.operation["responses"]["101"] = json!({"description": messages});
+        self
     }
 }

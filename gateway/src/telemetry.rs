@@ -35,6 +35,7 @@ impl Telemetry {
                 "simmer_first_output_seconds",
                 "From a request's arrival to its program's first output",
             ),
+            ("simmer_turn_wait_seconds", "A build's or a case's wait for its turn"),
             ("simmer_pause_seconds", "Pausing a sandbox"),
             ("simmer_wake_seconds", "Waking a sandbox"),
             ("simmer_upload_seconds", "Uploading a sandbox to object storage"),
@@ -66,6 +67,9 @@ impl Telemetry {
             ("simmer_preview_requests_total", "Requests to published ports"),
             ("simmer_egress_connections_total", "Connections that sandboxes asked for"),
             ("simmer_network_log_dropped_total", "Entries left out of the network log"),
+            ("simmer_builds_total", "Builds of submissions, by whether they were cached"),
+            ("simmer_cases_total", "Cases judged, by verdict"),
+            ("simmer_jobs_total", "Jobs that this host has ended, by status"),
             ("simmer_refused_total", "Requests refused with a 429"),
         ] {
             metrics::describe_counter!(name, help);

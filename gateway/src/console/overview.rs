@@ -36,7 +36,6 @@ struct Overview {
     /// Requests that the host had no room for.
     refused: u64,
     sandboxes: BTreeMap<String, u64>,
-    tenants: BTreeMap<String, u64>,
     /// Each figure is in bytes.
     memory: BTreeMap<String, u64>,
 }
@@ -143,7 +142,6 @@ async fn overview(call: Call) -> Result<Json<Overview>> {
         pools: pools.into_iter().map(|pool| PoolClaims::new(samples, pool)).collect(),
         refused: samples.iter().map(|sample| sample.refused).sum(),
         sandboxes: gauge("simmer_sandboxes", "state"),
-        tenants: gauge("simmer_tenants", "state"),
         memory,
     }))
 }

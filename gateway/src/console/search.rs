@@ -40,9 +40,15 @@ fn words(text: &str) -> Vec<String> {
     words.map(|word| word.replace('"', "")).filter(|word| !word.is_empty()).collect()
 }
 
+fn has_pair(record: &Record, text: &str) -> bool {
+    let is_it = |(key, value): (&String, &String)| {
+        text.strip_prefix(key).and_then(|rest| rest.strip_prefix('=')) == Some(value)
+    };
+    record.metadata.iter().any(is_it)
+}
+
 fn has(record: &Record, word: &str) -> bool {
-    let pair = word.split_once('=');
-    if pair.is_some_and(|(key, value)| record.metadata.get(key).is_some_and(|own| own == value)) {
+    if has_pair(record, word) {
         return true;
     }
     // Only the start of an id, or a few digits would be found in every other one.
@@ -61,7 +67,9 @@ fn find(call: &Call, text: &str, all: Vec<simmer_sandboxes::Found>) -> Result<Fo
         call.query_with("status", |it| Status::ALL.into_iter().find(|s| s.name() == it))?;
     let mut states = BTreeMap::from(Status::ALL.map(|status| (status.name().to_owned(), 0)));
     let mut rank = |record: &Record, status: Status| {
-        if (only_tenants && record.tenant.is_none()) || !words.iter().all(|it| has(record, it)) {
+        // A pair is also found as it is shown, with spaces and no quotes.
+        let matches = has_pair(record, text.trim()) || words.iter().all(|it| has(record, it));
+        if (only_tenants && record.tenant.is_none()) || !matches {
             return None;
         }
         *states.get_mut(status.name())? += 1;

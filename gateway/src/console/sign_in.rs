@@ -41,6 +41,8 @@ struct Proof {
 #[derive(Serialize, ToSchema)]
 struct SignedIn {
     identity: Option<Identity>,
+    /// Why the session that the request names is not open.
+    ended: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -109,8 +111,13 @@ pub fn signed_in(app: &App, head: &Parts) -> Result<Option<Key>> {
     check_origin(app, head)?;
     let (candidates, sessions) = (candidates(head), app.console.sessions.lock());
     let key = candidates.iter().find_map(|halves| sessions.key(halves, Instant::now()));
-    let ended = || ApiError::new(Code::AuthFailed, "sign in again");
-    key.filter(|key| app.access.is_live(key)).cloned().map(Some).ok_or_else(ended)
+    let ended = match key {
+        Some(key) if app.access.is_live(key) => return Ok(Some(key.clone())),
+        Some(_) => "the key that you signed in with has been revoked",
+        None if app.cluster.is_some() => "the session has ended, as each does after 12 hours",
+        None => "the session has ended: the gateway has restarted, or 12 hours have passed",
+    };
+    Err(ApiError::auth_failed(ended))
 }
 
 async fn sign_in(call: Call) -> Result<impl IntoResponse> {
@@ -127,8 +134,11 @@ async fn sign_in(call: Call) -> Result<impl IntoResponse> {
 }
 
 async fn describe(call: Call) -> Result<Json<SignedIn>> {
-    let Ok(Some(key)) = signed_in(&call.app, &call.head) else {
-        return Ok(Json(SignedIn { identity: None }));
+    let key = match signed_in(&call.app, &call.head) {
+        Ok(Some(key)) => key,
+        other => {
+            return Ok(Json(SignedIn { identity: None, ended: other.err().map(|it| it.message) }));
+        }
     };
     let identity = Identity {
         team_name: call.app.access.team(&key.team_id)?.name,
@@ -139,7 +149,7 @@ async fn describe(call: Call) -> Result<Json<SignedIn>> {
         backend: call.app.backend.name(),
         version: env!("CARGO_PKG_VERSION"),
     };
-    Ok(Json(SignedIn { identity: Some(identity) }))
+    Ok(Json(SignedIn { identity: Some(identity), ended: None }))
 }
 
 async fn sign_out(call: Call) -> Result<impl IntoResponse> {
