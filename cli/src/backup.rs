@@ -1,7 +1,7 @@
 //! `simmer backup` and `restore`
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -9,14 +9,15 @@ use anyhow::{Context, Result, ensure};
 use simmer_runtime::disk;
 use simmer_store::{DataDir, Membership, Store};
 
+use crate::backends;
 use crate::cluster::STORAGE_KEY;
-use crate::config::Location;
-use crate::{host, progress};
+use crate::config::{Config, Location};
+use crate::{client, host, progress};
 
 /// What only makes sense to the processes and cgroups of this boot, or is made again at start.
-const LEFT_OUT: &str = "scratch residents cache build-caches layers/drafts url cgroups.json cgroup-name simmer-agent \
+const LEFT_OUT: &str = "scratch residents cache mounts build-caches layers/drafts url cgroups.json cgroup-name simmer-agent \
     sandboxes/*/machine.json sandboxes/*/ids sandboxes/*/jail sandboxes/*/agent.sock \
-    sandboxes/*/agent.pid sandboxes/*/frozen";
+    sandboxes/*/agent.pid sandboxes/*/frozen sandboxes/*/metered";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,6 +25,14 @@ pub struct Args {
     file: PathBuf,
     #[command(flatten)]
     pub location: Location,
+}
+
+#[derive(clap::Args)]
+pub struct Backup {
+    /// A tar archive, compressed with zstd
+    file: PathBuf,
+    #[command(flatten)]
+    pub gateway: client::Args,
 }
 
 fn tar(folder: &Path) -> Command {
@@ -36,14 +45,38 @@ fn beside(path: &Path) -> Result<PathBuf> {
     Ok(std::path::absolute(path)?.parent().context("it has no folder")?.into())
 }
 
-pub async fn backup(Args { file, location }: Args) -> Result<()> {
-    let config = location.load()?;
-    ensure!(config.data_dir.join("format").exists(), "{:?} is not a data folder", config.data_dir);
+pub async fn backup(Backup { file, gateway }: Backup) -> Result<()> {
     ensure!(!file.exists(), "{file:?} exists: name another file");
-    let dir = DataDir::open(&config.data_dir)
-        .context("stop the gateway first; its sandboxes will wait")?;
+    let config = gateway.location.load()?;
+    let is_remote = gateway.url.is_some() && gateway.location.data_dir.is_none();
     ensure!(
-        !beside(&file)?.canonicalize()?.starts_with(dir.path()),
+        is_remote || config.data_dir.join("format").exists(),
+        "{:?} is not a data folder",
+        config.data_dir
+    );
+    match if is_remote { None } else { DataDir::try_open(&config.data_dir)? } {
+        Some(dir) => of_stopped(dir, &config, &file).await?,
+        None => of_running(&gateway, &file).await?,
+    }
+    println!("Wrote {}. It holds keys and secrets: keep it safe.", file.display());
+    Ok(())
+}
+
+async fn of_running(gateway: &client::Args, file: &Path) -> Result<()> {
+    let mut archive = gateway.call(reqwest::Method::POST, "/backup", None).await?;
+    let (mut packer, bar) = (Packer::new(file)?, progress::bytes(None));
+    while let Some(piece) =
+        archive.chunk().await.context("the backup broke off; the gateway's log says why")?
+    {
+        packer.encoder.write_all(&piece)?;
+        bar.inc(piece.len() as u64);
+    }
+    packer.commit(file)
+}
+
+async fn of_stopped(dir: DataDir, config: &Config, file: &Path) -> Result<()> {
+    ensure!(
+        !beside(file)?.canonicalize()?.starts_with(dir.path()),
         "the backup cannot go into the data folder"
     );
     ensure!(
@@ -57,8 +90,9 @@ pub async fn backup(Args { file, location }: Args) -> Result<()> {
             "warning: some sandboxes may be only in object storage: copy that too, before the gateway starts"
         );
     }
+    let earlier = store.setting(backends::SETTING).await?;
     store.close().await;
-    let opened = host::open(&dir, &config, host::choose_backend(&config)?)?;
+    let opened = host::open(&dir, config, backends::choose(config, earlier).await?)?;
     // A gateway that was killed has left its sandboxes running.
     let mut running = Vec::new();
     let written = async {
@@ -73,12 +107,31 @@ pub async fn backup(Args { file, location }: Args) -> Result<()> {
             machine.until_still().await?;
             machine.flush().await?;
         }
-        write_archive(dir.path(), &file).with_context(|| format!("cannot write {file:?}"))
+        write_archive(dir.path(), file).with_context(|| format!("cannot write {file:?}"))
     };
     let written = written.await;
     running.iter().try_for_each(|machine| machine.set_frozen(false))?;
+    written
+}
 
-    written.map(|()| println!("Wrote {}. It holds keys and secrets: keep it safe.", file.display()))
+/// Compresses into a file that gets its name only once it is whole.
+struct Packer {
+    draft: tempfile::TempPath,
+    encoder: zstd::Encoder<'static, File>,
+}
+
+impl Packer {
+    fn new(file: &Path) -> Result<Self> {
+        let (file, draft) = tempfile::NamedTempFile::new_in(beside(file)?)?.into_parts();
+        let mut encoder = zstd::Encoder::new(file, 1)?;
+        encoder.include_checksum(true)?;
+        Ok(Self { draft, encoder })
+    }
+
+    fn commit(self, file: &Path) -> Result<()> {
+        self.encoder.finish()?;
+        disk::commit(&self.draft, &std::path::absolute(file)?)
+    }
 }
 
 fn write_archive(folder: &Path, file: &Path) -> Result<()> {
@@ -86,17 +139,15 @@ fn write_archive(folder: &Path, file: &Path) -> Result<()> {
     tar.args(["--create", "--sparse", "--anchored", "--no-wildcards-match-slash"]);
     tar.args(LEFT_OUT.split(' ').map(|path| format!("--exclude=./{path}"))).arg(".");
     let mut tar = tar.stdout(Stdio::piped()).spawn().context("cannot run tar")?;
-    let draft = tempfile::NamedTempFile::new_in(beside(file)?)?;
-    let mut packer = zstd::Encoder::new(draft.as_file(), 1)?;
-    packer.include_checksum(true)?;
+    let mut packer = Packer::new(file)?;
     let copied = io::copy(
         &mut progress::bytes(None).wrap_read(tar.stdout.take().context("no pipe")?),
-        &mut packer,
+        &mut packer.encoder,
     );
     let status = tar.wait()?;
-    copied.and_then(|_| packer.finish())?;
+    copied?;
     ensure!(status.success(), "tar failed");
-    disk::commit(draft.path(), &std::path::absolute(file)?)
+    packer.commit(file)
 }
 
 pub fn restore(Args { file, location }: Args) -> Result<()> {

@@ -3,19 +3,13 @@
 use std::fs;
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use simmer_protocol::Program;
 use simmer_protocol::launch::MAX_TERMINALS;
-use simmer_runtime::agent::{Command, Event};
-use simmer_runtime::firecracker::Tools;
-use simmer_runtime::{Lifetime, Machine, Spawn};
-use simmer_store::DataDir;
+use simmer_runtime::Choice;
 
 use crate::config::{Config, Location};
-use crate::host::{self, Opened};
-use crate::rootless;
+use crate::{backends, rootless, trial};
 
 fn report(subject: &str, finding: Result<String>) -> bool {
     match &finding {
@@ -36,12 +30,16 @@ pub async fn run(location: &Location, entered: Result<()>) -> Result<ExitCode> {
         basics &= report("e2fsprogs", e2fsprogs());
     }
     let namespace = basics && namespace(&config).await;
+    let gvisor = basics && report("gvisor backend", gvisor(&config).await);
     let firecracker = report("firecracker backend", firecracker(&config)) && basics;
 
     println!();
     match (firecracker, namespace) {
         (true, _) => println!(
             "`--backend auto` picks firecracker. It needs a template: see `simmer template build`."
+        ),
+        (false, _) if gvisor => println!(
+            "`--backend auto` picks gvisor for a new data folder. `simmer convert` moves a namespace one over."
         ),
         (false, true) => {
             println!("`--backend auto` picks namespace, whose sandboxes share this host's kernel.")
@@ -67,7 +65,7 @@ pub async fn run(location: &Location, entered: Result<()>) -> Result<ExitCode> {
              Run `sysctl kernel.pty.max=1048576`."
         );
     }
-    if namespace && !crate::config::is_rootless() && fs::File::open("/dev/fuse").is_err() {
+    if namespace && is_root && fs::File::open("/dev/fuse").is_err() {
         println!(
             "This host has no FUSE, so `free` and `top` in a namespace sandbox show its size but not its use.\n\
              Run `modprobe fuse`."
@@ -79,7 +77,7 @@ pub async fn run(location: &Location, entered: Result<()>) -> Result<ExitCode> {
              sandboxes cannot move to another host. Give lasting tenants a built template."
         );
     }
-    Ok(if firecracker || namespace { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if firecracker || gvisor || namespace { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn has_swap() -> bool {
@@ -113,14 +111,18 @@ fn e2fsprogs() -> Result<String> {
 }
 
 fn firecracker(config: &Config) -> Result<String> {
-    ensure!(!crate::config::is_rootless(), "it needs root");
-    let tools = Tools::find(&config.firecracker, &config.data_dir)?;
+    let tools = backends::firecracker_tools(config)?;
     let caveats: String = tools.caveats().map(|caveat| format!("; {caveat}")).collect();
     Ok(format!("version {}, guest kernel {:?}{caveats}", tools.version, tools.kernel))
 }
 
+async fn gvisor(config: &Config) -> Result<String> {
+    let version = backends::working_gvisor(config).await?.version;
+    Ok(format!("runsc {version} restored a sandbox, which ran a command"))
+}
+
 async fn namespace(config: &Config) -> bool {
-    let (started, network) = match trial(config).await {
+    let (started, network) = match trial::run(config, Choice::Namespace).await {
         Ok(network) => (Ok("a sandbox started and ran a command".into()), Some(network)),
         Err(error) => (Err(error), None),
     };
@@ -129,50 +131,4 @@ async fn namespace(config: &Config) -> bool {
         report("network", network.map(|()| "a sandbox's connections can reach the proxy".into()));
     }
     works
-}
-
-/// Starts a real sandbox, since only that proves that one can start. Returns how opening its
-/// network went.
-async fn trial(config: &Config) -> Result<Result<()>> {
-    ensure!(
-        crate::config::is_rootless() || Path::new("/dev/loop-control").exists(),
-        "there are no loop devices: run `modprobe loop`"
-    );
-    let allowed = fs::read_to_string("/proc/sys/user/max_user_namespaces").unwrap_or_default();
-    ensure!(
-        allowed.trim() != "0",
-        "user namespaces are off: run `sysctl user.max_user_namespaces=65536`"
-    );
-    // The trial runs on the data folder's file system, which must be able to map ids and run
-    // programs.
-    let data_dir = std::path::absolute(&config.data_dir)?;
-    let folder =
-        tempfile::tempdir_in(data_dir.ancestors().find(|path| path.is_dir()).unwrap_or(&data_dir))?;
-    let dir = DataDir::open(folder.path())?;
-    let config = Config { cgroup_parent: config.cgroup_parent.clone(), ..Config::default() };
-    let opened = host::open(&dir, &config, None)?;
-    let tried = try_sandboxes(&opened).await;
-    opened.backend.shut_down().await;
-    tried
-}
-
-async fn try_sandboxes(opened: &Opened) -> Result<Result<()>> {
-    let image = opened.catalog.list()?.pop().context("there is no host template")?.image;
-    let (prepared, mut network) = (opened.backend.clone().prepare(&image).await?, Ok(()));
-    for lifetime in [Lifetime::Lasting, Lifetime::OneCall] {
-        let how = Spawn::new(lifetime, false);
-        let machine = prepared.spawn(&uuid::Uuid::new_v4().to_string(), how).await?;
-        let ran = run_true(&*machine, image.prestart.context.clone()).await;
-        network = network.and(machine.open_network().await.map(drop));
-        ran.and(machine.destroy().await)?;
-    }
-    Ok(network)
-}
-
-async fn run_true(machine: &dyn Machine, context: simmer_protocol::Context) -> Result<()> {
-    let command = Command::new(Program::Shell("true".into()), context);
-    let command = Command { timeout: Some(Duration::from_secs(10)), ..command };
-    let first = machine.agent().exec(command, None).await?.next().await?;
-    ensure!(matches!(first, Event::Exit(exit) if exit.code == 0), "`true` failed in a sandbox");
-    Ok(())
 }

@@ -1,5 +1,6 @@
 //! The `simmer` binary: commands, configuration and wiring.
 
+mod backends;
 mod backup;
 mod client;
 mod cluster;
@@ -17,6 +18,7 @@ mod rootless;
 mod serve;
 mod template;
 mod traces;
+mod trial;
 mod variables;
 mod wiring;
 
@@ -26,7 +28,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
-use crate::manage::{access, sandboxes};
+use crate::manage::{access, sandboxes, services, usage};
 use crate::traces::Traces;
 
 /// Runs untrusted code in sandboxes that are already waiting.
@@ -37,6 +39,8 @@ enum Command {
     Serve(serve::Args),
     /// Run a script or a command in a fresh sandbox
     Run(remote::exec::Run),
+    /// Judge a solution on a folder of test cases
+    Judge(remote::judge::Args),
     /// Open a shell in a sandbox
     Shell(remote::exec::Shell),
     /// Run a command in a lasting sandbox or a tenant
@@ -49,6 +53,16 @@ enum Command {
     Sandbox(manage::Args<sandboxes::Sandbox>),
     /// Create, list and delete tenants
     Tenant(manage::Args<sandboxes::Tenant>),
+    /// Keep processes running in a sandbox, and read their logs
+    Service(manage::Args<services::Service>),
+    /// Run commands in a sandbox at set times
+    Schedule(manage::Args<services::Schedule>),
+    /// Sum what sandboxes have used
+    Usage(usage::Usage),
+    /// List what has happened to sandboxes
+    Events(usage::Events),
+    /// Have events sent to your server
+    Webhook(manage::Args<usage::Webhook>),
     /// List and size the pools
     Pool(manage::Args<sandboxes::Pool>),
     /// Keep keys that sandboxes use and never see
@@ -59,8 +73,8 @@ enum Command {
     Team(manage::Args<access::Team>),
     /// List, drain and remove a cluster's hosts
     Host(manage::Args<manage::hosts::Host>),
-    /// Watch latency, pools and memory
-    Top(manage::Output),
+    /// Watch latency, pools and memory, or the busiest tenants
+    Top(manage::top::Args),
     /// Build, import and list templates
     #[command(subcommand)]
     Template(template::Command),
@@ -72,12 +86,14 @@ enum Command {
     Doctor(config::Location),
     /// Destroy every sandbox of a stopped gateway
     Purge(purge::Args),
-    /// Write a stopped gateway's data folder to a file
-    Backup(backup::Args),
+    /// Write the data folder to a file, whether or not its gateway runs
+    Backup(backup::Backup),
     /// Make a data folder from a backup
     Restore(backup::Args),
     /// Move a stopped gateway's records into an empty PostgreSQL database
     Migrate(cluster::Migrate),
+    /// Move a stopped gateway's data folder from the namespace backend to gvisor
+    Convert(config::Location),
     /// Started by a gateway in a cluster
     #[command(hide = true)]
     Watchdog { data_dir: PathBuf },
@@ -115,7 +131,7 @@ fn start(command: Command) -> Result<ExitCode> {
             return run(None, doctor::run(location, rootless::enter(location)));
         }
         Command::Purge(purge::Args { location, .. })
-        | Command::Backup(backup::Args { location, .. })
+        | Command::Backup(backup::Backup { gateway: client::Args { location, .. }, .. })
         | Command::Restore(backup::Args { location, .. }) => rootless::enter(location)?,
         _ => {}
     }
@@ -137,11 +153,13 @@ async fn dispatch(command: Command) -> Result<ExitCode> {
             unreachable!("`start` runs these")
         }
         Command::Migrate(args) => cluster::migrate(args).await?,
+        Command::Convert(location) => backends::convert(location).await?,
         Command::Template(command) => template::run(command).await?,
         Command::Env(args) => env::run(args).await?,
         Command::Mcp(args) => mcp::run(args).await?,
         Command::Purge(args) => purge::run(args).await?,
         Command::Run(args) => return remote::exec::run(args).await.map(Into::into),
+        Command::Judge(args) => return remote::judge::run(args).await.map(Into::into),
         Command::Shell(args) => return remote::exec::shell(args).await.map(Into::into),
         Command::Exec(args) => return remote::exec::exec(args).await.map(Into::into),
         Command::Cp(args) => remote::copy::run(args).await?,
@@ -150,12 +168,17 @@ async fn dispatch(command: Command) -> Result<ExitCode> {
             args.output.show(args.command.with_id(&args.output.gateway).await?.call()?).await?
         }
         Command::Tenant(args) => args.output.show(args.command.call()?).await?,
+        Command::Service(args) => services::service(args).await?,
+        Command::Schedule(args) => args.output.show(args.command.call()?).await?,
+        Command::Usage(args) => usage::usage(args).await?,
+        Command::Events(args) => usage::events(args).await?,
+        Command::Webhook(args) => args.output.show(args.command.call()).await?,
         Command::Pool(args) => args.output.show(args.command.call()).await?,
         Command::Secret(args) => args.output.show(args.command.call()?).await?,
         Command::Key(args) => args.output.show(args.command.call()).await?,
         Command::Team(args) => args.output.show(args.command.call()).await?,
         Command::Host(args) => manage::hosts::run(args).await?,
-        Command::Top(output) => manage::top::run(output).await?,
+        Command::Top(args) => manage::top::run(args).await?,
         Command::Backup(args) => backup::backup(args).await?,
         Command::Restore(args) => backup::restore(args)?,
         Command::Routes => println!("{}", simmer_gateway::route_list().join("\n")),
@@ -173,8 +196,11 @@ async fn dispatch(command: Command) -> Result<ExitCode> {
         }
         Command::Loadtest(mut args) => {
             let data_dir = config::Location::from_environment().load()?.data_dir;
-            args.url = args.url.or_else(|| client::stored(&data_dir, client::URL_FILE));
-            args.api_key = args.api_key.or_else(|| client::stored(&data_dir, client::KEY_FILE));
+            // A dialect's server may be a stranger's, which must not be sent this host's admin key.
+            if !args.is_for_any_server() {
+                args.url = args.url.or_else(|| client::stored(&data_dir, client::URL_FILE));
+                args.api_key = args.api_key.or_else(|| client::stored(&data_dir, client::KEY_FILE));
+            }
             return simmer_loadtest::run(*args).await;
         }
     }

@@ -24,8 +24,8 @@ pub async fn run(args: Args) -> Result<()> {
     let mut count = 0;
     if config.data_dir.join("format").exists() {
         let dir = DataDir::open(&config.data_dir)?;
-        // Either backend can destroy what the other has left.
-        let host = crate::host::open_backend(&dir, &config, None)?;
+        // Any backend can destroy what another has left.
+        let host = crate::host::open_backend(&dir, &config, simmer_runtime::Choice::Namespace)?;
         if Membership::read(dir.path())?.is_some() {
             count = simmer_sandboxes::purge(&*host, None).await?;
             println!("The records stay in PostgreSQL, and what was uploaded stays in storage.");

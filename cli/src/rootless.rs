@@ -7,7 +7,7 @@ use crate::config::{Config, Location};
 
 pub const UNENFORCED: &str = "sandboxes' memory, CPU and disk space are not limited";
 pub const REFUSED: &str =
-    "firecracker, users other than root, workspaces, storage, and templates but host";
+    "firecracker, gvisor, users other than root, workspaces, storage, and templates but host";
 
 /// Lets a command work on a data folder without root. Only before any thread has started.
 pub fn enter(location: &Location) -> Result<()> {

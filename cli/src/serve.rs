@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use simmer_gateway::{Access, Console, Telemetry, generate_key};
+use simmer_runtime::Choice;
 use simmer_runtime::disk;
 use simmer_snapshotter::stands_for;
 use simmer_store::{DataDir, Store};
@@ -13,6 +14,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
+use crate::backends;
 use crate::client::{KEY_FILE, URL_FILE, stored};
 use crate::config::{BackendChoice, Config, DatabaseArg, Location, Period, variable};
 use crate::host::{self, Opened};
@@ -80,14 +82,7 @@ impl Args {
 }
 
 pub async fn run(args: &Args, config: &Config, is_traced: bool) -> Result<()> {
-    let firecracker = host::choose_backend(config)?;
-    ensure!(
-        config.listen.ip().is_loopback()
-            || firecracker.is_some()
-            || config.backend == BackendChoice::Namespace,
-        "this host cannot run firecracker, and namespace sandboxes share its kernel: \
-         to listen beyond loopback with them, say --backend namespace"
-    );
+    backends::named(config)?;
     if crate::config::is_rootless() {
         tracing::warn!(refused = rootless::REFUSED, "without root, {}", rootless::UNENFORCED);
     }
@@ -108,7 +103,15 @@ pub async fn run(args: &Args, config: &Config, is_traced: bool) -> Result<()> {
     let dir = DataDir::open(&config.data_dir)?;
     disk::remove(&dir.path().join(URL_FILE))?;
     let store = cluster::open_store(dir.path(), config).await?;
-    let opened = host::open(&dir, config, firecracker)?;
+    let choice = backends::choose(config, store.setting(backends::SETTING).await?).await?;
+    ensure!(
+        config.listen.ip().is_loopback()
+            || !matches!(choice, Choice::Namespace)
+            || config.backend == BackendChoice::Namespace,
+        "this would use namespace sandboxes, which share the host's kernel: \
+         to listen beyond loopback with them, say --backend namespace"
+    );
+    let opened = host::open(&dir, config, choice)?;
     check_names(config, &args.pool, &opened)?;
     dir.raise_format()?;
     let served = serve(dir.path(), config, is_traced, &opened, &store, stop).await;

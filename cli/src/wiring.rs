@@ -12,6 +12,7 @@ use simmer_cluster::{
 use simmer_common::Tasks;
 use simmer_egress::Egress;
 use simmer_gateway::{Access, App, Console, Telemetry};
+use simmer_judge::Runner;
 use simmer_pool::{Admission, Ledger, Pools, Starter, hard_limit};
 use simmer_runtime::Backend;
 use simmer_sandboxes::{
@@ -21,7 +22,7 @@ use simmer_sandboxes::{
 use simmer_snapshotter::{
     Builder, BuilderParts, Collector, Distribution, Naming, OneHost, Storage, TemplateIndex,
 };
-use simmer_store::{AuditLog, Store};
+use simmer_store::{AuditLog, Store, UsageLog};
 
 use crate::config::Config;
 use crate::host::Opened;
@@ -111,7 +112,8 @@ pub async fn start(
         Starter::new(backend.clone(), admission.clone(), egress.clone(), tasks.clone()),
         Arc::new(Ledger::default()),
     );
-    let pools = Pools::new(dir, starter, ledger.clone(), catalog.clone())?;
+    let usage = UsageLog::new(store.clone());
+    let pools = Pools::new(dir, starter, ledger.clone(), usage.clone(), catalog.clone())?;
 
     let inputs = Inputs {
         data_dir: dir.into(),
@@ -120,6 +122,7 @@ pub async fn start(
             to_disk_after: config.idle_to_disk.0,
         },
         uploads: config.upload_settings(),
+        translate: simmer_gateway::translate_event,
         ends_paused: config.memory.end_paused,
         backend: backend.clone(),
         catalog: catalog.clone(),
@@ -130,6 +133,7 @@ pub async fn start(
         store: store.clone(),
         audit: audit.clone(),
         tasks: tasks.clone(),
+        usage: usage.clone(),
         ledger,
         storage,
         ownership,
@@ -177,6 +181,7 @@ pub async fn start(
         backend: backend.clone(),
         egress: egress.clone(),
         audit: audit.clone(),
+        usage: usage.clone(),
         tasks: tasks.clone(),
     };
     if let Some(cluster) = &cluster
@@ -193,6 +198,13 @@ pub async fn start(
 
     let preview_domain = config.preview_domain.as_deref().unwrap_or("localhost");
     let app = App {
+        runner: Runner::new(
+            config.judge.settings(),
+            pools.clone(),
+            egress.clone(),
+            store.clone(),
+            tasks,
+        ),
         backend: backend.clone(),
         egress,
         templates,
@@ -205,9 +217,17 @@ pub async fn start(
         reporter,
         cluster,
         audit,
+        usage,
+        upgrader: assembly.upgrader,
+        resizer: assembly.resizer,
+        mounter: assembly.mounter,
+        services: assembly.services,
+        webhooks: assembly.webhooks,
+        backups: assembly.backups,
         directory: assembly.directory,
         creator: assembly.creator,
         workspaces: assembly.workspaces,
+        contents: assembly.contents,
         disk: assembly.disk,
         access: edge.access,
         console: edge.console,
@@ -225,7 +245,7 @@ pub async fn start(
 
 /// A disk that a microVM has written must never be mounted by the host.
 async fn check_backend(store: &Store, backend: &dyn Backend, is_cluster: bool) -> Result<()> {
-    let earlier = store.setting_or("backend", || Ok(backend.name().into())).await?;
+    let earlier = store.setting_or(crate::backends::SETTING, || Ok(backend.name().into())).await?;
     if earlier == backend.name() {
         return Ok(());
     }
@@ -236,12 +256,15 @@ async fn check_backend(store: &Store, backend: &dyn Backend, is_cluster: bool) -
     let is_empty = store.all::<Record>().await?.is_empty()
         && store.all::<Snapshot>().await?.is_empty()
         && store.all::<WorkspaceRecord>().await?.is_empty();
+    let can_convert = (&*earlier, backend.name()) == ("namespace", "gvisor");
+    let otherwise =
+        if can_convert { "run `simmer convert --backend gvisor`" } else { "use another folder" };
     ensure!(
         is_empty,
         "this data folder holds sandboxes, snapshots or workspaces of the {earlier} backend: \
-         start with --backend {earlier}, or use another folder"
+         start with --backend {earlier}, or {otherwise}"
     );
-    store.set_setting("backend", backend.name()).await
+    store.set_setting(crate::backends::SETTING, backend.name()).await
 }
 
 pub struct Shutdown {
@@ -249,6 +272,7 @@ pub struct Shutdown {
     backend: Arc<dyn Backend>,
     egress: Arc<Egress>,
     audit: AuditLog,
+    usage: UsageLog,
     tasks: Tasks,
 }
 
@@ -262,6 +286,7 @@ impl Shutdown {
         // A failure is logged where it happens.
         let _ = self.egress.log.flush().await;
         self.backend.close();
-        self.audit.flush().await.context("audit entries are lost")
+        let counted = self.usage.flush().await.context("the last seconds of usage are lost");
+        self.audit.flush().await.context("audit entries are lost").and(counted)
     }
 }

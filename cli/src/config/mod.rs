@@ -1,24 +1,25 @@
 //! Settings: the file, overridden by variables and flags.
 
 mod cluster;
+mod judge;
+mod period;
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 use serde::Deserialize;
 use simmer_gateway::Tls;
 use simmer_pool::MemorySettings;
-use simmer_runtime::firecracker;
+use simmer_runtime::{firecracker, gvisor};
 use simmer_snapshotter::ImageSettings;
 
 pub use self::cluster::ClusterSettings;
+pub use self::period::Period;
 
 const SYSTEM_FILE: &str = "/etc/simmer/simmer.toml";
 
@@ -27,39 +28,8 @@ const SYSTEM_FILE: &str = "/etc/simmer/simmer.toml";
 pub enum BackendChoice {
     Auto,
     Firecracker,
+    Gvisor,
     Namespace,
-}
-
-/// A length of time, or never.
-#[derive(Debug, Clone, Copy, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Period(pub Option<Duration>);
-
-impl Period {
-    pub fn seconds(count: u64) -> Self {
-        Self(Some(Duration::from_secs(count)))
-    }
-}
-
-impl FromStr for Period {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        if ["off", "never", "0"].contains(&text) {
-            return Ok(Self(None));
-        }
-        let period = humantime::parse_duration(text)
-            .map_err(|_| "expected a time such as 30s or 10m, or off")?;
-        Ok(Self(Some(period).filter(|period| !period.is_zero())))
-    }
-}
-
-impl TryFrom<String> for Period {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
 }
 
 #[derive(Debug, Deserialize)]
@@ -81,12 +51,14 @@ pub struct Config {
     pub idle_pause: Period,
     pub idle_to_disk: Period,
     pub audit_retention: Period,
+    pub judge: judge::Judge,
     pub memory: MemorySettings,
     pub tls: Option<Tls>,
     pub preview_domain: Option<String>,
     pub traces: TraceSettings,
     pub egress: simmer_egress::Settings,
     pub firecracker: firecracker::Settings,
+    pub gvisor: gvisor::Settings,
     pub templates: BTreeMap<String, simmer_snapshotter::Settings>,
 }
 
@@ -110,12 +82,14 @@ impl Default for Config {
             idle_pause: seconds(30),
             idle_to_disk: seconds(600),
             audit_retention: seconds(90 * 86_400),
+            judge: Default::default(),
             memory: MemorySettings::default(),
             tls: None,
             preview_domain: None,
             traces: Default::default(),
             egress: Default::default(),
             firecracker: firecracker::Settings::default(),
+            gvisor: gvisor::Settings::default(),
             templates: BTreeMap::new(),
         }
     }

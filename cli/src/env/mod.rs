@@ -12,6 +12,7 @@ use crate::client;
 
 /// The preloads replace this. Without them the SDK reaches nothing, and so not the vendor either.
 const NOT_PRELOADED: &str = "http://simmer-preload-is-missing.invalid";
+const NOT_SET_UP: &str = "http://simmer-env-has-failed.invalid";
 const PRELOADS: [(&str, &str); 2] = [
     ("sitecustomize.py", include_str!("sitecustomize.py")),
     ("superserve.cjs", include_str!("superserve.cjs")),
@@ -21,6 +22,9 @@ const PRELOADS: [(&str, &str); 2] = [
 enum Sdk {
     E2b,
     Superserve,
+    Judge0,
+    Piston,
+    Sandboxfusion,
 }
 
 #[derive(clap::Args)]
@@ -31,14 +35,19 @@ pub struct Args {
 }
 
 pub async fn run(Args { sdk, client }: Args) -> Result<()> {
-    let (url, key) = client.gateway()?;
-    let domain = preview_domain(&client, &url).await?;
+    let (url, key) = client.gateway().inspect_err(|_| {
+        // `eval` goes on after a failure, and this SDK takes missing variables as leave to call its vendor.
+        for edition in ["CE", "EXTRA_CE"].iter().filter(|_| matches!(sdk, Sdk::Judge0)) {
+            println!("export JUDGE0_{edition}_ENDPOINT='{NOT_SET_UP}' JUDGE0_{edition}_AUTH_HEADERS='{{}}'");
+        }
+    })?;
     let variables = match sdk {
         Sdk::E2b => vec![
             ("E2B_API_KEY", format!("e2b_{}", hex::encode(key))),
             ("E2B_API_URL", format!("{url}/e2b")),
+            ("E2B_VOLUME_API_URL", format!("{url}/e2b")),
+            ("E2B_DOMAIN", preview_domain(&client, &url).await?),
             ("E2B_SANDBOX_URL", url),
-            ("E2B_DOMAIN", domain),
         ],
         Sdk::Superserve => {
             let folder = write_preloads()?;
@@ -47,10 +56,33 @@ pub async fn run(Args { sdk, client }: Args) -> Result<()> {
             vec![
                 ("SUPERSERVE_API_KEY", key),
                 ("SUPERSERVE_BASE_URL", NOT_PRELOADED.into()),
+                ("SIMMER_PREVIEW_DOMAIN", preview_domain(&client, &url).await?),
                 ("SIMMER_URL", url),
-                ("SIMMER_PREVIEW_DOMAIN", domain),
                 prepended("PYTHONPATH", folder, ":"),
                 prepended("NODE_OPTIONS", format!("--require \"{script}\""), " "),
+            ]
+        }
+        // Without all four, the SDK sends some code or all of it to its vendor.
+        Sdk::Judge0 => {
+            let headers = serde_json::json!({"X-Auth-Token": key}).to_string();
+            vec![
+                ("JUDGE0_CE_ENDPOINT", format!("{url}/judge0")),
+                ("JUDGE0_CE_AUTH_HEADERS", headers.clone()),
+                ("JUDGE0_EXTRA_CE_ENDPOINT", format!("{url}/judge0/extra")),
+                ("JUDGE0_EXTRA_CE_AUTH_HEADERS", headers),
+            ]
+        }
+        // Its clients read no variable, so these are for a program to pass on.
+        Sdk::Piston => vec![
+            ("PISTON_BASE_URL", format!("{url}/piston/api/v2/")),
+            ("PISTON_SERVER", format!("{}/piston", with_key(&url, &key)?)),
+            ("PISTON_API_KEY", key),
+        ],
+        Sdk::Sandboxfusion => {
+            let endpoint = format!("{}/sandboxfusion", with_key(&url, &key)?);
+            vec![
+                ("SANDBOX_FUSION_URL", format!("{endpoint}/run_code")),
+                ("SANDBOX_FUSION_ENDPOINT", endpoint),
             ]
         }
     };
@@ -62,6 +94,17 @@ pub async fn run(Args { sdk, client }: Args) -> Result<()> {
         println!("export {name}='{}'", value.replace('\'', r"'\''"));
     }
     Ok(())
+}
+
+/// Some clients can send a key only as the password in their address.
+fn with_key(url: &str, key: &str) -> Result<String> {
+    let (scheme, rest) = url.split_once("://").with_context(|| format!("{url:?} is not a URL"))?;
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.~".contains(c);
+    let key: String = key
+        .chars()
+        .map(|c| if is_plain(c) { c.into() } else { client::escaped(&c.to_string()) })
+        .collect();
+    Ok(format!("{scheme}://simmer:{key}@{rest}"))
 }
 
 /// A gateway that is not up yet is taken to have the default.

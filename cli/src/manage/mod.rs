@@ -3,7 +3,9 @@
 pub mod access;
 pub mod hosts;
 pub mod sandboxes;
+pub mod services;
 pub mod top;
+pub mod usage;
 
 use anyhow::Result;
 use reqwest::Method;
@@ -36,12 +38,19 @@ pub struct Call {
     method: Method,
     path: String,
     body: Option<Value>,
-    columns: &'static str,
+    /// A dot in a name leads into a field.
+    columns: String,
+    /// The field whose items are the rows.
+    listed: Option<&'static str>,
 }
 
 impl Call {
-    pub fn new(method: Method, path: impl Into<String>, columns: &'static str) -> Self {
-        Self { method, path: path.into(), body: None, columns }
+    pub fn new(method: Method, path: impl Into<String>, columns: &str) -> Self {
+        Self { method, path: path.into(), body: None, columns: columns.into(), listed: None }
+    }
+
+    pub fn listing(self, field: &'static str) -> Self {
+        Self { listed: Some(field), ..self }
     }
 
     /// Adds its fields to the body, except those that are null.
@@ -54,11 +63,13 @@ impl Call {
 }
 
 impl Output {
-    pub async fn show(&self, Call { method, path, body, columns }: Call) -> Result<()> {
+    pub async fn show(&self, Call { method, path, body, columns, listed }: Call) -> Result<()> {
         let text = self.gateway.call(method, &path, body).await?.text().await?;
         match serde_json::from_str::<Value>(&text) {
             Ok(_) if self.json => println!("{text}"),
-            Ok(reply) => print!("{}", table(&reply, columns)),
+            Ok(reply) => {
+                print!("{}", table(listed.map_or(&reply, |field| &reply[field]), &columns))
+            }
             Err(_) => {}
         }
         Ok(())
@@ -71,11 +82,14 @@ pub fn table(reply: &Value, columns: &str) -> Table {
     let cell = |value: &Value| match value {
         Value::String(text) if !text.is_empty() => text.clone(),
         Value::String(_) | Value::Null => "-".into(),
+        Value::Array(items) if items.is_empty() => "-".into(),
         other => other.to_string(),
     };
-    let mut table = Table::new(columns.split(' '));
+    let mut table = Table::new(columns.split(' ').filter_map(|path| path.rsplit('.').next()));
     for row in list.map_or(std::slice::from_ref(reply), Vec::as_slice) {
-        table.row(columns.split(' ').map(|column| cell(&row[column])));
+        table.row(columns.split(' ').map(|column| {
+            cell(row.pointer(&format!("/{}", column.replace('.', "/"))).unwrap_or(&Value::Null))
+        }));
     }
     table
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -10,8 +10,8 @@ use super::Call;
 use crate::client::{self, escaped};
 use crate::variables::{Variables, parse_pair};
 
-const SANDBOX: &str = "id name status template tenant created_at";
-const TENANT: &str = "key status template sandbox_id created_at";
+const SANDBOX: &str = "id name status template tenant created_at after_restart";
+const TENANT: &str = "key status template template_version sandbox_id created_at after_restart";
 const SNAPSHOT: &str = "id name sandbox_id size_bytes created_at";
 pub const POOL: &str = "template ready starting target min max error";
 
@@ -21,6 +21,15 @@ pub struct Settings {
     template: Option<String>,
     #[arg(long, value_name = "NAME")]
     workspace: Option<String>,
+    /// A workspace and its path. With @VERSION it is read-only
+    #[arg(long, value_name = "NAME[@VERSION]:PATH", value_parser = parse_mount)]
+    mount: Option<Vec<Value>>,
+    #[arg(long)]
+    vcpu: Option<u32>,
+    #[arg(long)]
+    memory_mib: Option<u32>,
+    #[arg(long)]
+    disk_mib: Option<u32>,
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = parse_pair)]
     metadata: Vec<(String, String)>,
     #[command(flatten)]
@@ -36,6 +45,14 @@ pub struct Settings {
     deny: Vec<String>,
 }
 
+fn parse_mount(text: &str) -> Result<Value> {
+    let (name, path) = text.split_once(':').context("it has no colon before its path")?;
+    let (name, version) = name.split_once('@').map_or((name, None), |(name, it)| (name, Some(it)));
+    Ok(
+        json!({"workspace": name, "path": path, "version": version.map(str::parse::<u32>).transpose()?}),
+    )
+}
+
 impl Settings {
     fn body(self, template_field: &str) -> Result<Value> {
         let given = |pairs: BTreeMap<String, String>| Some(pairs).filter(|pairs| !pairs.is_empty());
@@ -43,6 +60,10 @@ impl Settings {
         Ok(json!({
             template_field: self.template,
             "workspace": self.workspace,
+            "mounts": self.mount,
+            "vcpu": self.vcpu,
+            "memory_mib": self.memory_mib,
+            "disk_mib": self.disk_mib,
             "env_vars": given(self.variables.read()?),
             "metadata": given(self.metadata.into_iter().collect()),
             "secrets": given(self.secret.into_iter().collect()),
@@ -58,6 +79,18 @@ pub enum Common {
     Get { name: String },
     /// Delete one, with its files
     Delete { name: String },
+    /// End its processes, and start it from its files
+    Restart { name: String },
+    /// Move it to its template's newest version, with its files
+    Upgrade {
+        name: String,
+        /// In place of its own
+        #[arg(long, value_name = "NAME")]
+        template: Option<String>,
+        /// Under this path, let the template's changed files replace its own
+        #[arg(long, value_name = "PATH")]
+        drop: Vec<String>,
+    },
     /// Show where it has connected
     Network { name: String },
     /// Give a port a preview URL
@@ -80,6 +113,13 @@ impl Common {
         match self {
             Self::Get { name } => Call::new(Method::GET, at(name, ""), columns),
             Self::Delete { name } => Call::new(Method::DELETE, at(name, ""), ""),
+            Self::Restart { name } => Call::new(Method::POST, at(name, "/restart"), columns),
+            Self::Upgrade { name, template, drop } => {
+                let columns =
+                    "upgraded previous_version template_version snapshot_id dropped_count hiding";
+                Call::new(Method::POST, at(name, "/upgrade"), columns)
+                    .with(json!({"template": template, "drop": drop}))
+            }
             Self::Network { name } => Call::new(
                 Method::GET,
                 at(name, "/network"),
@@ -124,8 +164,12 @@ pub enum Sandbox {
     Pause { id: String },
     /// Wake one
     Resume { id: String },
-    /// End its processes, and start it from its files
-    Restart { id: String },
+    /// Replace the settings that are given, such as its size
+    Set {
+        id: String,
+        #[command(flatten)]
+        settings: Box<Settings>,
+    },
     /// Start copies of one
     Fork {
         id: String,
@@ -154,10 +198,16 @@ impl Sandbox {
             Self::Create { .. } | Self::List { .. } => return Ok(self),
             Self::Pause { id }
             | Self::Resume { id }
-            | Self::Restart { id }
+            | Self::Set { id, .. }
             | Self::Snapshots { id } => id,
             Self::Fork { id, .. } | Self::Snapshot { id, .. } | Self::Rollback { id, .. } => id,
-            Self::Common(Get { name } | Delete { name } | Network { name }) => name,
+            Self::Common(
+                Get { name }
+                | Delete { name }
+                | Network { name }
+                | Restart { name }
+                | Upgrade { name, .. },
+            ) => name,
             Self::Common(Publish { name, .. } | Unpublish { name, .. } | Token { name, .. }) => {
                 name
             }
@@ -189,7 +239,10 @@ impl Sandbox {
             }
             Self::Pause { id } => post(id, "pause", ""),
             Self::Resume { id } => post(id, "activate", SANDBOX),
-            Self::Restart { id } => post(id, "restart", SANDBOX),
+            Self::Set { id, settings } => {
+                Call::new(Method::PATCH, format!("/sandboxes/{}", escaped(&id)), "")
+                    .with(settings.body("template")?)
+            }
             Self::Fork { id, count } => post(id, "fork", SANDBOX).with(json!({"count": count})),
             Self::Snapshot { id, name } => {
                 post(id, "snapshot", SNAPSHOT).with(json!({"name": name}))

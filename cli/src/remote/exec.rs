@@ -4,12 +4,12 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{attach, quoted, route};
+use super::{attach, quoted, route, source};
+use crate::client;
 use crate::variables::Variables;
-use crate::{client, config};
 
 const SHELL: &str = "if command -v bash >/dev/null; then exec bash; else exec sh; fi";
 
@@ -34,7 +34,7 @@ pub struct Options {
 
 #[derive(clap::Args)]
 pub struct Run {
-    /// A .py, .js, .mjs or .sh file
+    /// A file of code, which is built first if its language needs that
     #[arg(required_unless_present = "command")]
     script: Option<PathBuf>,
     /// For the script. Put -- before any that starts with a dash
@@ -43,7 +43,7 @@ pub struct Run {
     #[arg(short, long, conflicts_with = "script", allow_hyphen_values = true)]
     command: Option<String>,
     /// [default: from the script's extension]
-    #[arg(long, value_parser = ["python", "javascript", "bash"])]
+    #[arg(long)]
     language: Option<String>,
     /// An address, CIDR or domain that it may reach
     #[arg(long, value_name = "RULE")]
@@ -99,17 +99,9 @@ pub async fn run(args: Run) -> Result<u8> {
         (None, None) => json!({"command": args.command}),
         (None, Some(language)) => json!({"language": language, "code": args.command}),
         (Some(script), language) => {
-            let extension = script.extension().and_then(|it| it.to_str()).map(str::to_lowercase);
-            let language = match (language, extension.as_deref()) {
-                (Some(language), _) => language,
-                (None, Some("py")) => "python",
-                (None, Some("js" | "cjs" | "mjs")) => "javascript",
-                (None, Some("sh" | "bash")) => "bash",
-                _ => bail!("cannot tell the language of {script:?}: give --language"),
-            };
-            let code =
-                config::read_text(script).with_context(|| format!("cannot read {script:?}"))?;
-            json!({"language": language, "code": code.replace("\r\n", "\n"), "args": args.arguments})
+            let mut request = source::read(script, language.as_deref())?;
+            request["args"] = json!(args.arguments);
+            request
         }
     };
     request["network"] = json!({"allow_out": args.allow});

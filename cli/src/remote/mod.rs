@@ -4,6 +4,9 @@ mod attach;
 pub mod copy;
 pub mod exec;
 pub mod forward;
+pub mod judge;
+mod source;
+mod test_cases;
 
 use crate::client::escaped;
 

@@ -33,6 +33,9 @@ pub struct Args {
     /// For RUN --mount=type=secret: id=ID, with src=FILE or env=VARIABLE
     #[arg(long, value_name = "OPTIONS")]
     secret: Vec<String>,
+    /// A tag to move to the result, in place of default
+    #[arg(short, long = "tag", value_name = "TAG")]
+    tags: Option<Vec<String>>,
     /// Run every step again
     #[arg(long)]
     no_cache: bool,
@@ -85,7 +88,7 @@ pub async fn run(args: Args) -> Result<()> {
     let mut request = json!({
         "vcpu": args.vcpu, "memory_mib": args.memory_mib, "disk_mib": args.disk_mib,
         "start_cmd": args.start_cmd, "ready_cmd": args.ready_cmd, "claim_cmd": args.claim_cmd,
-        "preload": args.preload, "build_spec": args.from.as_ref().map(|from| json!({"from": from})),
+        "tags": args.tags, "preload": args.preload, "build_spec": args.from.as_ref().map(|from| json!({"from": from})),
     });
     let arguments: BTreeMap<_, _> = args.build_arg.iter().filter_map(|it| argument(it)).collect();
     let secrets = args.secret.iter().map(|it| secret(it)).collect::<Result<BTreeMap<_, _>>>()?;

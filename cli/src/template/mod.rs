@@ -2,15 +2,17 @@
 
 mod build;
 mod context;
+mod rollout;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use reqwest::Method;
 use serde_json::{Value, json};
-use simmer_snapshotter::Settings;
+use simmer_snapshotter::{Settings, split_tag};
 use simmer_store::DataDir;
 
+use crate::backends;
 use crate::manage::{Call, Output};
 use crate::variables::parse_pair;
 use crate::{client, host};
@@ -21,6 +23,23 @@ pub enum Command {
     Build(Box<build::Args>),
     /// Follow the log of a template's latest build
     Logs(Named),
+    /// Upgrade its tenants to its newest version
+    Rollout(rollout::Args),
+    /// Have a tag name a version, or with no tag list them
+    Tag {
+        /// NAME, or NAME:TAG
+        source: String,
+        /// `default` makes that version the one that the bare name means
+        tag: Option<String>,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Remove a tag
+    Untag {
+        #[command(flatten)]
+        template: Named,
+        tag: String,
+    },
     /// Delete a template that no sandbox uses
     Delete(Named),
     /// Make a template from a root file system
@@ -85,6 +104,23 @@ pub async fn run(command: Command) -> Result<()> {
         Command::Delete(Named { name, gateway }) => {
             gateway.call(Method::DELETE, &route(&name), None).await.map(drop)
         }
+        Command::Tag { source, tag, output } => {
+            let ((name, from), columns) = (split_tag(&source), "tag version created_at");
+            let path = format!("{}/tags", route(&name));
+            let call = match tag {
+                Some(tag) => {
+                    Call::new(Method::PUT, format!("{path}/{}", client::escaped(&tag)), columns)
+                        .with(json!({"from": from}))
+                }
+                None => Call::new(Method::GET, path, columns),
+            };
+            output.show(call).await
+        }
+        Command::Untag { template: Named { name, gateway }, tag } => {
+            let path = format!("{}/tags/{}", route(&name), client::escaped(&tag));
+            gateway.call(Method::DELETE, &path, None).await.map(drop)
+        }
+        Command::Rollout(args) => rollout::run(args).await,
         Command::Import(args) => import(*args).await,
         Command::List(output) => {
             let columns = "name status version vcpu memory_mib disk_mib pids";
@@ -126,7 +162,8 @@ async fn import(args: Import) -> Result<()> {
         && !crate::config::is_rootless()
         && let Some(dir) = DataDir::try_open(&config.data_dir)?
     {
-        let opened = host::open(&dir, &config, host::choose_backend(&config)?)?;
+        let choice = backends::choose(&config, backends::recorded(&dir).await?).await?;
+        let opened = host::open(&dir, &config, choice)?;
         opened.catalog.import(&name, &path, settings).await?;
     } else {
         let mut request = json!(settings);
