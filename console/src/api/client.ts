@@ -4,6 +4,9 @@ import type { Identity } from "./types";
 /** Who is signed in: `null` for nobody, and `undefined` until the gateway has said. */
 export const identity = new Cell<Identity | null | undefined>(undefined);
 
+/** Why the last session ended, unless it was by signing out. */
+export const ended = new Cell("");
+
 /** The gateway ignores the cookie without this, which no other origin can read. */
 export const proof = (): string => localStorage.getItem("proof") ?? "none";
 export const PROOF_HEADER = "X-Simmer-Console";
@@ -20,14 +23,22 @@ export class ApiError extends Error {
 
 export const unreachable = (): ApiError => new ApiError(0, "the gateway does not answer");
 
-export function refusal(status: number, body: string): ApiError {
-  if (status === 401) identity.set(null);
+function reason(status: number, body: string): string {
   try {
-    return new ApiError(status, (JSON.parse(body) as { error: Error }).error.message);
+    return (JSON.parse(body) as { error: Error }).error.message;
   } catch {
     // From a proxy in front of the gateway.
-    return new ApiError(status, `the request got a ${status}`);
+    return `the request got a ${status}`;
   }
+}
+
+export function refusal(status: number, body: string): ApiError {
+  const error = new ApiError(status, reason(status, body));
+  if (status === 401 && identity.value) {
+    ended.set(error.message);
+    identity.set(null);
+  }
+  return error;
 }
 
 export function explain(error: unknown): string {
@@ -61,6 +72,11 @@ const jsonHeaders = (): Record<string, string> => ({
 
 export function send(method: string, url: string, body?: object, signal?: AbortSignal): Promise<Response> {
   return request(url, { method, headers: jsonHeaders(), signal, body: JSON.stringify(body) });
+}
+
+/** A `GET` that nobody has asked for, and that therefore wakes no sandbox. */
+export function look(url: string, signal: AbortSignal): Promise<Response> {
+  return request(url, { headers: { [PROOF_HEADER]: proof(), "X-Simmer-Wake": "never" }, signal });
 }
 
 /** A `PUT` that is refused if there is something at `url` already. */

@@ -1,10 +1,16 @@
-import { call, identity, request } from "./client";
+import { call, ended, identity, request } from "./client";
 import type { Identity } from "./types";
 
 export const SESSION = "/console/session";
 
 export interface Session {
   identity: Identity | null;
+  ended: string | null;
+}
+
+export function adopt(session: Session): void {
+  ended.set((localStorage.getItem("proof") && session.ended) || "");
+  identity.set(session.identity);
 }
 
 // Tabs share the session, so none may go on showing another key's pages.
@@ -21,7 +27,7 @@ export async function signIn(key: string): Promise<void> {
   localStorage.setItem("proof", ((await reply.json()) as { proof: string }).proof);
   const session = await call<Session>("GET", SESSION);
   if (!session.identity) throw new Error("the browser did not keep the cookie: allow cookies for this site");
-  identity.set(session.identity);
+  adopt(session);
 }
 
 export async function signOut(): Promise<void> {

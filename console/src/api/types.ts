@@ -31,6 +31,10 @@ export interface Sandbox {
   status: Status;
   backend: string;
   template: string;
+  template_version: string;
+  upgrade_pending: boolean;
+  mounts: Mount[];
+  after_restart: string[];
   created_at: string;
   vcpu_count: number;
   memory_mib: number;
@@ -51,6 +55,77 @@ export interface Sandbox {
   activation?: Activation;
 }
 
+export interface Mount {
+  workspace: string;
+  path: string;
+  version: number | null;
+}
+
+export interface Upgraded {
+  upgraded: boolean;
+  hiding: string[];
+  hiding_count: number;
+}
+
+export interface Service {
+  name: string;
+  command: string;
+  restart: string;
+  keep_awake: boolean;
+  status: string;
+  restarts: number;
+  last_exit: { exit_code: number; signal: string | null; out_of_memory: boolean; at: string } | null;
+}
+
+export interface ScheduledRun {
+  due_at: string;
+  exit_code: number | null;
+  timed_out: boolean;
+  stdout: string;
+  stderr: string;
+  error: string | null;
+}
+
+export interface Schedule {
+  name: string;
+  cron: string;
+  timezone: string;
+  command: string;
+  next_at: string | null;
+  runs: ScheduledRun[];
+}
+
+/** It has the names that it is grouped by. */
+export interface UsageRow {
+  tenant?: string | null;
+  sandbox_id?: string | null;
+  template?: string;
+  day?: string;
+  cpu_seconds: number;
+  active_seconds: number;
+  memory_mib_seconds: number;
+  disk_mib_hours: number;
+  egress_bytes: number;
+  runs: number;
+}
+
+export interface SandboxEvent {
+  id: string;
+  at: string;
+  type: string;
+  sandbox_id: string;
+  tenant: string | null;
+  data: Record<string, unknown>;
+}
+
+export interface Webhook {
+  id: string;
+  url: string;
+  events: string[];
+  pending: number;
+  last_error: string | null;
+}
+
 export interface Found {
   sandboxes: Sandbox[];
   total: number;
@@ -63,8 +138,23 @@ export interface Finished {
   exit_code: number;
   timed_out?: boolean;
   out_of_memory?: boolean;
+  signal?: string | null;
+  limit_hit?: string | null;
+  usage?: Usage | null;
+  compile?: { exit_code: number; cached: boolean; usage: Usage | null };
   activation?: Activation;
   error?: string;
+}
+
+export interface Usage {
+  cpu_ms: number;
+  wall_ms: number;
+  peak_memory_kib: number;
+}
+
+export interface Toolchain {
+  name: string;
+  version: string;
 }
 
 export interface Pool {
@@ -109,7 +199,6 @@ export interface Overview {
   pools: (Pool & { warm: number; cold: number })[];
   refused: number;
   sandboxes: Census & { warm: number; ephemeral: number };
-  tenants: Census;
   memory: { budget: number; used: number; promised: number; host_total: number; host_available: number };
 }
 
@@ -153,8 +242,16 @@ export interface Port {
   tenant_access: "public" | "private" | null;
 }
 
+export interface Workspace {
+  name: string;
+  size_mib: number;
+  attached_to: string | null;
+  created_at: string;
+}
+
 export interface Snapshot {
   id: string;
+  sandbox_id: string;
   name: string | null;
   size_bytes: number;
   memory_preserved: boolean;
@@ -166,13 +263,20 @@ export interface Template {
   name: string;
   team_id: string;
   status: string;
+  version?: string | null;
   vcpu: number;
   memory_mib: number;
   disk_mib: number;
   size_bytes?: number | null;
   built_at?: string | null;
   latest_build_id?: string | null;
+  source?: { dockerfile: string };
   error_message?: string | null;
+}
+
+export interface Tag {
+  tag: string;
+  build_id: string;
 }
 
 export interface Build {
@@ -188,7 +292,13 @@ export interface Secret {
   id: string;
   name: string;
   provider_shortcut: string | null;
-  auth_type: string;
+  auth_config: {
+    type?: string;
+    header?: string;
+    prefix?: string;
+    username?: string;
+    headers?: Record<string, string>;
+  };
   hosts: string[];
   updated_at: string;
   last_used_at: string | null;
@@ -207,14 +317,19 @@ export interface Team {
   id: string;
   name: string;
   max_sandboxes: number | null;
+  max_memory_mib: number | null;
+  max_disk_mib: number | null;
   requests_per_second: number | null;
 }
 
 export interface AuditEntry {
   id: number;
   at: string;
+  team_id: string;
   actor: string;
+  actor_name: string | null;
   action: string;
   target: string | null;
+  sandbox_name: string | null;
   status: number;
 }

@@ -45,4 +45,24 @@ export function ago(time: string): string {
 
 export const clock = (time: string | number): string => new Date(time).toLocaleTimeString("en-GB");
 
+export const day = (time: number): string => new Date(time).toISOString().slice(0, 10);
+
 export const shortId = (id: string): string => id.slice(0, 8);
+
+const SIGNALS: [number, string, string][] = [
+  [4, "SIGILL", "an illegal instruction"],
+  [6, "SIGABRT", "an abort"],
+  [7, "SIGBUS", "a bus error"],
+  [8, "SIGFPE", "an arithmetic error"],
+  [9, "SIGKILL", "a kill"],
+  [11, "SIGSEGV", "a segmentation fault"],
+  [13, "SIGPIPE", "a broken pipe"],
+  [15, "SIGTERM", "a request to end"],
+];
+
+/** Says how a program ended. A shell passes on its child's signal as 128 plus the number. */
+export function ending(code: number | null, signal?: string | null): string {
+  const [, , cause] =
+    SIGNALS.find(([number, name]) => (signal ? name === signal : code === 128 + number)) ?? [];
+  return `${signal ? `killed by ${signal}` : `exit ${code}`}${cause ? `: ${cause}` : ""}`;
+}

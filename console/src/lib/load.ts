@@ -1,9 +1,11 @@
 import { useEffect, useState } from "preact/hooks";
-import { call } from "../api/client";
+import { look } from "../api/client";
 import { Cell, useCell } from "./cell";
 
 export interface Loaded<T> {
   data?: T;
+  /** Where `data` came from, which may not be the address that is now asked for. */
+  from?: string;
   error?: unknown;
 }
 
@@ -22,10 +24,12 @@ export function useLoad<T>(url: string | null, everyMs?: number): Loaded<T> {
     let timer: number | undefined;
     const load = async (isWanted: boolean): Promise<void> => {
       if (isWanted) {
-        const next = await call<T>("GET", url, undefined, stop.signal).then(
-          (data) => ({ data, error: undefined }),
-          (error: unknown) => ({ error }),
-        );
+        const next = await look(url, stop.signal)
+          .then((reply) => reply.json() as Promise<T>)
+          .then(
+            (data) => ({ data, from: url, error: undefined }),
+            (error: unknown) => ({ error }),
+          );
         if (stop.signal.aborted) return;
         setLoaded((last) => ({ ...last, ...next }));
       }

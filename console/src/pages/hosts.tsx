@@ -27,7 +27,7 @@ function Drain({ host, isLast }: { host: Host; isLast: boolean }): VNode {
     <FormDialog title={`Drain ${host.name}?`} verb="Drain" act={() => call("POST", `${apiOf(host)}/drain`)}>
       <p class="muted">
         It takes no new sandboxes, and its own move to other hosts with their{" "}
-        {host.backend === "firecracker" ? "files and processes" : "files but not their processes"}. Running
+        {host.backend === "namespace" ? "files but not their processes" : "files and processes"}. Running
         calls get time to finish.
       </p>
       {isLast && <Notice tone="warn">No other host is up, so its sandboxes have nowhere to wake.</Notice>}

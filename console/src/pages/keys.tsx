@@ -1,35 +1,24 @@
 import type { VNode } from "preact";
 import { call, path } from "../api/client";
 import type { Identity, Key, Team } from "../api/types";
-import { count, rate, shortId } from "../lib/format";
+import { shortId } from "../lib/format";
 import { useLoad } from "../lib/load";
-import { Button, Copy } from "../ui/button";
-import { type Fields, FormDialog, closeDialog, confirmFirst, openDialog } from "../ui/dialog";
-import { Field, numberOrNull } from "../ui/fields";
+import { Button } from "../ui/button";
+import { type Fields, FormDialog, confirmFirst, openDialog } from "../ui/dialog";
+import { Field } from "../ui/fields";
+import { Issued } from "../ui/issued";
 import { Badge, Card, Page, When } from "../ui/layout";
 import { Await } from "../ui/states";
 import { Table } from "../ui/table";
+import { Teams } from "./teams";
 
 export const [KEYS, TEAMS] = ["/keys?limit=1000", "/teams?limit=1000"];
-
-function Issued({ secret }: { secret: string }): VNode {
-  return (
-    <div class="form">
-      <h2 id="dialog-title">Copy the key now</h2>
-      <p class="muted">Only its hash is kept, so it cannot be shown again.</p>
-      <code class="issued">{secret}</code>
-      <footer>
-        <Copy text={secret} look="primary" />
-        <Button label="Done" onClick={closeDialog} />
-      </footer>
-    </div>
-  );
-}
 
 function NewKey({ me, teams }: { me: Identity; teams: Team[] }): VNode {
   const act = async (fields: Fields): Promise<void> => {
     const request = { name: fields("name"), team_id: fields("team"), admin: fields("role") === "admin" };
-    openDialog(<Issued secret={(await call<{ key: string }>("POST", "/keys", request)).key} />);
+    const { key } = await call<{ key: string }>("POST", "/keys", request);
+    openDialog(<Issued why="Only its hash is kept, so it cannot be shown again." secret={key} />);
   };
   return (
     <FormDialog title="New key" verb="Create" act={act}>
@@ -55,47 +44,6 @@ function NewKey({ me, teams }: { me: Identity; teams: Team[] }): VNode {
   );
 }
 
-function EditTeam({ team }: { team?: Team }): VNode {
-  const act = (fields: Fields): Promise<void> => {
-    const quotas = {
-      max_sandboxes: numberOrNull(fields("sandboxes")),
-      requests_per_second: numberOrNull(fields("rate")),
-    };
-    return team
-      ? call("PATCH", path`/teams/${team.id}`, quotas)
-      : call("POST", "/teams", { name: fields("name"), ...quotas });
-  };
-  return (
-    <FormDialog title={team ? `Quotas of ${team.name}` : "New team"} verb="Save" act={act}>
-      {!team && (
-        <Field label="Name">
-          <input name="name" maxLength={64} required />
-        </Field>
-      )}
-      <div class="pair">
-        <Field label="Sandboxes">
-          <input
-            name="sandboxes"
-            type="number"
-            min={0}
-            placeholder="No limit"
-            defaultValue={String(team?.max_sandboxes ?? "")}
-          />
-        </Field>
-        <Field label="Requests a second">
-          <input
-            name="rate"
-            type="number"
-            step="any"
-            placeholder="No limit"
-            defaultValue={String(team?.requests_per_second ?? "")}
-          />
-        </Field>
-      </div>
-    </FormDialog>
-  );
-}
-
 export function Keys({ me }: { me: Identity }): VNode {
   const [keys, teams] = [useLoad<Key[]>(KEYS), useLoad<Team[]>(TEAMS)];
   const revoke = ({ id, name }: Key): void => {
@@ -105,7 +53,6 @@ export function Keys({ me }: { me: Identity }): VNode {
         : "It stops working at once, and so do its sign-ins.";
     confirmFirst("Revoke", name || shortId(id), loss, () => call("DELETE", path`/keys/${id}`));
   };
-  const unlimited = <span class="muted">no limit</span>;
   const add = (
     <Button
       label="New key"
@@ -166,45 +113,7 @@ export function Keys({ me }: { me: Identity }): VNode {
           )}
         </Await>
       </Card>
-      <Card
-        title="Teams"
-        aside={<Button label="New team" icon="plus" onClick={() => openDialog(<EditTeam />)} />}
-      >
-        <Await loaded={teams}>
-          {(rows) => (
-            <Table
-              rows={rows}
-              id={({ id }) => id}
-              empty={null}
-              columns={[
-                ["Name", ({ name }) => <b class="clip">{name}</b>, "wide"],
-                [
-                  "Sandboxes",
-                  ({ max_sandboxes: most }) => (most === null ? unlimited : count(most)),
-                  "number",
-                ],
-                [
-                  "Requests",
-                  ({ requests_per_second: most }) => (most === null ? unlimited : rate(most)),
-                  "number",
-                ],
-                [
-                  "",
-                  (team) => (
-                    <Button
-                      label="Change the quotas"
-                      icon="edit"
-                      look="bare"
-                      onClick={() => openDialog(<EditTeam team={team} />)}
-                    />
-                  ),
-                  "actions",
-                ],
-              ]}
-            />
-          )}
-        </Await>
-      </Card>
+      <Teams me={me} loaded={teams} />
     </Page>
   );
 }

@@ -5,7 +5,7 @@ import type { Secret } from "../api/types";
 import { useLoad } from "../lib/load";
 import { Button } from "../ui/button";
 import { type Fields, FormDialog, confirmFirst, openDialog } from "../ui/dialog";
-import { Field, words } from "../ui/fields";
+import { Field, pairs, words } from "../ui/fields";
 import { Card, Chips, Page, When } from "../ui/layout";
 import { Await, Empty } from "../ui/states";
 import { Table } from "../ui/table";
@@ -19,15 +19,79 @@ function Value(): VNode {
   );
 }
 
+const FORMS = {
+  bearer: "Authorization: Bearer",
+  basic: "Authorization: Basic",
+  "api-key": "A header that I name",
+  custom: "Several headers",
+};
+
+function authOf(fields: Fields): object {
+  const [type, prefix] = [fields("type"), fields("prefix")];
+  if (type === "basic") return { type, username: fields("username") || undefined };
+  if (type === "api-key")
+    return { type, header: fields("header"), prefix: prefix ? `${prefix} ` : undefined };
+  return type === "custom" ? { type, headers: pairs(fields("headers"), "headers") } : { type };
+}
+
+/** Gives the headers that a request gets. */
+function sentAs({
+  auth_config: { type, header, prefix = "", username = "…", headers = {} },
+}: Secret): string[] {
+  if (type === "bearer") return ["Authorization: Bearer …"];
+  if (type === "basic") return [`Authorization: Basic ${username}:…`];
+  if (type === "api-key") return [`${header}: ${prefix}…`];
+  return type === "custom" ? Object.entries(headers).map((pair) => pair.join(": ")) : ["by host"];
+}
+
+function Auth(): VNode {
+  const [form, setForm] = useState("bearer");
+  return (
+    <>
+      <div class="pair">
+        <Field label="Hosts">
+          <input name="hosts" placeholder="api.example.com" required />
+        </Field>
+        <Field label="Sent as">
+          <select name="type" onChange={(event) => setForm(event.currentTarget.value)}>
+            {Object.entries(FORMS).map(([type, caption]) => (
+              <option value={type}>{caption}</option>
+            ))}
+          </select>
+        </Field>
+      </div>
+      {form === "basic" && (
+        <Field label="User" hint="The value is this user’s password.">
+          <input name="username" placeholder="The one that the program sends" />
+        </Field>
+      )}
+      {form === "api-key" && (
+        <div class="pair">
+          <Field label="Header">
+            <input name="header" placeholder="X-API-Key" required />
+          </Field>
+          <Field label="Word before the value">
+            <input name="prefix" placeholder="None" />
+          </Field>
+        </div>
+      )}
+      {form === "custom" && (
+        <Field label="Headers" hint="One name=text on each line. {{ value }} stands for the value.">
+          <textarea name="headers" rows={3} placeholder="X-Token={{ value }}" required />
+        </Field>
+      )}
+    </>
+  );
+}
+
 function NewSecret(): VNode {
   const providers = useLoad<{ name: string; display: string; hosts: string[] }[]>("/providers").data;
   const [provider, setProvider] = useState("");
   const act = (fields: Fields): Promise<void> => {
-    const auth = fields("header") ? { type: "api-key", header: fields("header") } : { type: "bearer" };
     return call("POST", "/secrets", {
       name: fields("name"),
       value: fields("value"),
-      ...(provider ? { provider } : { hosts: words(fields("hosts")), auth }),
+      ...(provider ? { provider } : { hosts: words(fields("hosts")), auth: authOf(fields) }),
     });
   };
   const hosts = providers?.find(({ name }) => name === provider)?.hosts.join(", ");
@@ -45,16 +109,7 @@ function NewSecret(): VNode {
           ))}
         </select>
       </Field>
-      {!provider && (
-        <div class="pair">
-          <Field label="Hosts">
-            <input name="hosts" placeholder="api.example.com" required />
-          </Field>
-          <Field label="Header">
-            <input name="header" placeholder="Authorization: Bearer" />
-          </Field>
-        </div>
-      )}
+      {!provider && <Auth />}
     </FormDialog>
   );
 }
@@ -106,7 +161,7 @@ export function Secrets(): VNode {
               }
               columns={[
                 ["Name", ({ name }) => <b class="clip">{name}</b>],
-                ["Kind", (secret) => secret.provider_shortcut ?? secret.auth_type],
+                ["Sent as", (secret) => <Chips texts={sentAs(secret)} most={1} />],
                 ["Hosts", ({ hosts }) => <Chips texts={hosts} most={4} />, "wide"],
                 ["Last used", (secret) => <When time={secret.last_used_at} />, "number"],
                 ["Changed", (secret) => <When time={secret.updated_at} />, "number"],

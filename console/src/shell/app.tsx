@@ -1,7 +1,7 @@
 import type { VNode } from "preact";
 import { useEffect } from "preact/hooks";
 import { identity } from "../api/client";
-import { SESSION, type Session } from "../api/session";
+import { SESSION, type Session, adopt } from "../api/session";
 import type { Identity } from "../api/types";
 import { useCell } from "../lib/cell";
 import { useLoad } from "../lib/load";
@@ -57,7 +57,7 @@ function Console({ me }: { me: Identity }): VNode {
 export function App(): VNode {
   const me = useCell(identity);
   const session = useLoad<Session>(me === undefined ? SESSION : null);
-  useEffect(() => session.data && identity.set(session.data.identity), [session.data]);
+  useEffect(() => session.data && adopt(session.data), [session.data]);
   if (me === undefined) return <Await loaded={session}>{() => null}</Await>;
   return me ? <Console me={me} /> : <SignIn />;
 }

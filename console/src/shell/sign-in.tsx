@@ -1,8 +1,10 @@
 import type { VNode } from "preact";
 import { useEffect, useRef } from "preact/hooks";
+import { ended, explain } from "../api/client";
 import { signIn } from "../api/session";
 import { useSubmission } from "../ui/dialog";
 import { Field } from "../ui/fields";
+import { Notice } from "../ui/states";
 
 export function SignIn(): VNode {
   const input = useRef<HTMLInputElement>(null);
@@ -16,6 +18,7 @@ export function SignIn(): VNode {
       <form class="card form" onSubmit={onSubmit}>
         <img src="/console/assets/icon.svg" alt="" />
         <h1>Sign in to Simmer</h1>
+        {ended.value && !problem && <Notice tone="warn">{explain(ended.value)}.</Notice>}
         <Field label="API key">
           <input
             ref={input}
@@ -26,7 +29,7 @@ export function SignIn(): VNode {
             required
           />
         </Field>
-        {problem}
+        {problem && <Notice tone="bad">{explain(problem.text)}</Notice>}
         <button class="button primary" aria-busy={isBusy}>
           Sign in
         </button>

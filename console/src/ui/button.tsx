@@ -11,14 +11,16 @@ interface Props {
   /** `bare` shows the icon alone. */
   look?: "primary" | "danger" | "bare";
   disabled?: boolean;
+  /** Whether a double click is two clicks. */
+  repeats?: boolean;
   /** If it returns a promise, the button waits for it, shows its failure and refreshes the page. */
   onClick: () => unknown;
 }
 
-export function Button({ label, icon, look, disabled, onClick }: Props): VNode {
+export function Button({ label, icon, look, disabled, repeats, onClick }: Props): VNode {
   const [isBusy, setBusy] = useState(false);
-  const click = async (): Promise<void> => {
-    const work = isBusy || onClick();
+  const click = async ({ detail: clicks }: MouseEvent): Promise<void> => {
+    const work = isBusy || (clicks > 1 && !repeats) || onClick();
     if (!(work instanceof Promise)) return;
     setBusy(true);
     await work.catch((error: unknown) => toast(explain(error), true));
@@ -57,10 +59,10 @@ export function Copy({
   text,
   label = "Copy",
   look,
-}: { text: string } & Partial<Pick<Props, "label" | "look">>): VNode {
+}: { text: string | (() => Promise<string>) } & Partial<Pick<Props, "label" | "look">>): VNode {
   const [isDone, setDone] = useState(false);
   const click = async (): Promise<void> => {
-    await copy(text);
+    await copy(typeof text === "string" ? text : await text());
     setDone(true);
     setTimeout(() => setDone(false), 1500);
   };

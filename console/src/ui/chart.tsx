@@ -21,10 +21,12 @@ interface Props {
   lines: Line[];
   format: (value: number) => string;
   isLog?: boolean;
+  /** The default is the time of day. */
+  formatTime?: (time: number) => string;
 }
 
 function options(
-  { spanMs, lines, format, isLog }: Props,
+  { spanMs, lines, format, isLog, formatTime = clock }: Props,
   onHover: (at: number | null) => void,
 ): Omit<uPlot.Options, "width" | "height"> {
   const axis = { stroke: token("muted"), font: `11px ${token("sans")}`, ticks: { show: false } };
@@ -66,7 +68,7 @@ function options(
         gap: 10,
         space: 90,
         grid: { show: false },
-        values: (_, times) => times.map(clock),
+        values: (_, times) => times.map((time) => formatTime(time)),
       },
       {
         ...axis,
@@ -84,7 +86,7 @@ function options(
   };
 }
 
-const WHOLE = [1, 10, 100, 1000, 10_000].flatMap((power) => [power, 2 * power, 5 * power]);
+const WHOLE = Array.from({ length: 15 }, (_, power) => [1, 2, 5].map((step) => step * 10 ** power)).flat();
 
 const decades = (min: number, max: number): number[] =>
   Array.from({ length: Math.round(Math.log10(max / min)) + 1 }, (_, power) => min * 10 ** power);
@@ -95,7 +97,7 @@ const alone = (values: ArrayLike<number | null | undefined>): number[] =>
   );
 
 export function Chart(props: Props): VNode {
-  const { label, times, spanMs, lines, format } = props;
+  const { label, times, spanMs, lines, format, formatTime = clock } = props;
   const [holder, plot] = [useRef<HTMLDivElement>(null), useRef<uPlot | null>(null)];
   const [hovered, setHovered] = useState<number | null>(null);
   const data: uPlot.AlignedData = [times, ...lines.map((line) => line.values)];
@@ -125,7 +127,7 @@ export function Chart(props: Props): VNode {
             {label} <b>{values[at] == null ? NONE : format(values[at])}</b>
           </span>
         ))}
-        {hovered !== null && <span>at {clock(times[at] ?? 0)}</span>}
+        {hovered !== null && <span>at {formatTime(times[at] ?? 0)}</span>}
       </figcaption>
       <div ref={holder} role="img" aria-label={label} />
     </figure>

@@ -1,21 +1,22 @@
 import type { ComponentChildren, VNode } from "preact";
 
-export type Language = "python" | "javascript" | "bash";
-
-const KEYWORDS: Record<Language, string> = {
+const C_LIKE =
+  "break case catch class const continue else false fn for func if import int let match mut new package private public return static struct switch true try use using var void while";
+const KEYWORDS: Record<string, string | undefined> = {
   python:
     "and as async await break class continue def elif else except False finally for from if import in is lambda None not or pass raise return True try while with yield",
   javascript:
     "as async await break catch class const continue else export false for from function if import let new null of return throw true try while",
   bash: "case do done elif else esac export fi for function if in then until while",
 };
+const SLASH_COMMENTS = ["javascript", "typescript", "c", "cpp", "csharp", "go", "java", "php", "rust"];
 const KINDS = ["comment", "string", "number", "keyword"];
 
 /** Enough colour to read by. It is no parser. */
-function highlight(code: string, language: Language): ComponentChildren[] {
-  const comment = language === "javascript" ? /\/\/.*/ : /(?<!\S)#.*/;
+function highlight(code: string, language: string): ComponentChildren[] {
+  const comment = SLASH_COMMENTS.includes(language) ? /\/\/.*/ : /(?<!\S)#.*/;
   const string = /"""[^]*?"""|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|`[^`]*`/;
-  const keyword = `\\b(?:${KEYWORDS[language].replaceAll(" ", "|")})\\b`;
+  const keyword = `\\b(?:${(KEYWORDS[language] ?? C_LIKE).replaceAll(" ", "|")})\\b`;
   const pieces = code.split(
     new RegExp(`(${comment.source})|(${string.source})|((?<![\\w.:])\\d[\\d_.]*)|(${keyword})`),
   );
@@ -23,7 +24,7 @@ function highlight(code: string, language: Language): ComponentChildren[] {
   return pieces.map((text, at) => (text && at % 5 ? <span class={KINDS[(at % 5) - 1]}>{text}</span> : text));
 }
 
-export function Code({ code, language }: { code: string; language: Language }): VNode {
+export function Code({ code, language }: { code: string; language: string }): VNode {
   return (
     <pre class="code" tabIndex={0}>
       {highlight(code, language)}
@@ -38,7 +39,7 @@ export function Editor({
   onChange,
 }: {
   code: string;
-  language: Language;
+  language: string;
   onChange: (code: string) => void;
 }): VNode {
   const indent = (event: KeyboardEvent): void => {

@@ -1,5 +1,14 @@
-import type { ComponentChildren, VNode } from "preact";
+import { type ComponentChildren, type VNode, createContext, isValidElement } from "preact";
+import { useContext } from "preact/hooks";
 import { Icon } from "./icon";
+
+/** Why a form was refused. `field` is the name of the input that `text` starts with, if there is one. */
+export interface Problem {
+  text: string;
+  field?: string;
+}
+
+export const ProblemContext = createContext<Problem | null>(null);
 
 export function Field({
   label,
@@ -10,12 +19,20 @@ export function Field({
   hint?: string;
   children: ComponentChildren;
 }): VNode {
+  const { field, text = "" } = useContext(ProblemContext) ?? {};
+  const isAtFault =
+    field && isValidElement(children) && "name" in children.props && children.props.name === field;
   return (
     <div class="field">
       <label>
         <span>{label}</span>
         {children}
       </label>
+      {isAtFault && (
+        <small class="bad" role="alert">
+          {text.replace(/^[\w.[\]]+/, label)}
+        </small>
+      )}
       {hint && <small>{hint}</small>}
     </div>
   );
@@ -68,19 +85,20 @@ export function Search({
 
 export const words = (text: string): string[] => text.split(/[\s,]+/).filter(Boolean);
 
+export const lines = (text: string): string[] =>
+  text
+    .split("\n")
+    .map((line) => line.trim())
+    .filter(Boolean);
+
 export const numberOrNull = (text: string): number | null => (text ? Number(text) : null);
 
 /** Reads lines of `key=value`. */
-export function pairs(text: string): Record<string, string> {
+export function pairs(text: string, field = "metadata"): Record<string, string> {
   const pair = (line: string): [string, string] => {
     const at = line.indexOf("=");
-    if (at < 1) throw new Error(`“${line}” is not key=value`);
+    if (at < 1) throw new Error(`${field}: “${line}” is not key=value`);
     return [line.slice(0, at).trim(), line.slice(at + 1).trim()];
   };
-  return Object.fromEntries(
-    text
-      .split("\n")
-      .filter((line) => line.trim())
-      .map(pair),
-  );
+  return Object.fromEntries(lines(text).map(pair));
 }

@@ -67,8 +67,8 @@ export function Facts({ facts }: { facts: Record<string, ComponentChildren> }): 
 }
 
 const TONES: [Tone, string[]][] = [
-  ["good", ["active", "ready", "allowed"]],
-  ["warn", ["pausing", "resuming", "pending", "building", "snapshotting"]],
+  ["good", ["active", "ready", "allowed", "running"]],
+  ["warn", ["pausing", "resuming", "pending", "building", "snapshotting", "starting", "restarting"]],
   ["bad", ["failed", "blocked", "revoked"]],
 ];
 

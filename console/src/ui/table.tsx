@@ -1,5 +1,5 @@
 import type { ComponentChildren, VNode } from "preact";
-import { useState } from "preact/hooks";
+import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 import { count } from "../lib/format";
 import { Button } from "./button";
 
@@ -23,11 +23,26 @@ function step(event: KeyboardEvent): void {
   if (next) event.preventDefault();
 }
 
+/** Takes the roomiest layout in which no column is cut off. */
+function fit(holder: HTMLElement | null): void {
+  for (const layout of ["roomy", "tight", "stacked"]) {
+    holder?.setAttribute("data-layout", layout);
+    if (!holder || holder.scrollWidth <= holder.clientWidth) return;
+  }
+}
+
 export function Table<T>({ rows, id, columns, empty }: Props<T>): VNode {
+  const holder = useRef<HTMLDivElement>(null);
+  useLayoutEffect(() => {
+    const refit = (): void => fit(holder.current);
+    refit();
+    addEventListener("resize", refit);
+    return () => removeEventListener("resize", refit);
+  });
   if (!rows.length) return <>{empty}</>;
   const shown = columns.filter((column) => column !== false);
   return (
-    <div class="table">
+    <div class="table" ref={holder}>
       <table>
         <thead>
           <tr>
@@ -41,8 +56,10 @@ export function Table<T>({ rows, id, columns, empty }: Props<T>): VNode {
         <tbody onKeyDown={step}>
           {rows.map((row) => (
             <tr key={id(row)}>
-              {shown.map(([, cell, kind]) => (
-                <td class={kind}>{cell(row)}</td>
+              {shown.map(([heading, cell, kind], at) => (
+                <td class={kind} data-label={(at > 0 && typeof heading === "string" && heading) || undefined}>
+                  {cell(row)}
+                </td>
               ))}
             </tr>
           ))}
@@ -54,19 +71,30 @@ export function Table<T>({ rows, id, columns, empty }: Props<T>): VNode {
 
 function Steps({
   text,
+  isPastEnd,
   back,
   on,
 }: {
   text: string;
+  /** The page has no rows, as when its last was deleted. */
+  isPastEnd?: boolean;
   back: (() => void) | false;
   on: (() => void) | false;
 }): VNode | null {
+  useEffect(() => void (isPastEnd && back && back()), [isPastEnd]);
   if (!back && !on) return null;
   return (
     <footer class="pager">
       <span class="muted">{text}</span>
-      <Button label="Previous page" icon="left" look="bare" disabled={!back} onClick={() => back && back()} />
-      <Button label="Next page" icon="right" look="bare" disabled={!on} onClick={() => on && on()} />
+      <Button
+        label="Previous page"
+        icon="left"
+        look="bare"
+        repeats
+        disabled={!back}
+        onClick={() => back && back()}
+      />
+      <Button label="Next page" icon="right" look="bare" repeats disabled={!on} onClick={() => on && on()} />
     </footer>
   );
 }
@@ -86,7 +114,10 @@ export function Pager({
   return (
     <Steps
       text={`${count(Math.min(offset + 1, end))}–${count(end)} of ${count(total)}`}
-      back={offset > 0 && (() => onChange(Math.max(0, offset - size)))}
+      isPastEnd={offset > 0 && offset >= total}
+      back={
+        offset > 0 && (() => onChange(Math.max(0, Math.min(offset, Math.ceil(total / size) * size) - size)))
+      }
       on={end < total && (() => onChange(end))}
     />
   );
@@ -107,4 +138,19 @@ export function useLogPages(filter: string): [number | undefined, (rows: { id: n
     );
   };
   return [trail.at(-1), pager];
+}
+
+/** Pages through a list whose length is not known. Gives the `offset` to ask for, and the pager. */
+export function useOffsetPages(filter: string): [number, (rows: unknown[]) => VNode] {
+  const [state, setState] = useState({ filter, page: 0 });
+  const page = state.filter === filter ? state.page : 0;
+  const pager = (rows: unknown[]): VNode => (
+    <Steps
+      text={`Page ${page + 1}`}
+      isPastEnd={page > 0 && !rows.length}
+      back={page > 0 && (() => setState({ filter, page: page - 1 }))}
+      on={rows.length === PAGE && (() => setState({ filter, page: page + 1 }))}
+    />
+  );
+  return [page * PAGE, pager];
 }

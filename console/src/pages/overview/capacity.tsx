@@ -1,6 +1,7 @@
 import type { VNode } from "preact";
-import type { Census, Overview } from "../../api/types";
+import type { Census, Found, Overview } from "../../api/types";
 import { bytes, count, percent } from "../../lib/format";
+import { useLoad } from "../../lib/load";
 import { Chart, type Share, Shares } from "../../ui/chart";
 import { Card } from "../../ui/layout";
 import { Table } from "../../ui/table";
@@ -49,36 +50,41 @@ export function Pools({ data: { pools, points, seconds } }: { data: Overview }):
   );
 }
 
-function Split({ title, shares }: { title: string; shares: Share[] }): VNode {
+function Split({ title, shares }: { title: VNode; shares: Share[] }): VNode {
   return (
     <div class="measure">
-      <a href={`#/${title.toLowerCase()}`}>{title}</a>
+      {title}
       <b>{count(shares.reduce((sum, { value }) => sum + value, 0))}</b>
-      <Shares shares={shares} format={count} />
+      <Shares shares={shares.filter(({ value }) => value)} format={count} />
     </div>
   );
 }
 
-export function States({
-  tenants,
-  sandboxes,
-}: {
-  tenants: Census;
-  sandboxes: Census & Partial<Overview["sandboxes"]>;
-}): VNode {
-  const lasting = ({ active, pausing, resuming, paused }: Census): Share[] => [
-    { label: "active", colour: "active", value: active },
-    { label: "pausing or waking", colour: "resume", value: pausing + resuming },
-    { label: "paused", colour: "paused", value: paused },
-  ];
-  const pooled: Share[] = [
-    { label: "warm", colour: "warm", value: sandboxes.warm ?? 0 },
-    { label: "one-shot", colour: "cold", value: sandboxes.ephemeral ?? 0 },
+const lasting = ({ active, pausing, resuming, paused }: Census): Share[] => [
+  { label: "active", colour: "active", value: active },
+  { label: "pausing or waking", colour: "resume", value: pausing + resuming },
+  { label: "paused", colour: "paused", value: paused },
+];
+
+/** It asks what the list that it leads to asks, so that the two agree. */
+function Listed({ title, tenants }: { title: string; tenants: boolean }): VNode | null {
+  const found = useLoad<Found>(`/console/sandboxes?limit=1&tenants=${tenants}`, 5000).data;
+  const link = <a href={tenants ? "#/tenants" : "#/sandboxes"}>{title}</a>;
+  return found ? <Split title={link} shares={lasting(found.states)} /> : null;
+}
+
+/** `onHost` is what only an admin may see. */
+export function States({ onHost }: { onHost?: Overview["sandboxes"] }): VNode {
+  const all = onHost && [
+    { label: "warm", colour: "warm", value: onHost.warm },
+    { label: "one-shot", colour: "cold", value: onHost.ephemeral },
+    ...lasting(onHost),
   ];
   return (
     <Card>
-      <Split title="Tenants" shares={lasting(tenants)} />
-      <Split title="Sandboxes" shares={[...pooled, ...lasting(sandboxes)].filter(({ value }) => value)} />
+      <Listed title="Your tenants" tenants />
+      <Listed title="Your sandboxes" tenants={false} />
+      {all && <Split title={<h2>All on this host</h2>} shares={all} />}
     </Card>
   );
 }

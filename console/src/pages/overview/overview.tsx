@@ -74,7 +74,7 @@ function HostOverview({ me }: { me: Identity }): VNode {
               <Sources data={data} />
               <Pools data={data} />
               <div class="stack">
-                <States tenants={data.tenants} sandboxes={data.sandboxes} />
+                <States onHost={data.sandboxes} />
                 <Memory memory={data.memory} />
               </div>
             </div>

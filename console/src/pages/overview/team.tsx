@@ -14,7 +14,6 @@ import { States } from "./capacity";
 /** For an ordinary key, which may see nothing of the host or of other teams. */
 export function TeamOverview({ me }: { me: Identity }): VNode {
   const sandboxes = useLoad<Found>("/console/sandboxes?limit=10", 3000);
-  const tenants = useLoad<Found>("/console/sandboxes?limit=1&tenants=true", 3000).data;
   const calls = useLoad<AuditEntry[]>("/audit?limit=6", 5000);
   const actions = (
     <>
@@ -48,7 +47,7 @@ export function TeamOverview({ me }: { me: Identity }): VNode {
               />
             </Card>
             <div class="stack">
-              {tenants && <States tenants={tenants.states} sandboxes={found.states} />}
+              <States />
               <Card title="Latest calls" aside={<a href="#/audit">Audit log</a>}>
                 <Await loaded={calls}>
                   {(rows) => (

@@ -1,6 +1,6 @@
 import type { VNode } from "preact";
-import type { Activation } from "../../api/types";
-import { duration } from "../../lib/format";
+import type { Activation, Finished } from "../../api/types";
+import { bytes, duration, ending } from "../../lib/format";
 import { Shares } from "../../ui/chart";
 import { Badge, Card } from "../../ui/layout";
 import { Log } from "../../ui/log";
@@ -17,8 +17,25 @@ function story({ source, woken_from: place, prestarted }: Activation): string {
   return `${sandbox}${prestarted ? ", and its interpreter had already started" : ""}.`;
 }
 
+function cost({ usage, compile }: Finished): string {
+  const used =
+    usage &&
+    `It used ${duration(usage.cpu_ms)} of CPU, and ${bytes(usage.peak_memory_kib * 1024)} of memory at its peak.`;
+  const built =
+    compile &&
+    (compile.cached ? "Its build was cached." : `Its build took ${duration(compile.usage?.wall_ms)}.`);
+  return [used, built].filter(Boolean).join(" ");
+}
+
+function outcome({ compile, timed_out, limit_hit, signal, exit_code }: Finished): string {
+  if (compile?.exit_code) return "did not compile";
+  if (timed_out) return "timed out";
+  if (limit_hit === "memory_mib") return "out of memory";
+  return ending(exit_code, signal);
+}
+
 function Timing({
-  run: { firstOutputMs, totalMs = 0 },
+  run: { firstOutputMs, totalMs = 0, end },
   activation,
 }: {
   run: Run;
@@ -36,14 +53,14 @@ function Timing({
       <b>{duration(totalMs)}</b>
       <Shares shares={shares} format={duration} />
       <small>{story(activation)} The gateway timed that; the rest is timed here, network included.</small>
+      {end && <small>{cost(end)}</small>}
     </footer>
   );
 }
 
 function Outcome({ run: { end, isRunning } }: { run: Run }): VNode | null {
   if (!end) return isRunning ? <Badge text="running" tone="warn" /> : null;
-  const text = end.timed_out ? "timed out" : end.out_of_memory ? "out of memory" : `exit ${end.exit_code}`;
-  return <Badge text={text} tone={end.exit_code ? "bad" : "good"} />;
+  return <Badge text={outcome(end)} tone={end.exit_code ? "bad" : "good"} />;
 }
 
 export function Output({ run }: { run?: Run }): VNode {

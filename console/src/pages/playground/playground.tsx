@@ -1,45 +1,19 @@
 import type { VNode } from "preact";
 import { useEffect, useState } from "preact/hooks";
 import { identity, path } from "../../api/client";
+import type { Toolchain } from "../../api/types";
+import { useLoad } from "../../lib/load";
 import { Button, Copy } from "../../ui/button";
-import { Code, Editor, type Language } from "../../ui/code";
+import { Code, Editor } from "../../ui/code";
 import { Choice } from "../../ui/fields";
 import { Card, Page } from "../../ui/layout";
 import { TemplateSelect } from "../templates/select";
 import { Output } from "./output";
 import { useRun } from "./run";
+import { SAMPLES } from "./samples";
 import { CLIENTS, type Call, type Client } from "./snippets";
 
-const LANGUAGES = [
-  ["python", "Python"],
-  ["javascript", "JavaScript"],
-  ["bash", "Bash"],
-] as const;
-
-const FIRST_DRAFT = {
-  language: "python" as Language,
-  template: "",
-  tenant: "",
-  python: `import platform
-
-# Every run gets a sandbox of its own.
-print(f"Hello from {platform.node()}")
-
-for n in range(1, 6):
-    print(n, "*" * n**2)
-`,
-  javascript: `const os = require("node:os");
-
-console.log(\`Hello from \${os.hostname()}, on Node \${process.version}\`);
-`,
-  bash: `echo "Hello from $(uname -n)"
-
-for n in 3 2 1; do
-  echo "$n"
-  sleep 0.3
-done
-`,
-};
+const FIRST_DRAFT = { language: "python", template: "", tenant: "", codes: SAMPLES };
 
 type Draft = typeof FIRST_DRAFT;
 
@@ -73,14 +47,39 @@ function Snippet({ call }: { call: Call }): VNode {
   );
 }
 
+/** It offers what the template has, and keeps the chosen one while that is being found out. */
+function LanguageSelect({
+  draft: { language, template },
+  onChange,
+}: {
+  draft: Draft;
+  onChange: (name: string) => void;
+}): VNode {
+  const found =
+    useLoad<Toolchain[]>(template ? path`/languages?template=${template}` : "/languages").data ?? [];
+  const all = found.some(({ name }) => name === language)
+    ? found
+    : [{ name: language, version: "" }, ...found];
+  return (
+    <select aria-label="Language" value={language} onChange={(event) => onChange(event.currentTarget.value)}>
+      {all.map(({ name, version }) => (
+        <option key={name} value={name}>
+          {name} {version}
+        </option>
+      ))}
+    </select>
+  );
+}
+
 export function Playground(): VNode {
   const [draft, change] = useDraft();
   const { run, start, stop } = useRun();
   useEffect(() => document.querySelector<HTMLElement>(".editor textarea")?.focus(), []);
-  const { language, template, tenant } = draft;
+  const { language, template, tenant, codes } = draft;
+  const code = codes[language] ?? "";
   const call: Call = {
-    path: tenant ? path`/tenants/${tenant}/exec` : "/run",
-    body: { language, code: draft[language], ...(template && { template }) },
+    path: tenant.trim() ? path`/tenants/${tenant.trim()}/exec` : "/run",
+    body: { language, code, ...(template && { template }) },
   };
   const press = (event: KeyboardEvent): void => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) start(call);
@@ -92,20 +91,13 @@ export function Playground(): VNode {
     >
       <div class="columns workbench" onKeyDown={press}>
         <Card
-          title={
-            <Choice
-              label="Language"
-              options={LANGUAGES}
-              value={language}
-              onChange={(language) => change({ language })}
-            />
-          }
+          title={<LanguageSelect draft={draft} onChange={(language) => change({ language })} />}
           aside={<TemplateSelect value={template} onChange={(template) => change({ template })} />}
         >
           <Editor
-            code={draft[language]}
+            code={code}
             language={language}
-            onChange={(code) => change({ [language]: code })}
+            onChange={(code) => change({ codes: { ...codes, [language]: code } })}
           />
           <footer class="row">
             <input

@@ -1,5 +1,3 @@
-import type { Language } from "../../ui/code";
-
 export interface Call {
   path: string;
   body: Record<string, string>;
@@ -16,7 +14,7 @@ const fields = (body: Call["body"], indent: string): string =>
 const forShell = (text: string): string => `'${text.replaceAll("'", `'\\''`)}'`;
 
 /** Each reads its key from the environment, and needs no package. */
-export const CLIENTS: Record<Client, [Language, (url: string, body: Call["body"]) => string]> = {
+export const CLIENTS: Record<Client, [string, (url: string, body: Call["body"]) => string]> = {
   curl: [
     "bash",
     (url, body) => `curl ${forShell(url)} \\

@@ -2,6 +2,7 @@ export interface Schema {
   $ref?: string;
   type?: string | string[];
   description?: string;
+  example?: object;
   enum?: string[];
   items?: Schema;
   properties?: Record<string, Schema>;
@@ -12,12 +13,25 @@ export interface Schema {
 }
 
 export interface Body {
+  description?: string;
   content?: Record<string, { schema?: Schema }>;
+}
+
+export interface Parameter {
+  name: string;
+  in: "path" | "query" | "header";
+  required: boolean;
+  description: string;
+  example: string | number | boolean;
+  schema: Schema;
 }
 
 export interface Operation {
   summary: string;
-  parameters: { name: string; in: string }[];
+  /** Who may call it. */
+  description: string;
+  security: object[];
+  parameters: Parameter[];
   requestBody?: Body;
   responses: Record<string, Body>;
 }
@@ -35,7 +49,7 @@ export interface Property {
 
 const nameIn = (reference: string): string => reference.slice(reference.lastIndexOf("/") + 1);
 
-const resolve = (api: Api, schema: Schema): Schema =>
+export const resolve = (api: Api, schema: Schema): Schema =>
   (schema.$ref && api.components.schemas[nameIn(schema.$ref)]) || schema;
 
 /** As TypeScript would write it, less `null`. */
@@ -50,16 +64,39 @@ export function typeOf(api: Api, schema: Schema): string {
     .join(" | ");
 }
 
-/** The fields of an object, or of the objects in a list. */
+/** The fields of an object, or of the objects in a list or a map. */
 export function propertiesOf(api: Api, schema: Schema): Property[] {
-  const { properties = {}, required, items, allOf, oneOf } = resolve(api, schema);
-  const parts = items ? [items] : (allOf ?? oneOf ?? []);
+  const {
+    properties = {},
+    required,
+    items,
+    additionalProperties: each,
+    allOf,
+    oneOf,
+    description,
+  } = resolve(api, schema);
+  const parts = items ? [items] : typeof each === "object" ? [each] : (allOf ?? oneOf ?? []);
+  // One of several alternatives is described as a whole, and is never needed by itself.
+  const isVariant = !schema.$ref && Object.keys(properties).length === 1;
   const own = Object.entries(properties).map(([name, schema]) => ({
     name,
-    schema,
-    isRequired: required?.includes(name) ?? false,
+    schema: isVariant ? { description, ...schema } : schema,
+    isRequired: !isVariant && (required?.includes(name) ?? false),
   }));
   return [...own, ...parts.flatMap((part) => propertiesOf(api, part))];
+}
+
+export const MAX_DEPTH = 4;
+
+/** Gives the names of a route's parameters and of the fields that it takes and gives. */
+export function namesIn(api: Api, { parameters, requestBody, responses }: Operation): string[] {
+  const within = (schema: Schema, depth: number): string[] =>
+    depth < MAX_DEPTH
+      ? propertiesOf(api, schema).flatMap(({ name, schema }) => [name, ...within(schema, depth + 1)])
+      : [];
+  const replies = Object.entries(responses).flatMap(([status, body]) => (status === "default" ? [] : [body]));
+  const schemas = [requestBody, ...replies].flatMap((body) => Object.values(body?.content ?? {}));
+  return [...parameters.map(({ name }) => name), ...schemas.flatMap(({ schema = {} }) => within(schema, 0))];
 }
 
 export const describe = (schema: Schema): string =>

@@ -1,16 +1,33 @@
 import type { VNode } from "preact";
-import { useState } from "preact/hooks";
+import { useMemo, useState } from "preact/hooks";
 import { useCell } from "../../lib/cell";
 import { useLoad } from "../../lib/load";
 import { route, setSearch } from "../../lib/router";
+import { Copy } from "../../ui/button";
+import { Code } from "../../ui/code";
 import { Search } from "../../ui/fields";
-import { Card, Chips, Page } from "../../ui/layout";
+import { Card, Page } from "../../ui/layout";
 import { Await, Empty } from "../../ui/states";
-import { type Api, type Body, type Operation, type Schema, describe, propertiesOf, typeOf } from "./openapi";
+import { example } from "./example";
+import {
+  type Api,
+  type Body,
+  MAX_DEPTH,
+  type Operation,
+  type Property,
+  describe,
+  namesIn,
+  propertiesOf,
+  typeOf,
+} from "./openapi";
 
 /** A route is in the first group that it matches. */
 const GROUPS: [string, RegExp][] = [
-  ["Running code", /^\/run|\/(exec|code|contexts)\b/],
+  ["Running code", /^\/run|\/(exec|code|contexts|terminals|mcp)\b/],
+  ["Judging and jobs", /^\/(judge|jobs|languages)/],
+  ["Desktops", /\/desktop\//],
+  ["Services and schedules", /\/(services|schedules)/],
+  ["Usage and events", /^\/(usage|events|webhooks)/],
   ["Files", /\/(files|folders)$/],
   ["Snapshots", /snapshot|fork|rollback/],
   ["Network and previews", /network|preview/],
@@ -19,17 +36,25 @@ const GROUPS: [string, RegExp][] = [
   ["Tenants", /^\/tenants/],
   ["Workspaces", /^\/workspaces/],
   ["Templates and pools", /^\/(templates|pools|build)/],
-  ["Administration", /^\/(teams|keys|audit)/],
+  ["Administration", /^\/(teams|keys|audit|hosts|backup)/],
   ["The gateway and this console", /./],
 ];
-const MAX_DEPTH = 2;
 
 const prose = (text: string): (VNode | string)[] =>
   text.split("`").map((part, at) => (at % 2 ? <code>{part}</code> : part));
 
-function Properties({ api, schema, depth }: { api: Api; schema: Schema; depth: number }): VNode | null {
-  const properties = depth < MAX_DEPTH ? propertiesOf(api, schema) : [];
-  if (!properties.length) return null;
+/** `above` has the types that these are within, so that one that holds itself is shown once. */
+function Properties({
+  api,
+  properties,
+  above = [],
+}: {
+  api: Api;
+  properties: Property[];
+  above?: string[];
+}): VNode | null {
+  if (!properties.length || above.length >= MAX_DEPTH) return null;
+  const kind = (schema: Property["schema"]): string => typeOf(api, schema).replace("[]", "");
   return (
     <ul class="properties">
       {properties.map(({ name, schema, isRequired }) => (
@@ -40,7 +65,9 @@ function Properties({ api, schema, depth }: { api: Api; schema: Schema; depth: n
           </span>{" "}
           <span class="mono type">{typeOf(api, schema)}</span>{" "}
           <span class="muted">{prose(describe(schema))}</span>
-          <Properties api={api} schema={schema} depth={depth + 1} />
+          {!above.includes(kind(schema)) && (
+            <Properties api={api} properties={propertiesOf(api, schema)} above={[...above, kind(schema)]} />
+          )}
         </li>
       ))}
     </ul>
@@ -54,7 +81,8 @@ function Payload({ api, title, body }: { api: Api; title: string; body: Body }):
       <h3>
         {title} <small>{schema.$ref || schema.items ? typeOf(api, schema) : media}</small>
       </h3>
-      <Properties api={api} schema={schema} depth={0} />
+      {body.description?.endsWith(".") && <p class="muted">{prose(body.description)}</p>}
+      <Properties api={api} properties={propertiesOf(api, schema)} />
     </div>
   );
 }
@@ -71,9 +99,12 @@ function Route({
   operation: Operation;
 }): VNode {
   const [isOpen, setOpen] = useState(false);
-  const inQuery = operation.parameters
-    .filter((parameter) => parameter.in === "query")
-    .map(({ name }) => name);
+  const parameters = operation.parameters.map(({ name, schema, description, required }) => ({
+    name,
+    schema: { ...schema, description },
+    isRequired: required,
+  }));
+  const call = isOpen ? example(api, method, path, operation) : "";
   const replies = Object.entries(operation.responses).filter(([status]) => status !== "default");
   return (
     <details class="route" onToggle={(event) => setOpen(event.currentTarget.open)}>
@@ -84,34 +115,46 @@ function Route({
       </summary>
       {isOpen && (
         <div class="payloads">
-          {inQuery.length > 0 && (
+          <p class="whole">{operation.description}</p>
+          {parameters.length > 0 && (
             <div>
-              <h3>Query</h3>
-              <Chips texts={inQuery} />
+              <h3>Parameters</h3>
+              <Properties api={api} properties={parameters} />
             </div>
           )}
           {operation.requestBody && <Payload api={api} title="Takes" body={operation.requestBody} />}
           {replies.map(([status, body]) => (
             <Payload api={api} title={`Answers ${status}`} body={body} />
           ))}
+          <div class="whole">
+            <h3 class="row">
+              Example <Copy text={call} label="Copy the example" look="bare" />
+            </h3>
+            <Code code={call} language="bash" />
+          </div>
         </div>
       )}
     </details>
   );
 }
 
-function Routes({ api, q }: { api: Api; q: string }): VNode {
-  const routes = Object.entries(api.paths)
+/** Gives each route, with the text that a search looks in. */
+function index(api: Api): { method: string; path: string; operation: Operation; text: string }[] {
+  return Object.entries(api.paths)
     .sort(([a], [b]) => Number(b.startsWith("/run")) - Number(a.startsWith("/run")))
     .flatMap(([path, methods]) =>
-      Object.entries(methods).map(([method, operation]) => ({ method, path, operation })),
-    )
-    .filter(({ method, path, operation }) =>
-      q
-        .toLowerCase()
-        .split(" ")
-        .every((word) => `${method} ${path} ${operation.summary}`.toLowerCase().includes(word)),
+      Object.entries(methods).map(([method, operation]) => {
+        const text = [method, path, operation.summary, ...namesIn(api, operation)].join(" ").toLowerCase();
+        return { method, path, operation, text };
+      }),
     );
+}
+
+function Routes({ api, q }: { api: Api; q: string }): VNode {
+  const words = q.toLowerCase().split(" ");
+  const routes = useMemo(() => index(api), [api]).filter(({ text }) =>
+    words.every((word) => text.includes(word)),
+  );
   if (!routes.length) return <Empty icon="search" title="No route matches" />;
   const cards = GROUPS.map((group) => {
     const own = routes.filter(({ path }) => GROUPS.find(([, pattern]) => pattern.test(path)) === group);
@@ -140,7 +183,7 @@ export function Reference(): VNode {
     <Page
       title="API reference"
       about={about}
-      actions={<Search hint="Find a route" value={q} onChange={(q) => setSearch({ q })} />}
+      actions={<Search hint="Find a route or a field" value={q} onChange={(q) => setSearch({ q })} />}
     >
       <Await loaded={loaded}>{(api) => <Routes api={api} q={q} />}</Await>
     </Page>

@@ -1,7 +1,7 @@
 import type { VNode } from "preact";
 import { call, path } from "../../api/client";
 import type { Sandbox, Secret } from "../../api/types";
-import { duration, mebibytes } from "../../lib/format";
+import { duration } from "../../lib/format";
 import { useLoad } from "../../lib/load";
 import { Button } from "../../ui/button";
 import { type Fields, FormDialog, openDialog } from "../../ui/dialog";
@@ -11,6 +11,7 @@ import { Empty } from "../../ui/states";
 import { Table } from "../../ui/table";
 import { apiOf } from "../sandboxes/actions";
 import { metadataOf } from "../sandboxes/list";
+import { Machine } from "./machine";
 
 function Edit({ sandbox }: { sandbox: Sandbox }): VNode {
   const metadata = metadataOf(sandbox.metadata).join("\n");
@@ -19,7 +20,7 @@ function Edit({ sandbox }: { sandbox: Sandbox }): VNode {
       name: fields("name"),
       // Not every value survives being written as a line.
       metadata: fields("metadata") === metadata.trim() ? undefined : pairs(fields("metadata")),
-      idle_pause_seconds: numberOrNull(fields("idle")),
+      idle_pause_seconds: numberOrNull(fields("idle_pause_seconds")),
     });
   return (
     <FormDialog title="Edit the sandbox" verb="Save" act={act}>
@@ -34,7 +35,7 @@ function Edit({ sandbox }: { sandbox: Sandbox }): VNode {
         hint="0 is never. Leave it empty for the gateway’s setting."
       >
         <input
-          name="idle"
+          name="idle_pause_seconds"
           type="number"
           min={0}
           step="any"
@@ -48,17 +49,20 @@ function Edit({ sandbox }: { sandbox: Sandbox }): VNode {
 function Bind({ sandbox }: { sandbox: Sandbox }): VNode {
   const secrets = useLoad<Secret[]>("/secrets").data;
   const act = (fields: Fields): Promise<void> =>
-    call("POST", `${apiOf(sandbox)}/secrets`, { env_key: fields("variable"), secret_name: fields("secret") });
+    call("POST", `${apiOf(sandbox)}/secrets`, {
+      env_key: fields("env_key"),
+      secret_name: fields("secret_name"),
+    });
   return (
     <FormDialog title="Bind a secret" verb="Bind" act={act}>
       <Field label="Variable" hint="New processes find a stand-in there.">
-        <input name="variable" placeholder="API_KEY" required />
+        <input name="env_key" placeholder="API_KEY" required />
       </Field>
       <Field
         label="Secret"
         hint={secrets?.length === 0 ? "There is none yet. Add one on the Secrets page." : undefined}
       >
-        <select name="secret" required>
+        <select name="secret_name" required>
           {secrets?.map(({ name }) => (
             <option>{name}</option>
           ))}
@@ -83,11 +87,8 @@ export function Details({ sandbox }: { sandbox: Sandbox }): VNode {
   const facts = {
     Name: sandbox.name || null,
     Tenant: sandbox.tenant,
-    Template: sandbox.template,
     Backend: sandbox.backend,
     Host: sandbox.host,
-    Resources: `${sandbox.vcpu_count} vCPU, ${mebibytes(sandbox.memory_mib)} of memory, ${mebibytes(sandbox.disk_mib)} of disk`,
-    Workspace: sandbox.workspace,
     Created: new Date(sandbox.created_at).toLocaleString(),
     Uploaded: sandbox.uploaded_at && <When time={sandbox.uploaded_at} />,
     Recovered: sandbox.recovered_from && <Recovered time={sandbox.recovered_from} />,
@@ -106,6 +107,7 @@ export function Details({ sandbox }: { sandbox: Sandbox }): VNode {
       >
         <Facts facts={facts} />
       </Card>
+      <Machine sandbox={sandbox} />
       <Card
         title="Secrets"
         aside={

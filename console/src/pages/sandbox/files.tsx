@@ -4,6 +4,7 @@ import { call, explain, query } from "../../api/client";
 import { download, upload } from "../../api/transfer";
 import type { Entry, Folder, Sandbox } from "../../api/types";
 import { useCell } from "../../lib/cell";
+import { type Dropped, dropped } from "../../lib/dropped";
 import { bytes, plural } from "../../lib/format";
 import { refresh, useLoad } from "../../lib/load";
 import { route, setSearch } from "../../lib/router";
@@ -15,9 +16,11 @@ import { Card, When } from "../../ui/layout";
 import { Await, Empty } from "../../ui/states";
 import { Pager, Table } from "../../ui/table";
 import { toast } from "../../ui/toast";
-import { apiOf, linkTo, wake } from "../sandboxes/actions";
+import { apiOf, linkTo } from "../sandboxes/actions";
+import { Asleep } from "./asleep";
 
 const PAGE = 200;
+const MOST_NAMED = 5;
 
 const join = (folder: string, name: string): string => `${folder.replace(/\/$/, "")}/${name}`;
 const permissions = (mode: number): string =>
@@ -85,7 +88,7 @@ function Listing({ sandbox, folder }: { sandbox: Sandbox; folder: Folder }): VNo
       id={(entry) => entry.name}
       empty={
         <Empty icon="upload" title="This folder is empty">
-          Drop files here to upload them.
+          Drop files or folders here to upload them.
         </Empty>
       }
       columns={[
@@ -109,30 +112,38 @@ function Browser({ sandbox }: { sandbox: Sandbox }): VNode {
   const here = wanted ?? loaded.data?.path;
   const url = (route: string, name: string): string =>
     `${apiOf(sandbox)}/${route}${query({ path: join(here ?? "/", name) })}`;
-  const send = async (files: File[], replaces: boolean): Promise<void> => {
-    const taken: File[] = [];
+  const send = async (items: Dropped[] | Promise<Dropped[]>, replaces: boolean): Promise<void> => {
+    const taken: Dropped[] = [];
     try {
-      for (const file of files) {
-        const show = (share: number): void => setProgress({ name: file.name, share });
-        if (!(await upload(url("files", file.name), file, replaces, show))) taken.push(file);
+      let stored = 0;
+      for (const { path, file } of await items) {
+        const show = (share: number): void => setProgress({ name: path, share });
+        if (!file) await call("POST", url("folders", path));
+        else if (await upload(url("files", path), file, replaces, show)) stored++;
+        else taken.push({ path, file });
       }
-      if (files.length > taken.length) toast(`Uploaded ${plural(files.length - taken.length, "file")}`);
+      if (stored) toast(`Uploaded ${plural(stored, "file")}`);
     } catch (error) {
       toast(explain(error), true);
     }
     setProgress(null);
     refresh();
-    const names = taken.map(({ name }) => name).join(", ");
+    const names =
+      taken.length > MOST_NAMED ? plural(taken.length, "file") : taken.map(({ path }) => path).join(", ");
     if (names)
       confirmFirst("Replace", names, "What is there now will be lost.", async () => void send(taken, true));
   };
   const take = (list?: FileList | null): void => {
-    if (list?.length && here) void send([...list], false);
+    if (list?.length && here)
+      void send(
+        [...list].map((file) => ({ path: file.name, file })),
+        false,
+      );
     if (picker.current) picker.current.value = "";
   };
   const drop = (event: DragEvent): void => {
     event.preventDefault();
-    take(event.dataTransfer?.files);
+    if (here) void send(dropped(event), false);
   };
   const newFolder = (
     <FormDialog
@@ -177,16 +188,9 @@ function Browser({ sandbox }: { sandbox: Sandbox }): VNode {
 }
 
 export function Files({ sandbox }: { sandbox: Sandbox }): VNode {
-  if (sandbox.status === "active") return <Browser sandbox={sandbox} />;
-  return (
-    <Card>
-      <Empty
-        icon="pause"
-        title="The sandbox is paused"
-        action={<Button label="Wake it" icon="play" look="primary" onClick={() => wake(sandbox)} />}
-      >
-        It must be awake to show its files.
-      </Empty>
-    </Card>
+  return sandbox.status === "active" ? (
+    <Browser sandbox={sandbox} />
+  ) : (
+    <Asleep sandbox={sandbox} part="files" />
   );
 }

@@ -23,7 +23,7 @@ function Rules({ sandbox }: { sandbox: Sandbox }): VNode {
   const { allow_out: allow, deny_out: deny } = sandbox.network;
   const act = (fields: Fields): Promise<void> =>
     call("PATCH", apiOf(sandbox), {
-      network: { allow_out: words(fields("allow")), deny_out: words(fields("deny")) },
+      network: { allow_out: words(fields("allow_out")), deny_out: words(fields("deny_out")) },
     });
   const dialog = (
     <FormDialog title="Network rules" verb="Save" act={act}>
@@ -31,10 +31,10 @@ function Rules({ sandbox }: { sandbox: Sandbox }): VNode {
         label="Allow"
         hint="Addresses, CIDRs, domains and *.domains. With no deny list, only these are reached."
       >
-        <textarea name="allow" rows={4} defaultValue={allow.join("\n")} placeholder="api.example.com" />
+        <textarea name="allow_out" rows={4} defaultValue={allow.join("\n")} placeholder="api.example.com" />
       </Field>
       <Field label="Deny" hint="0.0.0.0/0 denies everything. Allow wins.">
-        <textarea name="deny" rows={3} defaultValue={deny.join("\n")} />
+        <textarea name="deny_out" rows={3} defaultValue={deny.join("\n")} />
       </Field>
     </FormDialog>
   );

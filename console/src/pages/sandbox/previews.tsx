@@ -18,19 +18,16 @@ const address = (port: Port): string => (port.tenant_access === port.access && p
 export function Previews({ sandbox }: { sandbox: Sandbox }): VNode {
   const api = `${apiOf(sandbox)}/preview-ports`;
   const loaded = useLoad<{ ports: Port[] }>(api);
-  // In a tab of its own, on its own origin, with no handle on this one.
-  const visit = async ({ port, url, access }: Port): Promise<void> => {
-    const grant =
-      access === "private" &&
-      (await call<{ token: string; query_param: string }>("POST", `${api}/${port}/token`, {
-        expires_in_seconds: TOKEN_SECONDS,
-      }));
-    open(
-      grant ? `${url}/${query({ [grant.query_param]: grant.token })}` : url,
-      "_blank",
-      "noopener,noreferrer",
-    );
+  const linkTo = async (port: Port): Promise<string> => {
+    if (port.access === "public") return address(port);
+    const grant = await call<{ token: string; query_param: string }>("POST", `${api}/${port.port}/token`, {
+      expires_in_seconds: TOKEN_SECONDS,
+    });
+    return `${port.url}/${query({ [grant.query_param]: grant.token })}`;
   };
+  // In a tab of its own, on its own origin, with no handle on this one.
+  const visit = async (port: Port): Promise<void> =>
+    void open(port.access === "public" ? port.url : await linkTo(port), "_blank", "noopener,noreferrer");
   const publish = (fields: Fields): Promise<void> =>
     call("POST", api, { port: Number(fields("port")), access: fields("access") });
   const dialog = (
@@ -49,7 +46,11 @@ export function Previews({ sandbox }: { sandbox: Sandbox }): VNode {
   const actions = (port: Port): VNode => (
     <>
       <Button label="Open" icon="globe" onClick={() => visit(port)} />
-      <Copy text={address(port)} label="Copy the address" look="bare" />
+      <Copy
+        text={() => linkTo(port)}
+        label={port.access === "public" ? "Copy the address" : "Copy a link that opens it for an hour"}
+        look="bare"
+      />
       <Button
         label="Unpublish"
         icon="trash"

@@ -13,24 +13,30 @@ import { Await, Notice } from "../../ui/states";
 import { Actions, State, linkTo, listOf, nameOf } from "../sandboxes/actions";
 import { Details } from "./details";
 import { Files } from "./files";
+import { History } from "./history";
 import { Network } from "./network";
 import { Previews } from "./previews";
+import { Screen } from "./screen";
+import { Services } from "./services";
 import { Snapshots } from "./snapshots";
 import { Terminal } from "./terminal";
 
 const TABS: [string, IconName, FunctionComponent<{ sandbox: Sandbox }>?][] = [
   ["Terminal", "terminal"],
   ["Files", "folder", Files],
+  ["Screen", "screen", Screen],
+  ["Services", "play", Services],
   ["Network", "pulse", Network],
   ["Previews", "globe", Previews],
   ["Snapshots", "camera", Snapshots],
+  ["Usage", "bars", History],
   ["Details", "list", Details],
 ];
 
 function Loaded({ sandbox }: { sandbox: Sandbox }): VNode {
   const wanted = useCell(route).parts[2];
   const [current = "Terminal", , Tab] = TABS.find(([title]) => title.toLowerCase() === wanted) ?? [];
-  // Once opened, the shell lives on behind the other tabs.
+  // Once opened, it keeps its scrollback behind the other tabs.
   const hasTerminal = useRef(false);
   hasTerminal.current ||= !Tab;
   const about = (

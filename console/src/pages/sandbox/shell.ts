@@ -1,25 +1,25 @@
 import type { Terminal } from "@xterm/xterm";
-import { proof } from "../../api/client";
+import { proof, query } from "../../api/client";
 import type { Finished } from "../../api/types";
+import { ending } from "../../lib/format";
 
-/** For a template whose profile sets none. */
-const PROMPT = String.raw`\[\e[38;5;215m\]\w\[\e[m\] \$ `;
-const LOGIN = `command -v bash >/dev/null && PS1='${PROMPT}' exec bash -l; exec sh -l`;
 /** A browser cannot slow a WebSocket down, so output beyond this backlog is dropped. */
 const MAX_BACKLOG = 4 << 20;
 
-/** Joins the terminal to a new shell. Returns what hangs up, after which `onEnd` is not called. */
+const REJOINED = "\x1b[2mThis shell was left running. Press Enter for its prompt.\x1b[m\r\n";
+
+type Notice = Finished | { finished?: never; rejoined: boolean };
+
+/** Joins the terminal to its shell. Returns what hangs up, which leaves that running and calls no `onEnd`. */
 export function connect(terminal: Terminal, api: string, onEnd: (reason: string) => void): () => void {
+  const route = `${api}/terminals/console/connect${query({ cols: terminal.cols, rows: terminal.rows })}`;
   // The second protocol stands for the header that a WebSocket cannot send.
-  const socket = new WebSocket(`${location.origin.replace("http", "ws")}${api}/exec/connect`, [
+  const socket = new WebSocket(`${location.origin.replace("http", "ws")}${route}`, [
     "superserve.exec.v1",
     `console.${proof()}`,
   ]);
   socket.binaryType = "arraybuffer";
-  const pty = { cols: terminal.cols, rows: terminal.rows };
-  const waiting: (string | Uint8Array<ArrayBuffer>)[] = [
-    JSON.stringify({ command: LOGIN, env: { TERM: "xterm-256color" }, pty }),
-  ];
+  const waiting: (string | Uint8Array<ArrayBuffer>)[] = [];
   const send = (message: string | Uint8Array<ArrayBuffer>): void => {
     if (socket.readyState === WebSocket.CONNECTING) waiting.push(message);
     else if (socket.readyState === WebSocket.OPEN) socket.send(message);
@@ -36,8 +36,10 @@ export function connect(terminal: Terminal, api: string, onEnd: (reason: string)
   };
   socket.onmessage = ({ data }: MessageEvent<string | ArrayBuffer>) => {
     if (typeof data === "string") {
-      const { error, exit_code: code } = JSON.parse(data) as Finished;
-      reason = error ? `Disconnected: ${error}.` : `The shell exited with code ${code}.`;
+      const notice = JSON.parse(data) as Notice;
+      if (!notice.finished) terminal.write(notice.rejoined ? REJOINED : "");
+      else if (notice.error) reason = `Disconnected: ${notice.error}.`;
+      else reason = `The shell has ended (${ending(notice.exit_code, notice.signal)}).`;
     } else if (backlog < MAX_BACKLOG) {
       backlog += data.byteLength;
       terminal.write(new Uint8Array(data, 1), () => (backlog -= data.byteLength));

@@ -10,7 +10,7 @@ import { Field } from "../../ui/fields";
 import { Badge, Card, Page } from "../../ui/layout";
 import { Await, Empty } from "../../ui/states";
 import { Table } from "../../ui/table";
-import { Depth, ResizeButton, usePools } from "./pool";
+import { Depth, OtherPools, ResizeButton, poolOf, usePools } from "./pool";
 
 const linkTo = ({ name }: Template): string => path`#/templates/${name}`;
 
@@ -28,18 +28,18 @@ function NewTemplate(): VNode {
       name: fields("name"),
       dockerfile: fields("dockerfile"),
       vcpu: Number(fields("vcpu")),
-      memory_mib: Number(fields("memory")),
+      memory_mib: Number(fields("memory_mib")),
     };
     go(linkTo(await call<Template>("POST", "/templates", request)));
   };
   return (
-    <FormDialog title="New template" verb="Build" act={act}>
+    <FormDialog title="New template" verb="Build" draft="new template" act={act}>
       <Field label="Name">
         <input name="name" maxLength={64} placeholder="my-app" required />
       </Field>
       <Field
         label="Dockerfile"
-        hint="One stage. FROM takes an image, or template:NAME. To COPY files in, use simmer template build."
+        hint="FROM takes an image, or template:NAME. To COPY files in, use simmer template build."
       >
         <textarea
           name="dockerfile"
@@ -54,7 +54,7 @@ function NewTemplate(): VNode {
           <input name="vcpu" type="number" min={1} defaultValue="1" required />
         </Field>
         <Field label="Memory (MiB)">
-          <input name="memory" type="number" min={256} defaultValue="1024" required />
+          <input name="memory_mib" type="number" min={256} defaultValue="1024" required />
         </Field>
       </div>
     </FormDialog>
@@ -62,9 +62,9 @@ function NewTemplate(): VNode {
 }
 
 export function Templates({ me }: { me: Identity }): VNode {
-  const [loaded, poolOf] = [useLoad<Template[]>("/templates", 3000), usePools(me)];
+  const [loaded, pools] = [useLoad<Template[]>("/templates", 3000), usePools(me)];
   const pooled = (show: typeof Depth) => (template: Template) => {
-    const pool = poolOf(template);
+    const pool = poolOf(template, pools);
     return pool && show({ pool });
   };
   const add = (
@@ -112,6 +112,7 @@ export function Templates({ me }: { me: Identity }): VNode {
           )}
         </Await>
       </Card>
+      {me.admin && loaded.data && <OtherPools pools={pools} listed={loaded.data} />}
     </Page>
   );
 }

@@ -1,19 +1,25 @@
 import type { VNode } from "preact";
 import { call, path } from "../../api/client";
-import type { Identity, Pool, Template } from "../../api/types";
+import type { Identity, Pool, Team, Template } from "../../api/types";
 import { useLoad } from "../../lib/load";
 import { Button } from "../../ui/button";
 import { type Fields, FormDialog, openDialog } from "../../ui/dialog";
 import { Field } from "../../ui/fields";
+import { Card } from "../../ui/layout";
+import { Table } from "../../ui/table";
+import { TEAMS } from "../keys";
 
 const MOST_PIPS = 16;
 
-/** Finds a template's pool, which only an admin may see. */
-export function usePools(me: Identity): (template: Template) => Pool | undefined {
-  const pools = useLoad<Pool[]>(me.admin ? "/pools" : null, 2000).data;
-  const named = (name: string): Pool | undefined => pools?.find((pool) => pool.template === name);
-  return ({ name, team_id: team }) => named(["default", "system"].includes(team) ? name : `${name}@${team}`);
-}
+const keyOf = ({ name, team_id: team }: Template): string =>
+  ["default", "system"].includes(team) ? name : `${name}@${team}`;
+
+/** Only an admin may see them. */
+export const usePools = (me: Identity): Pool[] =>
+  useLoad<Pool[]>(me.admin ? "/pools" : null, 2000).data ?? [];
+
+export const poolOf = (template: Template, pools: Pool[]): Pool | undefined =>
+  pools.find((pool) => pool.template === keyOf(template));
 
 /** A pip for each member that the pool aims for, or for several in a large pool. */
 export function Depth({ pool: { ready, starting, target, min, max, error } }: { pool: Pool }): VNode {
@@ -51,4 +57,29 @@ export function ResizeButton({ pool }: { pool: Pool }): VNode {
     </FormDialog>
   );
   return <Button label="Resize the pool" icon="edit" look="bare" onClick={() => openDialog(dialog)} />;
+}
+
+/** The pools of other teams' templates, and of tags. */
+export function OtherPools({ pools, listed }: { pools: Pool[]; listed: Template[] }): VNode | null {
+  const teams = useLoad<Team[]>(TEAMS).data ?? [];
+  const others = pools.filter((pool) => !listed.some((template) => keyOf(template) === pool.template));
+  const teamOf = ({ template }: Pool): string | undefined =>
+    teams.find(({ id }) => id === (template.split("@")[1] ?? "default"))?.name;
+  if (!others.length) return null;
+  return (
+    <Card title="Pools of other teams, and of tags">
+      <Table
+        rows={others}
+        id={(pool) => pool.template}
+        empty={null}
+        columns={[
+          ["Template", (pool) => <b class="clip">{pool.template.split("@")[0]}</b>],
+          ["Team", (pool) => <span class="clip">{teamOf(pool)}</span>],
+          ["Pool", (pool) => <Depth pool={pool} />, "wide"],
+          ["Bounds", ({ min, max }) => `${min}–${max}`, "number"],
+          ["", (pool) => <ResizeButton pool={pool} />, "actions"],
+        ]}
+      />
+    </Card>
+  );
 }

@@ -6,14 +6,17 @@ import { duration, shortId } from "../../lib/format";
 import { useLoad } from "../../lib/load";
 import { go, route, setSearch } from "../../lib/router";
 import { Button } from "../../ui/button";
-import { confirmFirst } from "../../ui/dialog";
+import { FormDialog, confirmFirst, openDialog } from "../../ui/dialog";
+import { Field } from "../../ui/fields";
 import { Badge, Card, Facts, Page, When } from "../../ui/layout";
 import { Await, Empty, Notice } from "../../ui/states";
 import { Table } from "../../ui/table";
 import { enterNew } from "../sandboxes/create";
 import { BuildLog } from "./build-log";
 import { State, resourcesOf } from "./list";
-import { Depth, ResizeButton, usePools } from "./pool";
+import { Depth, ResizeButton, poolOf, usePools } from "./pool";
+import { Rollout } from "./rollout";
+import { Tags } from "./tags";
 
 const isRunning = ({ status }: Build): boolean => ["pending", "building", "snapshotting"].includes(status);
 
@@ -48,10 +51,29 @@ function Latest({ api, template, build }: { api: string; template: Template; bui
 }
 
 function Loaded({ me, template, api }: { me: Identity; template: Template; api: string }): VNode {
-  const [builds, pool] = [useLoad<Build[]>(`${api}/builds`, 2000), usePools(me)(template)];
+  const [builds, pool] = [useLoad<Build[]>(`${api}/builds`, 2000), poolOf(template, usePools(me))];
   const wanted = useCell(route).search.get("build");
-  const rebuild = async (): Promise<void> =>
-    setSearch({ build: (await call<Build>("POST", `${api}/builds`)).id });
+  const isOwn = template.team_id !== "system";
+  const rebuild = async (changes?: object): Promise<void> =>
+    setSearch({ build: (await call<Build>("POST", `${api}/builds`, changes)).id });
+  const editor = template.source && isOwn && (
+    <FormDialog
+      title={`The Dockerfile of ${template.name}`}
+      verb="Build"
+      draft={template.id}
+      act={(fields) => rebuild({ ...template.source, dockerfile: fields("dockerfile") })}
+    >
+      <Field label="Dockerfile" hint="Steps before the first change come from the cache.">
+        <textarea
+          name="dockerfile"
+          rows={14}
+          spellcheck={false}
+          defaultValue={template.source.dockerfile}
+          required
+        />
+      </Field>
+    </FormDialog>
+  );
   const remove = (): void =>
     confirmFirst("Delete", template.name, "Its builds and its pool go too.", async () => {
       await call("DELETE", api);
@@ -65,7 +87,14 @@ function Loaded({ me, template, api }: { me: Identity; template: Template; api: 
         disabled={template.status !== "ready"}
         onClick={() => enterNew({ from_template: template.name })}
       />
-      <Button label="Build" icon="again" disabled={isImported(template)} onClick={rebuild} />
+      {editor && <Button label="Edit" icon="edit" onClick={() => openDialog(editor)} />}
+      <Button label="Build" icon="again" disabled={isImported(template)} onClick={() => rebuild()} />
+      <Button
+        label="Roll out"
+        icon="people"
+        disabled={!template.version}
+        onClick={() => openDialog(<Rollout template={template} />)}
+      />
       <Button label="Delete" icon="trash" look="danger" onClick={remove} />
     </>
   );
@@ -93,6 +122,7 @@ function Loaded({ me, template, api }: { me: Identity; template: Template; api: 
                   />
                 </Card>
               )}
+              {isOwn && <Tags api={api} />}
               {all.length > 0 && (
                 <Card title="Builds">
                   <Table
