@@ -52,6 +52,13 @@ pub struct Args {
     pub(crate) thresholds: thresholds::Thresholds,
 }
 
+impl Args {
+    /// Whether the scenario speaks a dialect that other servers do too.
+    pub fn is_for_any_server(&self) -> bool {
+        self.scenario.is_dialect()
+    }
+}
+
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
     /// Compare two result files written with --json

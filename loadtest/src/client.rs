@@ -41,6 +41,15 @@ struct ExecResult {
 
 impl Client {
     pub fn new(url: &str, api_key: Option<&str>, timeout: Duration) -> anyhow::Result<Self> {
+        Self::with_key_in("x-api-key", url, api_key, timeout)
+    }
+
+    pub fn with_key_in(
+        header: &'static str,
+        url: &str,
+        api_key: Option<&str>,
+        timeout: Duration,
+    ) -> anyhow::Result<Self> {
         let base = Url::parse(url.trim())
             .ok()
             .filter(|base| matches!(base.scheme(), "http" | "https"))
@@ -55,7 +64,7 @@ impl Client {
             let mut key = HeaderValue::from_str(key.trim_start_matches('\u{feff}').trim())
                 .context("the API key holds characters that cannot be sent")?;
             key.set_sensitive(true);
-            headers.insert("x-api-key", key);
+            headers.insert(header, key);
         }
         let mut builder = reqwest::Client::builder()
             .no_proxy()

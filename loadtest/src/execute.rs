@@ -20,8 +20,15 @@ const SAME_SIGNAL: Duration = Duration::from_millis(250);
 
 pub async fn load_test(args: &Args) -> anyhow::Result<Report> {
     let url = args.url.as_deref().unwrap_or(client::DEFAULT_URL);
-    let client = Client::new(url, args.api_key.as_deref(), args.load.timeout)?;
-    await_gateway(&client, args.load.timeout).await?;
+    let client = Client::with_key_in(
+        args.scenario.key_header(),
+        url,
+        args.api_key.as_deref(),
+        args.load.timeout,
+    )?;
+    if !args.scenario.is_dialect() {
+        await_gateway(&client, args.load.timeout).await?;
+    }
 
     let control = Arc::new(Control::default());
     let target = Arc::new(Target::new(client, args.scenario.clone()));

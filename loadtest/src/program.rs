@@ -13,6 +13,7 @@ pub enum Language {
     Bash,
     Python,
     Javascript,
+    Cpp,
 }
 
 impl Language {
@@ -22,6 +23,7 @@ impl Language {
             Self::Bash => "bash",
             Self::Python => "python",
             Self::Javascript => "javascript",
+            Self::Cpp => "cpp",
         }
     }
 }
@@ -41,6 +43,10 @@ impl Program {
             Language::Sh | Language::Bash => format!("echo $(({serial} + {salt}))"),
             Language::Python => format!("print({serial} + {salt})"),
             Language::Javascript => format!("console.log(String({serial} + {salt}));"),
+            // Each part runs as a variable is initialised, so that more can be added at either end.
+            Language::Cpp => format!(
+                "#include <cstdio>\nint sum = printf(\"%lld\\n\", {serial}LL + {salt}LL);\nint main() {{}}"
+            ),
         };
         Self { language, code, expected: format!("{}\n", serial + salt) }
     }
@@ -68,6 +74,9 @@ impl Program {
             Language::Javascript => {
                 format!("console.log(require('fs').readFileSync('{MARKER_FILE}', 'utf8').trim());")
             }
+            Language::Cpp => format!(
+                "#include <cstdlib>\nint marker = fflush(stdout) + system(\"cat {MARKER_FILE}\");"
+            ),
         };
         self.code = format!("{}\n{read}", self.code);
         self.expected = format!("{}{marker}\n", self.expected);

@@ -14,6 +14,10 @@ pub struct BenchArgs {
     #[arg(long, value_name = "DIR")]
     pub rootfs: PathBuf,
 
+    /// A root with the packages of the template e2b-desktop; without it, `desktop` is left out
+    #[arg(long, value_name = "DIR")]
+    pub desktop_rootfs: Option<PathBuf>,
+
     /// Where the tables, JSON, plots and gateway logs go
     #[arg(long, value_name = "DIR", default_value = "bench-results")]
     pub out: PathBuf,
@@ -50,6 +54,7 @@ pub struct BenchArgs {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Backend {
     Namespace,
+    Gvisor,
     Firecracker,
 }
 
@@ -57,7 +62,7 @@ impl BenchArgs {
     pub fn validate(&self) -> anyhow::Result<()> {
         let firecracker = self.backend == Backend::Firecracker;
         ensure!(firecracker || !self.emulated, "--emulated needs --backend firecracker");
-        ensure!(!self.sections().is_empty(), "only holder and activation run on firecracker");
+        ensure!(!self.sections().is_empty(), "none of these sections runs on this backend");
         ensure!(
             self.rootfs.is_dir() || (firecracker && self.rootfs.is_file()),
             "--rootfs {:?} is not a folder",
@@ -68,7 +73,12 @@ impl BenchArgs {
     }
 
     pub fn sections(&self) -> Vec<Section> {
-        chosen(&self.only).filter(|section| section.runs_on(self.backend)).collect()
+        let has_root = |section: &Section| {
+            *section != Section::Desktop || self.desktop_rootfs.is_some() || !self.only.is_empty()
+        };
+        chosen(&self.only)
+            .filter(|section| section.runs_on(self.backend) && has_root(section))
+            .collect()
     }
 
     pub fn workloads(&self) -> Vec<Workload> {

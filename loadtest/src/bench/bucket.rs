@@ -61,11 +61,15 @@ impl Bucket {
 
         let client = Client::new(ENDPOINT, None, LONGEST_WAIT)?;
         let put = |path| client::call(client.request(Method::PUT, path).body(""));
-        let answers = async || put(&[NAME]).await.is_ok();
+        // The first write makes the bucket's volumes, which no upload should be charged for. It
+        // fails if it comes before they are announced.
+        let first = || client.request(Method::PUT, &[NAME, "first"]).body(vec![0; 1 << 20]);
+        let answers = async || {
+            let _ = put(&[NAME]).await;
+            client::call(first()).await.is_ok()
+        };
         let service =
             Service::start("SeaweedFS", &mut server, (log, Signal::KILL), pace, answers).await?;
-        // The first write makes the bucket's volumes, which no upload should be charged for.
-        client::call(client.request(Method::PUT, &[NAME, "first"]).body(vec![0; 1 << 20])).await?;
         Ok(Self { client, _service: service })
     }
 

@@ -31,10 +31,18 @@ pub fn busy_seconds() -> anyhow::Result<f64> {
     Ok(simmer_sys::procfs::busy_time().context("cannot read /proc/stat")?.as_secs_f64())
 }
 
-pub fn memory() -> anyhow::Result<Memory> {
+fn sum(names: &[&str]) -> anyhow::Result<f64> {
     let text = fs::read_to_string("/proc/meminfo")?;
-    let sum = |names: &[&str]| names.iter().filter_map(|name| bytes(&text, name)).sum();
-    Ok(Memory { kernel: sum(&KERNEL_FIELDS), page_cache: sum(&["Cached", "Buffers"]) })
+    Ok(names.iter().filter_map(|name| bytes(&text, name)).sum())
+}
+
+pub fn memory() -> anyhow::Result<Memory> {
+    Ok(Memory { kernel: sum(&KERNEL_FIELDS)?, page_cache: sum(&["Cached", "Buffers"])? })
+}
+
+/// The kernel's own memory without its caches, and shared memory.
+pub fn unreclaimable_bytes() -> anyhow::Result<f64> {
+    sum(&["SUnreclaim", "KernelStack", "PageTables", "Percpu", "VmallocUsed", "Shmem"])
 }
 
 pub fn seconds(ticks: u64) -> f64 {

@@ -2,6 +2,7 @@
 
 mod args;
 mod bucket;
+mod builds;
 mod findings;
 mod folder;
 mod gateway;

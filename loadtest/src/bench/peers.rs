@@ -43,6 +43,8 @@ pub struct Batch {
     pub duration: Duration,
 }
 
+type Job = ([String; 3], Program);
+
 #[derive(Clone)]
 pub struct Peers {
     pub rootfs: PathBuf,
@@ -67,17 +69,33 @@ impl Peer {
 impl Peers {
     /// Adds a round to `series`, and returns how long it took.
     pub async fn run(&self, batch: Batch, series: &mut Series) -> anyhow::Result<Duration> {
+        let (name, flag) = batch.workload.command();
+        let job = move |serial, elapsed| {
+            let program = (serial < batch.runs && elapsed < batch.duration)
+                .then(|| batch.workload.program(serial))?;
+            Some(([name.into(), flag.into(), program.code.clone()], program))
+        };
+        self.run_each(batch.peer, batch.clients, job, series).await
+    }
+
+    /// `job` gives the command of each serial number, and what it must print, until there are no more.
+    pub async fn run_each(
+        &self,
+        peer: Peer,
+        clients: u32,
+        job: impl Fn(u64, Duration) -> Option<Job> + Send + Sync + 'static,
+        series: &mut Series,
+    ) -> anyhow::Result<Duration> {
         let peers = self.clone();
         let (runs, elapsed) = tokio::task::spawn_blocking(move || {
             let (serials, start) = (AtomicU64::new(0), Instant::now());
             let next = || {
-                let serial = serials.fetch_add(1, Relaxed);
-                let due = serial < batch.runs && start.elapsed() < batch.duration;
-                (due && peers.pace.check().is_ok()).then(|| batch.workload.program(serial))
+                job(serials.fetch_add(1, Relaxed), start.elapsed())
+                    .filter(|_| peers.pace.check().is_ok())
             };
             std::thread::scope(|scope| {
-                let spawn = |_| scope.spawn(|| peers.client(batch, next));
-                let clients: Vec<_> = (0..batch.clients).map(spawn).collect();
+                let spawn = |_| scope.spawn(|| peers.client(peer, next));
+                let clients: Vec<_> = (0..clients).map(spawn).collect();
                 let mut runs = Vec::new();
                 for client in clients {
                     runs.extend(client.join().map_err(|_| anyhow!("a client panicked"))??);
@@ -86,7 +104,7 @@ impl Peers {
             })
         })
         .await?
-        .with_context(|| format!("cannot run {}", batch.peer.label()))?;
+        .with_context(|| format!("cannot run {}", peer.label()))?;
         series.add(runs, elapsed);
         self.pace.check().map(|()| elapsed)
     }
@@ -94,8 +112,8 @@ impl Peers {
     /// Needs a thread of its own, whose root it may change.
     fn client(
         &self,
-        Batch { peer, workload, .. }: Batch,
-        next: impl Fn() -> Option<Program>,
+        peer: Peer,
+        next: impl Fn() -> Option<Job>,
     ) -> anyhow::Result<Vec<(Duration, Outcome)>> {
         if peer == Peer::Unsandboxed {
             // Running chroot(8) instead would charge the baseline for a second exec.
@@ -103,9 +121,8 @@ impl Peers {
             rustix::process::chroot(&self.rootfs)?;
             rustix::process::chdir("/")?;
         }
-        let (name, flag) = workload.command();
-        let run = |program: Program| {
-            let argv = [name, flag, &program.code];
+        let run = |(argv, program): Job| {
+            let argv = argv.each_ref().map(String::as_str);
             match peer {
                 Peer::Unsandboxed => time(unsandboxed(argv)?, &program),
                 Peer::Bubblewrap => time(self.bubblewrap(argv), &program),
@@ -124,6 +141,52 @@ impl Peers {
         command
     }
 
+    fn runtime(&self, peer: Peer) -> Command {
+        let mut command = Command::new(peer.label());
+        command.arg("--root").arg(self.scratch.join(peer.label()));
+        if peer == Peer::Runsc {
+            // Its KVM platform is never used, since that hangs some cloud hosts.
+            command.args(["--platform=systrap", "--network=none"]);
+        }
+        command
+    }
+
+    /// Times `runsc restore` alone, of a Python that holds 50 MiB.
+    pub fn bare_restores(&self, count: u64) -> anyhow::Result<Series> {
+        let id = format!("simmer-bench-{:016x}", rand::random::<u64>());
+        let bundle = self.scratch.join(&id);
+        fs::create_dir_all(bundle.join("image"))?;
+        let hold = "import os, signal; held = os.urandom(50 << 20); signal.pause()";
+        fs::write(
+            bundle.join("config.json"),
+            self.oci_config(["python3", "-c", hold]).to_string(),
+        )?;
+        let runsc = |words: &str| {
+            let mut command = self.runtime(Peer::Runsc);
+            // A detached sandbox would hold a pipe open.
+            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+            let status = command.current_dir(&bundle).args(words.split(' ')).arg(&id).status()?;
+            anyhow::ensure!(status.success(), "runsc {words}: {status}");
+            Ok(())
+        };
+        let mut series = Series::default();
+        let mut measure = || {
+            runsc("run --detach")?;
+            std::thread::sleep(Duration::from_secs(2));
+            runsc("checkpoint --compression=none --image-path=image")?;
+            for _ in 0..count {
+                runsc("delete --force")?;
+                let start = Instant::now();
+                runsc("restore --detach --image-path=image")?;
+                series.add([(start.elapsed(), Ok(Answer::default()))], start.elapsed());
+            }
+            anyhow::Ok(())
+        };
+        measure().and(runsc("delete --force"))?;
+        fs::remove_dir_all(&bundle)?;
+        Ok(series)
+    }
+
     /// Writing the bundle is not timed.
     fn container(
         &self,
@@ -135,15 +198,7 @@ impl Peers {
         let bundle = self.scratch.join(&id);
         fs::create_dir(&bundle)?;
         fs::write(bundle.join("config.json"), self.oci_config(argv).to_string())?;
-        let runtime = || {
-            let mut command = Command::new(peer.label());
-            command.arg("--root").arg(self.scratch.join(peer.label()));
-            if peer == Peer::Runsc {
-                // Its KVM platform is never used, since that hangs some cloud hosts.
-                command.args(["--platform=ptrace", "--network=none"]);
-            }
-            command
-        };
+        let runtime = || self.runtime(peer);
         let mut run = runtime();
         run.args(["run", "--bundle"]).arg(&bundle).arg(&id);
         let timed = time(run, program);

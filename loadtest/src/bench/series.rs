@@ -2,11 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use super::findings::{Findings, cell};
 use super::pace::{LONGEST_WAIT, Pace};
 use crate::driver::{self, Plan};
 use crate::measurement::{Measurement, Recorder};
 use crate::outcome::Outcome;
 use crate::schedule::{Arrivals, Load};
+use crate::table::Table;
 
 /// This is enough that a gateway refuses requests before the generator does.
 const MOST_IN_FLIGHT: u32 = 8192;
@@ -88,4 +90,17 @@ pub fn cold_percent(run: &Measurement) -> Option<f64> {
 
 pub fn ratio(over: Option<f64>, under: Option<f64>) -> Option<f64> {
     Some(over? / under?).filter(|ratio| ratio.is_finite())
+}
+
+/// Adds a table, and returns the medians.
+pub fn show<const N: usize>(found: &mut Findings, rows: [(String, Series); N]) -> [Option<f64>; N] {
+    let mut table = Table::new(["Milliseconds", "p50", "p99"]);
+    let medians = rows.map(|(label, series)| {
+        let run = series.finish();
+        found.keep(&label, &run);
+        table.row([label, cell(p50(&run)), cell(p99(&run))]);
+        p50(&run)
+    });
+    found.table(&table);
+    medians
 }

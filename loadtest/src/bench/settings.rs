@@ -10,8 +10,12 @@ pub const POOL: u32 = 8;
 #[derive(Debug, Clone, Copy)]
 pub struct Settings {
     pub pool: u32,
+    /// Whether the template `host` has a pool too, with Python waiting.
+    pub pools_host: bool,
     pub interpreters: &'static [&'static str],
     pub preload: &'static [&'static str],
+    /// Whether the template has a `start_cmd` that takes five seconds to be ready.
+    pub starts_slowly: bool,
     pub idle_pause: &'static str,
     pub idle_to_disk: &'static str,
     pub resolver: Option<&'static str>,
@@ -43,8 +47,10 @@ impl Settings {
     pub const fn pool(pool: u32) -> Self {
         Self {
             pool,
+            pools_host: false,
             interpreters: &[],
             preload: &[],
+            starts_slowly: false,
             idle_pause: "off",
             idle_to_disk: "1h",
             resolver: None,
@@ -66,8 +72,16 @@ impl Settings {
         let cluster = self.membership.map(Membership::to_toml).unwrap_or_default();
         let egress =
             resolver.map(|at| format!("[egress]\nresolvers = [{at:?}]\n")).unwrap_or_default();
+        let host = self.pools_host.then(|| {
+            format!("[templates.host]\nmin = {POOL}\nmax = {POOL}\ninterpreters = [\"python\"]\n")
+        });
+        let host = host.unwrap_or_default();
+        let service = match self.starts_slowly {
+            true => "start_cmd = 'sleep 5; touch /up; exec sleep 1d'\nready_cmd = 'test -e /up'\n",
+            false => "",
+        };
         let (memory_mib, interpreters) = match backend {
-            Backend::Namespace => (512, interpreters),
+            Backend::Namespace | Backend::Gvisor => (512, interpreters),
             // These are part of the template's snapshot, which every gateway of a run shares.
             Backend::Firecracker => (256, &["python"][..]),
         };
@@ -82,7 +96,7 @@ impl Settings {
              memory_mib = {memory_mib}\n\
              interpreters = {interpreters:?}\n\
              preload = {preload:?}\n\
-             {egress}"
+             {service}{host}{egress}"
         )
     }
 }

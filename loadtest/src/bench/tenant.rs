@@ -89,7 +89,7 @@ impl<'a> Tenant<'a> {
 
     /// On the namespace backend only the gateway's `idle_to_disk` does this.
     pub async fn put_on_disk(&self) -> anyhow::Result<()> {
-        if self.bench.args.backend == Backend::Firecracker {
+        if self.bench.args.backend != Backend::Namespace {
             let id = self.state().await?.sandbox_id;
             client::call(self.gateway.client.post(&["sandboxes", &id, "pause"])).await?;
         }

@@ -1,6 +1,7 @@
 //! What one request does in each scenario.
 
 pub mod files;
+pub mod judging;
 mod options;
 mod sandboxes;
 mod target;
@@ -33,6 +34,7 @@ pub struct Scenario {
 
 enum Work {
     Run,
+    Judging,
     Lifecycle,
     Tenants(Tenants),
     Pause(Standing),
@@ -45,6 +47,7 @@ impl Scenario {
     pub async fn prepare(target: Arc<Target>, control: &Control) -> anyhow::Result<Self> {
         let work = match target.options.scenario {
             Kind::Run => Work::Run,
+            Kind::Judge | Kind::Judge0 | Kind::Piston | Kind::Sandboxfusion => Work::Judging,
             Kind::Lifecycle => Work::Lifecycle,
             Kind::Tenants => Work::Tenants(Tenants::create(&target, control).await?),
             Kind::Pause => Work::Pause(Standing::create(&target, control).await?),
@@ -64,6 +67,7 @@ impl Scenario {
                 let template = target.options.template.as_deref();
                 Ok(target.client.exec(&["run"], &target.program(serial), template).await?.into())
             }
+            Work::Judging => judging::request(target).await,
             Work::Lifecycle => sandboxes::lifecycle(target, serial).await,
             Work::Tenants(tenants) => tenants.request(target, serial).await,
             Work::Pause(standing) => {

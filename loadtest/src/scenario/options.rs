@@ -23,6 +23,14 @@ pub enum Kind {
     Fork,
     /// Upload a file, download it and compare
     Files,
+    /// Judge a new submission on many cases, through /judge
+    Judge,
+    /// The same with a call for each case, on any server of Judge0's dialect; --url is its base
+    Judge0,
+    /// The same for Piston's
+    Piston,
+    /// The same for SandboxFusion's
+    Sandboxfusion,
 }
 
 #[derive(Debug, Clone, clap::Args)]
@@ -43,6 +51,10 @@ pub struct Options {
     /// Code to run before each program, such as 'import numpy'; it must print nothing
     #[arg(long, value_name = "CODE")]
     pub prelude: Option<String>,
+
+    /// judge and the dialects: cases for each submission
+    #[arg(long, value_name = "N", default_value_t = 10, value_parser = value_parser!(u32).range(1..=1000))]
+    pub cases: u32,
 
     /// tenants: how many
     #[arg(long, value_name = "N", default_value_t = 20,
@@ -77,6 +89,20 @@ pub struct Options {
 }
 
 impl Options {
+    /// Whether the server need not be a gateway of ours.
+    pub fn is_dialect(&self) -> bool {
+        matches!(self.scenario, Kind::Judge0 | Kind::Piston | Kind::Sandboxfusion)
+    }
+
+    /// Gives the header in which such a server looks for a key.
+    pub fn key_header(&self) -> &'static str {
+        match self.scenario {
+            Kind::Judge0 => "x-auth-token",
+            Kind::Piston | Kind::Sandboxfusion => "authorization",
+            _ => "x-api-key",
+        }
+    }
+
     pub fn file_bytes(&self) -> Option<usize> {
         (self.scenario == Kind::Files).then_some(self.file_size)
     }
@@ -89,6 +115,10 @@ impl fmt::Display for Options {
         match self.scenario {
             Kind::Run => write!(f, "run"),
             Kind::Lifecycle => write!(f, "lifecycle"),
+            Kind::Judge => write!(f, "judge ({} cases)", self.cases),
+            Kind::Judge0 => write!(f, "judge0 ({} cases)", self.cases),
+            Kind::Piston => write!(f, "piston ({} cases)", self.cases),
+            Kind::Sandboxfusion => write!(f, "sandboxfusion ({} cases)", self.cases),
             Kind::Tenants => {
                 let (gap, pause) =
                     (format_duration(self.idle_gap), format_duration(self.idle_pause));

@@ -82,7 +82,10 @@ impl Target {
     pub async fn clean_up(&self) -> anyhow::Result<()> {
         let swept = async {
             self.delete_owned().await?;
-            if matches!(self.options.scenario, Kind::Run | Kind::Tenants) {
+            if !matches!(
+                self.options.scenario,
+                Kind::Lifecycle | Kind::Pause | Kind::Fork | Kind::Files
+            ) {
                 return Ok(());
             }
             // A create whose reply was lost is in no ledger, but its sandbox carries the mark.

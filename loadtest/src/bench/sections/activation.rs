@@ -33,7 +33,7 @@ pub async fn run(bench: &Bench, found: &mut Findings) -> anyhow::Result<()> {
     let firecracker = bench.args.backend == Backend::Firecracker;
     let unpooled = bench.gateway(Settings::pool(0)).await?;
     let [warm, cold] = warm_and_cold(bench, &unpooled, count).await?;
-    let disk = if firecracker {
+    let disk = if bench.args.backend != Backend::Namespace {
         paused_to_disk(bench, &unpooled, count).await?
     } else {
         idled_to_disk(bench, count).await?
@@ -64,8 +64,8 @@ async fn warm_and_cold(
         for (series, (gateway, source)) in
             series.iter_mut().zip([(&pooled, "warm"), (unpooled, "cold")])
         {
-            // Tearing a microVM down is slow enough to spoil the next time.
-            if bench.args.backend == Backend::Firecracker {
+            // Tearing a kernel down is slow enough to spoil the next time.
+            if bench.args.backend != Backend::Namespace {
                 pooled.settle(&bench.pace).await?;
             } else {
                 pooled.refilled(&bench.pace).await?;

@@ -2,20 +2,18 @@
 
 use std::time::Duration;
 
-use anyhow::ensure;
-
 use crate::bench::args::Backend;
 use crate::bench::findings::Findings;
 use crate::bench::host::{self, MIB};
 use crate::bench::series::Series;
 use crate::bench::settings::Settings;
-use crate::bench::tenant::{FROM_DISK, Tenant};
+use crate::bench::tenant::{FROM_DISK, FROM_MEMORY, Tenant};
 use crate::bench::workload::Workload;
 use crate::bench::{Bench, processes};
 use crate::table::Table;
 
 /// Random bytes, which neither compress nor look like untouched pages.
-const HOLD: &str = "python3 -c '
+pub const HOLD: &str = "python3 -c '
 import os, signal
 held = os.urandom(50 << 20)
 child = os.fork()
@@ -24,11 +22,10 @@ if child:
 else:
     signal.pause()
 ' > holder.pid || exit";
-const STILL_HELD: &str = "read -r pid < holder.pid && kill -0 $pid || exit";
+pub const STILL_HELD: &str = "read -r pid < holder.pid && kill -0 $pid || exit";
 
 pub async fn run(bench: &Bench, found: &mut Findings) -> anyhow::Result<()> {
-    let idle_to_disk = if bench.args.backend == Backend::Namespace { "4s" } else { "1h" };
-    let gateway = bench.gateway(Settings { idle_to_disk, ..Settings::pool(0) }).await?;
+    let gateway = bench.gateway(Settings::pool(0)).await?;
     let (disk_before, memory_before) = (gateway.folder.disk_bytes()?, host::memory()?);
     let hold = Workload::Echo.program(0).after(HOLD);
     let tenant = Tenant::create(bench, &gateway, 1.0, &hold).await?;
@@ -46,20 +43,26 @@ pub async fn run(bench: &Bench, found: &mut Findings) -> anyhow::Result<()> {
     };
     tenant.paused_in_memory().await?;
     bench.pace.sleep(Duration::from_millis(500)).await?;
-    ensure!(tenant.is_paused_in("memory").await?, "the tenant left memory too soon");
     measure("Paused in memory")?;
-    tenant.put_on_disk().await?;
-    bench.pace.sleep(Duration::from_millis(500)).await?;
-    measure("Paused on disk")?;
+    let saves_memory = bench.args.backend != Backend::Namespace;
+    if saves_memory {
+        tenant.put_on_disk().await?;
+        bench.pace.sleep(Duration::from_millis(500)).await?;
+        measure("Paused on disk")?;
+    }
 
     let mut wake = Series::default();
-    wake.time(tenant.exec(&Workload::Echo.program(1).after(STILL_HELD), FROM_DISK)).await;
+    wake.time(tenant.exec(
+        &Workload::Echo.program(1).after(STILL_HELD),
+        if saves_memory { FROM_DISK } else { FROM_MEMORY },
+    ))
+    .await;
     found.keep("the process is there after a wake", &wake.finish());
     found.note(
         "PSS is that of the tenant's processes, or of its VMM. Page cache is the whole machine's \
          growth, and disk the data folder's. A wake then checks that the process is still there.",
     );
-    if bench.args.backend == Backend::Namespace {
+    if !saves_memory {
         found.note("On this backend a process's own memory leaves RAM only if the host has swap.");
     }
     found.table(&table);

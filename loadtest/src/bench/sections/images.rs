@@ -10,17 +10,17 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use crate::bench::Bench;
+use crate::bench::builds::{create, rebuild};
 use crate::bench::findings::Bound::{AtMost, Below};
-use crate::bench::findings::{Findings, cell};
+use crate::bench::findings::Findings;
 use crate::bench::folder::{remove_tree, succeed};
 use crate::bench::gateway::Gateway;
 use crate::bench::registry::{Registry, busybox_root, into_layout, skopeo_copy};
-use crate::bench::series::{Series, p50, p99, ratio};
+use crate::bench::series::{Series, ratio, show};
 use crate::bench::settings::Settings;
-use crate::client::{self, Client};
-use crate::outcome::{Answer, Failure, Outcome};
+use crate::client;
+use crate::outcome::{Answer, Failure};
 use crate::program::{Language, Program};
-use crate::table::Table;
 
 const SMALL_MIB: usize = 10;
 const FILE_SIZE: usize = 256 << 10;
@@ -189,39 +189,4 @@ async fn in_turn<const N: usize>(
         }
     }
     Ok(series)
-}
-
-/// Adds a table, and returns the medians.
-fn show<const N: usize>(found: &mut Findings, rows: [(String, Series); N]) -> [Option<f64>; N] {
-    let mut table = Table::new(["Milliseconds", "p50", "p99"]);
-    let medians = rows.map(|(label, series)| {
-        let run = series.finish();
-        found.keep(&label, &run);
-        table.row([label, cell(p50(&run)), cell(p99(&run))]);
-        p50(&run)
-    });
-    found.table(&table);
-    medians
-}
-
-async fn create(client: &Client, name: &str, spec: Value) -> Outcome {
-    let template = json!({"name": name, "build_spec": spec, "memory_mib": 512, "interpreters": []});
-    let created: Value = client::json(client.post(&["templates"]).json(&template)).await?;
-    built(client, name, &created["build_id"]).await
-}
-
-async fn rebuild(client: &Client, name: &str) -> Outcome {
-    let request = client.post(&["templates", name, "builds"]).json(&json!({}));
-    built(client, name, &client::json::<Value>(request).await?["id"]).await
-}
-
-async fn built(client: &Client, name: &str, id: &Value) -> Outcome {
-    let id = id.as_str().ok_or_else(|| Failure::wrong_answer("the build has no id"))?;
-    // The log closes when the build ends.
-    client::call(client.get(&["templates", name, "builds", id, "logs"])).await?;
-    let build: Value = client::json(client.get(&["templates", name, "builds", id])).await?;
-    if build["status"] != "ready" {
-        return Err(Failure::wrong_answer(build["error_message"].to_string()));
-    }
-    Ok(Answer::default())
 }

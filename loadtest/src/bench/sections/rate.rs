@@ -97,6 +97,15 @@ pub async fn sustained(
     Ok(bench.rates[&case])
 }
 
+/// A peer's rate, measured as this section does.
+pub async fn of_peer(
+    bench: &Bench,
+    peer: Peer,
+    workload: Workload,
+) -> anyhow::Result<(f64, Measurement)> {
+    other(bench, peer, workload).await.map(|trial| (trial.rate, trial.run))
+}
+
 async fn simmer(bench: &Bench, gateway: &Gateway, workload: Workload) -> anyhow::Result<Trial> {
     let closed = |duration| plan(Load::Closed { clients: clients() }, duration, u64::MAX);
     Series::default().drive(&bench.pace, closed(LEAD_IN), gateway.fresh(workload)).await?;
