@@ -62,7 +62,7 @@ impl Life {
     }
 
     pub async fn step(&mut self, world: &World, random: &mut StdRng) {
-        match random.random_range(0..32) {
+        match random.random_range(0..35) {
             0..8 => self.files.write(world, &self.path).await,
             8..14 => drop(self.files.check(world, &self.path).await),
             14..17 => self.upload(world).await,
@@ -79,6 +79,9 @@ impl Life {
                 self.snapshot_goes(world).await;
             }
             28 => self.fork(world).await,
+            29 => self.upgrade(world).await,
+            30 => self.resize(world, random).await,
+            31 => self.restart(world).await,
             _ => self.use_snapshot(world, random).await,
         }
     }
@@ -126,6 +129,50 @@ impl Life {
             };
             world.insist_on(request).await.0.expect(status);
         }
+    }
+
+    /// Moves to the other template. Whatever cuts that short, its record and its files agree.
+    async fn upgrade(&mut self, world: &World) {
+        world.count("upgrades");
+        let template = async || text(&world.get(&self.path).await.expect(200), "template");
+        let other = if template().await == "test" { "next" } else { "test" };
+        let reply =
+            world.ask(Method::POST, &self.by_id("upgrade"), &json!({"template": other})).await;
+        let look = exec("cat /edition || echo test");
+        let seen = world.insist(Method::POST, &self.by_id("exec"), &look).await;
+        assert_eq!(Exec(seen.expect(200)).success(), template().await, "{seen}");
+        if let Some(reply) = reply {
+            assert_eq!(reply.expect(200)["template"], other);
+            assert_eq!(template().await, other);
+            world.count("upgrades seen");
+        }
+        self.files.check(world, &self.path).await;
+    }
+
+    async fn resize(&self, world: &World, random: &mut StdRng) {
+        world.count("resizes");
+        let path = format!("/sandboxes/{}", self.id);
+        let disk_mib = world.get(&path).await.expect(200)["disk_mib"].as_u64().unwrap() + 16;
+        let size = json!({"memory_mib": random.random_range(128..160), "disk_mib": disk_mib});
+        world.insist(Method::PATCH, &path, &size).await.expect(204);
+        // On a full host it starts with the disk that it has, and grows at a later start.
+        loop {
+            let was_full = world.full_disk.watch();
+            self.restart(world).await;
+            if !was_full() {
+                break;
+            }
+        }
+        let now = world.get(&path).await.expect(200);
+        assert_eq!(
+            [&now["memory_mib"], &now["disk_mib"]],
+            [&size["memory_mib"], &size["disk_mib"]]
+        );
+    }
+
+    async fn restart(&self, world: &World) {
+        world.insist(Method::POST, &self.by_id("restart"), &Value::Null).await.expect(200);
+        self.files.check(world, &self.path).await;
     }
 
     /// Kills its agent or its VMM during a write.

@@ -10,6 +10,7 @@ mod life;
 mod neighbour;
 mod world;
 
+use std::collections::HashSet;
 use std::env;
 use std::time::{Duration, Instant};
 
@@ -22,8 +23,11 @@ use tokio::time::sleep;
 use self::life::Life;
 use self::world::World;
 use crate::harness::disk::{mount_small_disk, with_private_mounts};
-use crate::harness::{Census, Gateway, Scratch, Seed, emulated, eventually, host};
-use crate::lifecycle::support::{listed, seed, team};
+use crate::harness::{
+    Backend, Census, Gateway, Scratch, Seed, backend, emulated, eventually, host,
+};
+use crate::images::support::spec;
+use crate::lifecycle::support::{listed, seed, team, text};
 
 const SETTINGS: &str = r#"
 idle_pause = "300ms"
@@ -36,7 +40,11 @@ const FLAT_MIB: u64 = 32;
 /// How many sandboxes to make, and how often to kill the gateway.
 fn size() -> (u64, u64) {
     let Ok(text) = env::var("SIMMER_TEST_SOAK") else {
-        return if emulated() { (40, 2) } else { (600, 8) };
+        return match backend() {
+            _ if emulated() => (40, 2),
+            Backend::Gvisor => (100, 4),
+            _ => (600, 8),
+        };
     };
     let (sandboxes, kills) = text.split_once(',').expect("SIMMER_TEST_SOAK is SANDBOXES,KILLS");
     (sandboxes.parse().unwrap(), kills.parse().unwrap())
@@ -120,9 +128,16 @@ fn every_answer_fits_the_model_and_nothing_is_left() {
     with_private_mounts(async || {
         let pool = if emulated() { 1 } else { 4 };
         let sized = format!("templates.test = {{ min = {pool}, max = {pool}, interpreters = [] }}");
-        let builder = Gateway::builder().seed(Seed::BusyBox).data_dir(&data);
+        let internet = crate::network::world::World::new().await;
+        let builder =
+            Gateway::builder().config(&internet.egress()).seed(Seed::BusyBox).data_dir(&data);
         mount_small_disk(&images.join("disk"), &data);
         let mut gateway = builder.config(SETTINGS).config(&sized).start().await;
+        let next = spec("template:test", json!([{"run": "echo next >/edition"}]));
+        gateway.build("next", next).await.ready();
+        gateway.put("/pools/next", json!({"min": 0, "max": 0})).await.expect(200);
+        let webhook = json!({"url": "http://a.test/", "events": ["sandbox.upgraded"]});
+        let webhook = text(&gateway.post("/webhooks", webhook).await.expect(201), "id");
         let (world, (_, second)) =
             (World::new(&gateway), team(&gateway, json!({"name": "second"})).await);
 
@@ -140,6 +155,17 @@ fn every_answer_fits_the_model_and_nothing_is_left() {
             faults::inflict(&world, &mut gateway, plan, &mut victims)
         );
         let (last, last_mib) = at_rest(&gateway).await;
+
+        let upgrades = gateway.events("type=sandbox.upgraded&limit=1000").await;
+        let upgrades: HashSet<_> = upgrades.iter().map(|event| text(event, "id")).collect();
+        let tally = |what| world.tally().get(what).map_or(0, |count| *count as usize).min(1000);
+        assert!(
+            (tally("upgrades seen")..=tally("upgrades")).contains(&upgrades.len()),
+            "{upgrades:?}"
+        );
+        gateway.shows(&format!("/webhooks/{webhook}"), |it| it["pending"] == 0).await;
+        let delivered = internet.requests().iter().map(|it| it.header("webhook-id")).collect();
+        assert!(upgrades.is_subset(&delivered), "{upgrades:?} {delivered:?}");
 
         note!("{} sandboxes in {:.0?}: {:#?}", world.made(), began.elapsed(), world.tally());
         note!("first: {:?}, {first_mib} MiB", first.counts());
