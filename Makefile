@@ -1,4 +1,4 @@
-.PHONY: run test lint rig soak fuzz bench dist
+.PHONY: run test lint rig soak languages desktop fuzz bench dist
 .NOTPARALLEL:
 
 BACKEND ?= namespace
@@ -22,6 +22,15 @@ KILLS ?= 200
 SEED ?= 1
 soak:
 	@scripts/soak $(BACKEND) $(SANDBOXES) $(KILLS) $(SEED)
+
+# Every shipped language, on 2 GB of toolchains.
+languages:
+	@scripts/assets judge
+	@SIMMER_TEST_JUDGE_ROOTFS=$(CURDIR)/target/test-assets/judge-rootfs scripts/conformance namespace judge::languages
+
+# The desktop, and the kernels for TypeScript, R and Java, on 3 GB of packages.
+desktop:
+	@SIMMER_TEST_BACKEND=$(BACKEND) scripts/sdk --large
 
 # ARGS= is the seconds for each parser, and then which.
 fuzz:

@@ -77,6 +77,34 @@ need_image_tools() {
     command -v docker-registry >/dev/null || cached "$target/tools/registry" 1 unpack_registry
 }
 
+# Debian 12's own runsc has no systrap. The backport is fetched with package lists of its own, so the host's stay as they are.
+unpack_runsc() {
+    local release mirror options
+    release=$(source /etc/os-release && echo "$VERSION_CODENAME")
+    mirror=$(debian_mirror)
+    [[ $release != bookworm ]] || release+=-backports
+    mkdir -p "$1"/apt/{lists/partial,none}
+    echo "deb ${mirror:?apt knows no mirror of Debian} $release main" >"$1/apt/sources.list"
+    options=(-qq -o "Dir::Etc::SourceList=$1/apt/sources.list" -o "Dir::Etc::SourceParts=$1/apt/none"
+        -o "Dir::State::Lists=$1/apt/lists" -o "Dir::Cache=$1/apt" -o "APT::Sandbox::User=$(id -un)")
+    apt-get "${options[@]}" update
+    (cd "$1/apt" && apt-get "${options[@]}" download "runsc/$release")
+    dpkg-deb -x "$1"/apt/*.deb "$1"
+    rm -rf "$1/apt"
+}
+
+need_runsc() {
+    cached "$target/tools/runsc" 1 unpack_runsc
+    PATH=$target/tools/runsc/usr/bin:$PATH
+}
+
+# Prints the mirror that this host gets its own release from, or nothing.
+debian_mirror() {
+    # shellcheck disable=SC2016
+    apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' "Codename: $(source /etc/os-release && echo "$VERSION_CODENAME")" |
+        grep -m1 -E '^https?:' || true
+}
+
 # Prints the folder of the newest PostgreSQL's programs, or nothing.
 postgres_folder() { compgen -G '/usr/lib/postgresql/*/bin/initdb' | sort -V | tail -n 1 | sed 's|/initdb$||' || true; }
 

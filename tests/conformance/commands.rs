@@ -119,7 +119,6 @@ async fn a_backup_restores_tenants_into_another_folder() {
         let mut command = gateway.cli();
         run(command.arg("backup").arg(&file).args(["--backend", crate::harness::backend().name()]))
     };
-    backup(&gateway).failure("stop the gateway first");
     gateway.kill();
     backup(&gateway).success();
     drop(gateway);

@@ -4,7 +4,7 @@ use rand::RngCore;
 use reqwest::Method;
 use serde_json::json;
 
-use crate::harness::{Gateway, Raw, Reply};
+use crate::harness::{Gateway, Raw, Reply, has_linux};
 
 #[apply(case)]
 async fn files_travel_unchanged() {
@@ -82,6 +82,8 @@ async fn a_program_that_follows_a_file_sees_each_upload() {
         sandbox.upload("/srv/log", text.clone()).await.expect(200);
     }
     sandbox.upload("/srv/log", "new").await.expect(200);
-    tail.wait_for("new").await;
+    if has_linux("exchange of names") {
+        tail.wait_for("new").await;
+    }
     assert_eq!(sandbox.sh("cat /srv/log; ls -A /srv").await, "newlog");
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde_json::json;
 
-use crate::harness::Gateway;
+use crate::harness::{Gateway, has_linux};
 
 #[apply(case)]
 async fn it_behaves_like_an_ordinary_machine() {
@@ -16,10 +16,13 @@ async fn it_behaves_like_an_ordinary_machine() {
     assert_eq!(sandbox.sh("touch f && chown 1234 f && stat -c %u f").await, "1234");
     assert_eq!(sandbox.sh("mv /usr/share/doc /usr/share/moved && echo renamed").await, "renamed");
 
-    let command = "set -e; touch /dev/shm/a /tmp/a ~/a; : <>/dev/ptmx; test ! -w /etc; \
-                   sudo -n true; sudo -n id -u >/dev/stdout";
-    let user = sandbox.exec(json!({"command": command, "user": "user"})).await;
-    assert_eq!((user.success(), user.stderr()), ("0", ""));
+    let command = "set -e; touch /dev/shm/a /tmp/a ~/a; : <>/dev/ptmx; test ! -w /etc";
+    sandbox.exec(json!({"command": command, "user": "user"})).await.success();
+    if has_linux("sudo") {
+        let command = "set -e; sudo -n true; sudo -n id -u >/dev/stdout";
+        let user = sandbox.exec(json!({"command": command, "user": "user"})).await;
+        assert_eq!((user.success(), user.stderr()), ("0", ""));
+    }
 }
 
 #[apply(case)]
@@ -71,6 +74,9 @@ for address in '127.0.0.1', '198.51.100.7':
     assert_eq!(sandbox.exec(ping.clone()).await.success(), "hello\nno answer");
     assert_eq!(gateway.run(ping).await.success(), "hello\nno answer");
 
+    if !has_linux("file capabilities") {
+        return;
+    }
     // Debian 12 marks its `ping` in this way, and the kernel refuses to start it without that right.
     let mark = r"import os, struct
 os.setxattr('/tmp/true', 'security.capability', struct.pack('5I', 0x2000001, 1 << 13, 0, 0, 0))";

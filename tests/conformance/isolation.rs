@@ -10,8 +10,8 @@ use crate::harness::{Backend, Gateway, backend, host, only_on, rootfs};
 async fn neighbours_share_no_files_or_processes() {
     let (gateway, first) = Gateway::with_sandbox().await;
     let places = "/tmp/secret /dev/shm/secret /usr/secret /home/user/secret";
-    first.sh(&format!("touch {places}; rm /etc/debian_version; ipcmk -Q; sleep 600 &")).await;
-    let look = format!("ls {places} 2>/dev/null | wc -l; pgrep -cx sleep; ipcs -q | grep -c ^0x");
+    first.sh(&format!("touch {places}; rm /etc/debian_version; ipcmk -S 1; sleep 600 &")).await;
+    let look = format!("ls {places} 2>/dev/null | wc -l; pgrep -cx sleep; ipcs -s | grep -c ^0x");
     first.until("pgrep -x sleep").await;
     assert_eq!(first.sh(&look).await, "4\n1\n1");
 
@@ -46,7 +46,7 @@ async fn nothing_of_the_host_shows() {
 #[apply(case)]
 async fn its_loopback_is_its_own() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
-    let devices = sandbox.sh(r"sed -n 's/^ *\([^:]*\):.*/\1/p' /proc/net/dev").await;
+    let devices = sandbox.sh(r"sed -n 's/^ *\([^:]*\):.*/\1/p' /proc/net/dev | sort -r").await;
     assert_eq!(devices, if backend() == Backend::Namespace { "lo" } else { "lo\neth0" });
     // A refusal shows both that loopback is up and that it is not the gateway's.
     let code = format!("exec 3<>/dev/tcp/{}", gateway.address().replace(':', "/"));

@@ -6,9 +6,12 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use serde_json::json;
+use reqwest::Method;
+use serde_json::{Value, json};
 
-use crate::harness::{Backend, Census, Gateway, Sandbox, backend, eventually, host, only_on, skip};
+use crate::harness::{
+    Backend, Census, Gateway, Sandbox, backend, eventually, has_linux, host, not_on, only_on, skip,
+};
 
 #[apply(case)]
 async fn one_vcpu_is_at_most_one_core() {
@@ -18,10 +21,14 @@ async fn one_vcpu_is_at_most_one_core() {
     let result = sandbox.exec(json!({"language": "bash", "code": code})).await;
     let times: Vec<f64> = result.stderr().split_whitespace().flat_map(str::parse).collect();
     let [wall, user, system] = times[..] else { panic!("no times in {result}") };
-    assert!(user + system > 0.0 && user + system < wall * 1.2, "{result}");
+    if has_linux("CPU clock for programs that leaves out the wait for a core") {
+        assert!(user + system > 0.0 && user + system < wall * 1.2, "{result}");
+    }
+    let counted = result["usage"]["cpu_ms"].as_f64().unwrap() / 1000.0;
+    assert!(counted > 0.0 && counted < wall * 1.2, "{result}");
 
     // A busy host would pass that with no limit at all.
-    if backend() == Backend::Namespace {
+    if backend() != Backend::Firecracker {
         let cgroups = Census::of(&gateway).cgroups;
         let files = cgroups.iter().flat_map(|c| [c.join("cpu.max"), c.join("cpu.cfs_quota_us")]);
         let quotas: Vec<_> = files.flat_map(fs::read_to_string).collect();
@@ -114,30 +121,44 @@ async fn a_background_process_that_is_killed_for_memory_is_reported() {
 #[apply(case)]
 async fn running_out_of_processes_leaves_the_agent_answering() {
     let (gateway, sandbox) = Gateway::with_sandbox().await;
-    let command = "mkfifo /tmp/never
-                   for n in $(seq 300); do read _ </tmp/never & printf '%s ' $! >>/tmp/pids; done";
+    sandbox.sh("mkfifo /tmp/never").await;
+    // Its place is for the exec that ends the others.
+    let first = sandbox.stream(json!({"command": "read _ </tmp/never"})).await;
+    let command = "for n in $(seq 300); do read _ </tmp/never & printf '%s ' $! >>/tmp/pids; done";
     let forks = sandbox.exec(json!({"command": command})).await;
     assert!(forks["exit_code"] != 0 && forks.stderr().contains("fork"), "{forks}");
 
     // The shell gave its own place back, so take what is left.
     let mut holders = Vec::new();
     let refusal = loop {
-        let probe = gateway.post(&sandbox.route("exec"), json!({"command": ":"})).await;
-        if probe.status != 200 || holders.len() == 8 {
-            break probe;
+        let hold = json!({"command": "read _ </tmp/never"});
+        let request = gateway.with_body(Method::POST, &sandbox.route("exec/stream"), &hold);
+        let holder = request.send().await.unwrap();
+        if holder.status() != 200 || holders.len() == 8 {
+            break holder;
         }
-        let hold = json!({"command": "echo up; read _ </tmp/never"});
-        let mut holder = sandbox.stream(hold).await;
-        holder.wait_for("up").await;
         holders.push(holder);
     };
-    refusal.error(409, "sandbox_exhausted");
+    assert_eq!(refusal.status(), 409);
+    let refusal: Value = serde_json::from_slice(&refusal.bytes().await.unwrap()).unwrap();
+    assert_eq!(refusal["error"]["code"], "sandbox_exhausted");
     let pids = sandbox.download("/tmp/pids").await.text();
     let started = pids.split_whitespace().count();
-    assert!((100..=128).contains(&started), "started {started} processes of 128: {pids}");
-
-    drop(holders);
-    sandbox.until(&format!("kill -9 {pids}")).await;
+    assert!(started >= 100, "started {started} processes of 128: {pids}");
+    let mut kill = format!("kill -9 {pids}");
+    if has_linux("refusal of every fork past the limit") {
+        assert!(started <= 128, "started {started} processes of 128: {pids}");
+    } else {
+        // The agent has ended some of them already.
+        kill += " || :";
+        eventually("the agent to end those past the limit", async || {
+            let count = sandbox.download("/sys/fs/cgroup/pids/pids.current").await.text();
+            (count.trim().parse::<u32>().unwrap() <= 128).then_some(()).ok_or(count)
+        })
+        .await;
+    }
+    drop((first, holders));
+    sandbox.until(&kill).await;
     sandbox.until("echo alive | cat | cat").await;
 }
 
@@ -149,7 +170,10 @@ async fn a_full_disk_refuses_writes_until_space_is_freed() {
     let filled = sandbox.exec(json!({"command": command})).await;
     assert!(filled["exit_code"] != 0 && filled.stderr().contains("No space left"), "{filled}");
     let used: u32 = sandbox.sh("du -sm /srv | cut -f1").await.parse().unwrap();
-    assert!((128..=256).contains(&used), "stored {used} MiB of 256");
+    assert!(
+        (128..=256).contains(&used) || !has_linux("count of what a failed fallocate took"),
+        "stored {used} MiB of 256"
+    );
     sandbox.upload("/srv/more", vec![1; 256 << 10]).await.error(507, "disk_full");
 
     sandbox.sh("rm /srv/fill /srv/rest").await;
@@ -234,6 +258,9 @@ async fn the_host_gets_back_the_space_of_a_deleted_file() {
 
 #[apply(case)]
 async fn a_sandbox_gets_few_of_the_hosts_terminals() {
+    if !not_on(Backend::Gvisor, "no terminal is the host's") {
+        return;
+    }
     let (gateway, sandbox) = Gateway::with_sandbox().await;
     let code = "
 import os

@@ -2,8 +2,9 @@
 //!
 //! | Variable | |
 //! |---|---|
-//! | `SIMMER_TEST_ROOTFS` | A Debian root with Python, NumPy, Node, sudo, procps, curl and a sudo user `user` |
-//! | `SIMMER_TEST_BACKEND` | `namespace` (default) or `firecracker` |
+//! | `SIMMER_TEST_ROOTFS` | A Debian root with Python, NumPy, Node, sudo, procps, curl, tcc and a sudo user `user` |
+//! | `SIMMER_TEST_JUDGE_ROOTFS` | A root with every shipped language's toolchain. Default: skip their test |
+//! | `SIMMER_TEST_BACKEND` | `namespace` (default), `gvisor` or `firecracker` |
 //! | `SIMMER_TEST_BIN` | The binary under test. Default: the one that Cargo built |
 //! | `SIMMER_TEST_DIR` | A scratch folder |
 //! | `SIMMER_TEST_SEED` | A folder that keeps the imported template between runs. Default: import afresh |
@@ -21,16 +22,20 @@ mod bad_input;
 mod cli;
 mod cluster;
 mod commands;
+mod customers;
 mod dashboards;
+mod desktop;
 mod exec;
 mod files;
 mod firecracker_only;
 mod gateway;
 mod guards;
 mod guest;
+mod gvisor_only;
 mod images;
 mod interpreters;
 mod isolation;
+mod judge;
 mod leaks;
 mod lifecycle;
 mod limits;
@@ -45,6 +50,7 @@ mod streams;
 mod templates;
 mod traces;
 mod upgrades;
+mod volumes;
 mod websocket;
 mod zygote;
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
-use crate::harness::{Backend, Gateway, eventually, only_on, rounds};
+use crate::harness::{Backend, Gateway, eventually, has_linux, not_on, only_on, rounds};
 
 const TRACES: [&str; 23] = [
     "no file",
@@ -35,6 +35,9 @@ const TRACES: [&str; 23] = [
 
 #[apply(case)]
 async fn no_run_finds_what_an_earlier_one_left() {
+    if !not_on(Backend::Gvisor, "nothing is used again, and the probe needs all of Linux") {
+        return;
+    }
     let gateway = Gateway::builder().config("templates.test = { min = 2, max = 2 }").start().await;
     let (code, rounds) = (include_str!("programs/leftovers.py"), rounds(300, 24));
     let run = async |number: u64| {
@@ -88,8 +91,10 @@ except BlockingIOError:
         let fits = python("print(len(b'x' * (128 << 20)))").await;
         assert!(fits.success() == "134217728" && fits["out_of_memory"] == false, "{fits}");
 
-        let started: u32 = python(forks).await.success().parse().unwrap();
-        assert!((120..128).contains(&started), "started {started} processes of 128");
+        if has_linux("fork so cheap that 128 Pythons fit in 256 MiB") {
+            let started: u32 = python(forks).await.success().parse().unwrap();
+            assert!((120..128).contains(&started), "started {started} processes of 128");
+        }
 
         let detached = json!({"command": "setsid sleep 600 & sleep 600", "timeout_s": 0.2});
         assert_eq!(gateway.run(detached).await["timed_out"], true);

@@ -6,7 +6,9 @@ use std::path::Path;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Backend, Exec, Gateway, backend, emulated, eventually, host, only_on, skip};
+use crate::harness::{
+    Backend, Exec, Gateway, backend, emulated, eventually, has_linux, host, not_on, only_on, skip,
+};
 
 const MIB: u64 = 1 << 20;
 
@@ -26,6 +28,9 @@ fn assert_own_size(result: &Exec) {
 
 #[apply(case)]
 async fn every_way_of_asking_finds_it() {
+    if !not_on(Backend::Gvisor, "only some ways do") {
+        return;
+    }
     let (mut gateway, sandbox) = Gateway::with_sandbox().await;
     let ask = python(include_str!("programs/size.py"));
     assert_own_size(&gateway.run(ask.clone()).await);
@@ -78,7 +83,10 @@ print(rested - start, busy() - rested)";
         assert!(available > 130, "{result}");
         assert!((45..80).contains(&taken) && (45..80).contains(&unfreed), "{result}");
         // An emulated guest misses most of its clock ticks.
-        assert!(resting < 30 && (spinning >= 40 || emulated()), "{result}");
+        assert!(
+            resting < 30 && (spinning >= 40 || emulated() || !has_linux("counts in /proc/stat")),
+            "{result}"
+        );
     }
 }
 

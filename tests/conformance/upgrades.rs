@@ -235,6 +235,11 @@ async fn a_tenant_that_was_paused_under_an_older_agent_wakes() {
     gateway.restart().await;
     assert!(agent(&gateway) != older_agent, "both binaries have the same agent");
     assert_eq!(acme.finds("older", true).await["memory_preserved"], true);
+    // An agent of format 1 would run the exec and ignore its limits.
+    let limited = gateway
+        .post(&acme.route("exec"), json!({"command": "echo 12345", "limits": {"output_bytes": 2}}))
+        .await;
+    assert!(limited.status == 409 || limited.json()["stdout"] == "12", "{limited}");
     acme.upload("/new", "written").await.expect(200);
     let sandbox = acme.by_id().await;
     sandbox.pause().await;

@@ -2,11 +2,12 @@
 
 use futures_util::{SinkExt, StreamExt};
 use rand::RngCore;
+use reqwest::Method;
 use serde_json::json;
 use tokio::time::timeout;
 use tokio_tungstenite::tungstenite::Message;
 
-use crate::harness::{Gateway, patience};
+use crate::harness::{Gateway, Reply, Socket, patience};
 
 #[apply(case)]
 async fn input_is_live_and_exact() {
@@ -70,4 +71,33 @@ async fn an_oversized_message_ends_the_socket_and_reaches_nobody() {
     };
     timeout(patience(), refusal).await.expect("the socket closes");
     assert_eq!(sandbox.sh("wc -c </tmp/in").await, "0");
+}
+
+#[apply(case)]
+async fn a_named_terminal_is_left_and_rejoined() {
+    let (gateway, sandbox) = Gateway::with_sandbox().await;
+    let open = async |query| {
+        Socket::terminal(&gateway, &sandbox.route(&format!("terminals/main/connect{query}"))).await
+    };
+    let (mut socket, first) = open("").await;
+    assert_eq!(first["rejoined"], false);
+    socket.input(b"kept=42; echo set-$kept; until test -e /tmp/go; do sleep 0.1; done; echo unseen-$kept; touch /tmp/said\n").await;
+    socket.wait_for("set-42").await;
+    drop(socket);
+    sandbox.pause().await;
+
+    let look =
+        || gateway.request(Method::GET, &sandbox.route("folders")).header("X-Simmer-Wake", "never");
+    Reply::of(look()).await.error(409, "conflict");
+    sandbox.assert_status("paused").await;
+    sandbox.until("touch /tmp/go; test -e /tmp/said").await;
+    Reply::of(look()).await.expect(200);
+
+    let (mut socket, second) = open("?cols=100&rows=31").await;
+    assert_eq!(second, json!({"pid": first["pid"], "rejoined": true}));
+    socket.wait_for("unseen-42").await;
+    socket.input(b"stty size; exit $kept\n").await;
+    assert_eq!(socket.finish().await["exit_code"], 42);
+    assert!(socket.text().contains("31 100"), "{}", socket.text());
+    assert_eq!(open("").await.1["rejoined"], false);
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::site::Cluster;
 use super::support::{SHORT_LEASE, host_becomes, noted_tenant};
 use crate::harness::{Api, busybox_root, eventually};
-use crate::lifecycle::support::{listed, on_firecracker, text};
+use crate::lifecycle::support::{listed, saves_memory, text};
 
 async fn edition(api: &Api, template: &str, host: &str) -> String {
     eventually(&format!("{host} to run {template} itself"), async || {
@@ -38,7 +38,7 @@ async fn a_template_is_imported_or_built_once() {
     }
 
     // A second build would write another edition.
-    let steps = json!([{"run": "cat /proc/sys/kernel/random/uuid >/edition"}]);
+    let steps = json!([{"run": "head -c 16 /dev/urandom | md5sum | cut -c -32 >/edition"}]);
     let spec = json!({"from": "template:tiny", "steps": steps});
     let request = json!({"name": "built", "build_spec": spec, "memory_mib": 256});
     let build = text(&c.post("/templates", request.clone()).await.expect(202), "build_id");
@@ -46,7 +46,7 @@ async fn a_template_is_imported_or_built_once() {
     let log = b.get(&format!("/templates/built/builds/{build}/logs")).await;
     assert!(log.text().contains(r#""status":"ready""#), "{log}");
     let built = edition(&a, "built", "a").await;
-    assert_eq!(built.trim().len(), 36, "{built}");
+    assert_eq!(built.trim().len(), 32, "{built}");
     assert_eq!(edition(&b, "built", "b").await, built);
 
     // The bucket has it, so its builder is not needed.
@@ -75,17 +75,17 @@ async fn a_snapshot_is_restored_and_forked_through_another_host() {
 
     let child = b.create(json!({"from_snapshot": snapshot})).await;
     assert_eq!(child.host().await, "b");
-    child.via(&a).has_note("parent", on_firecracker()).await;
+    child.via(&a).has_note("parent", saves_memory()).await;
 
     let forks = b.post(&format!("/sandboxes/{id}/fork"), json!({})).await.expect(201);
-    b.sandbox(&text(&forks[0], "id")).has_note("later", on_firecracker()).await;
+    b.sandbox(&text(&forks[0], "id")).has_note("later", saves_memory()).await;
     let rollback = json!({"snapshot_id": snapshot});
     b.post(&format!("/sandboxes/{id}/rollback"), rollback).await.expect(200);
-    parent.has_note("parent", on_firecracker()).await;
+    parent.has_note("parent", saves_memory()).await;
 
     b.delete(&format!("/snapshots/{snapshot}")).await.expect(204);
     a.post("/sandboxes", json!({"from_snapshot": snapshot})).await.error(404, "not_found");
-    child.has_note("parent", on_firecracker()).await;
+    child.has_note("parent", saves_memory()).await;
 }
 
 #[apply(case)]
@@ -145,7 +145,7 @@ async fn snapshots_and_versions_outlive_their_host_from_their_reply_on() {
     let snapshot = c.sandbox(&id).snapshot().await;
     cluster.hosts[2].kill();
 
-    b.create(json!({"from_snapshot": snapshot})).await.has_note("parent", on_firecracker()).await;
+    b.create(json!({"from_snapshot": snapshot})).await.has_note("parent", saves_memory()).await;
     host_becomes(&a, "c", "down").await;
     let branch = json!({"name": "side", "from_workspace": "main", "from_version": 1});
     eventually("a branch of the lost host's workspace", async || {

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use super::site::Cluster;
 use super::support::noted_tenant;
-use crate::harness::{Api, Reply, patience};
+use crate::harness::{Api, Reply, has_linux, patience};
 use crate::lifecycle::support::{column, team, text};
 
 fn visit(api: &Api, label: &str) -> RequestBuilder {
@@ -40,7 +40,10 @@ async fn previews_and_port_connections() {
 
     let ports = shop.route("preview-ports");
     assert!(b.post(&ports, json!({"port": 3000, "access": "public"})).await.status < 300);
-    shop.by_id().await.pause().await;
+    // On gVisor a save interrupts `accept`, which ends this server.
+    if has_linux("save that leaves every wait alone") {
+        shop.by_id().await.pause().await;
+    }
     for (api, label) in [(&b, format!("3000-{id}")), (&c, "3000-shop".into())] {
         let page = Reply::of(visit(api, &label)).await;
         assert_eq!(page.text().trim(), "GET /page?a=%20b HTTP/1.1", "{page}");

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 use super::site::{Cluster, NAMES, Places, State};
 use super::support::{host_becomes, metric, noted_tenant};
 use crate::harness::{Api, Backend, Gateway, Sandbox, eventually, only_on, run};
-use crate::lifecycle::support::{on_firecracker, only_folders_of, tenant};
+use crate::lifecycle::support::{only_folders_of, saves_memory, tenant};
 
 /// Runs `simmer host VERB NAME` while the test's other calls go on.
 async fn command(through: &Gateway, verb: &str, name: &str) {
@@ -33,9 +33,9 @@ async fn a_paused_tenant_wakes_on_another_host() {
 
     let acme = acme.via(&b);
     acme.assert_status("paused").await;
-    let woken = acme.has_note("acme", on_firecracker()).await;
+    let woken = acme.has_note("acme", saves_memory()).await;
     assert!(woken["woken_from"] == "storage" && woken["recovered_from"].is_null(), "{woken}");
-    assert_eq!(woken["memory_preserved"], on_firecracker(), "{woken}");
+    assert_eq!(woken["memory_preserved"], saves_memory(), "{woken}");
     let info = acme.info().await;
     assert!(info["sandbox_id"] == id && info["host"] != "a", "{info}");
     let running = Places::of(&cluster.hosts).hosts_where(&id, State::Running);
@@ -103,7 +103,7 @@ async fn no_call_fails_as_each_host_is_drained_in_turn() {
     tokio::join!(join_all(appending), draining);
 
     assert_eq!(quiet.sh("cat late").await, "ended");
-    quiet.via(b).has_note("quiet", on_firecracker()).await;
+    quiet.via(b).has_note("quiet", saves_memory()).await;
     for api in &hosts {
         assert_eq!(metric(api, "simmer_recoveries_total").await, 0.0);
         api.get("/ready").await.expect(200);
@@ -124,7 +124,7 @@ async fn an_endless_call_is_cut_and_a_restart_ends_the_drain() {
     assert!(cut["exit_code"] == -1 && !cut["error"].is_null(), "{cut}");
 
     cluster.hosts[0].terminate().await;
-    acme.via(&b).has_note("acme", on_firecracker()).await;
+    acme.via(&b).has_note("acme", saves_memory()).await;
     cluster.hosts[0].restart().await;
     cluster.all_are_up().await;
     assert_ne!(acme.host().await, "a");

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::site::{Cluster, Network, Postgres, plain_host, too_much_for_the_rig};
 use super::support::noted_tenant;
 use crate::harness::{Seed, run, simmer};
-use crate::lifecycle::support::{exec_with_token, listed, on_firecracker, team, tenant, text};
+use crate::lifecycle::support::{exec_with_token, listed, saves_memory, team, tenant, text};
 
 fn migrate(data: &Path, database: &str) -> Command {
     let mut command = simmer();
@@ -61,13 +61,9 @@ async fn a_single_host_becomes_a_cluster_with_all_that_it_had() {
     // What the first host made alone is now the cluster's.
     run(cluster.hosts[1].cli().args(["host", "drain", "a"])).success();
     cluster.hosts[0].terminate().await;
-    acme.has_note("acme", on_firecracker()).await;
+    acme.has_note("acme", saves_memory()).await;
     assert_eq!(acme.sh("cat /workspace/n").await, "latest");
-    member
-        .create(json!({"from_snapshot": snapshot}))
-        .await
-        .has_note("acme", on_firecracker())
-        .await;
+    member.create(json!({"from_snapshot": snapshot})).await.has_note("acme", saves_memory()).await;
     let export = member.get("/workspaces/w/export?version=1").await;
     assert!(export.text().contains("versioned"), "{}", export.status);
     assert!(b.post("/secrets-key/rotate", Value::Null).await.status < 300);

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::site::{Cluster, Link, Places, State};
 use super::support::{SHORT_LEASE, host_becomes, metric, noted_tenant, time};
 use crate::harness::{Api, eventually, host, run};
-use crate::lifecycle::support::{listed, on_firecracker, only_folders_of, team, tenant, text};
+use crate::lifecycle::support::{listed, only_folders_of, saves_memory, team, tenant, text};
 
 async fn recoveries(api: &Api, id: &str) -> Vec<Value> {
     let log = api.get(&format!("/audit?target={id}")).await.expect(200);
@@ -85,7 +85,7 @@ async fn a_pause_outlives_its_host_and_a_sandbox_that_cannot_move_can_be_deleted
     let bound = a.create(json!({"from_template": "host"})).await.via(&b);
     acme.by_id().await.pause().await;
     cluster.hosts[0].kill();
-    acme.via(&b).has_note("acme", false).await;
+    acme.via(&b).has_note("acme", saves_memory()).await;
 
     let (_, stranger) = team(&b, json!({"name": "other"})).await;
     assert_ne!(stranger.delete(&bound.path).await.status, 204);
@@ -144,6 +144,7 @@ async fn a_stalled_owner_is_frozen_and_overwrites_nothing_when_it_goes_on() {
     assert_eq!(acme.via(&a).sh("ls").await, "note");
 
     let gone = ["a", "b", "c"][owner];
+    host_becomes(&a, gone, "down").await;
     run(cluster.hosts[0].cli().args(["host", "remove", gone])).success();
     assert!(!listed(&a, "/hosts", "name").await.contains(&gone.into()));
 }
@@ -173,7 +174,7 @@ async fn an_owner_that_returns_before_any_call_has_lost_nothing() {
     acme.sh("echo last >note").await;
     cluster.hosts[0].terminate().await;
     assert_eq!(recoveries(&b, &id).await, [Value::Null; 0]);
-    acme.via(&b).has_note("last", on_firecracker()).await;
+    acme.via(&b).has_note("last", saves_memory()).await;
     assert_ne!(acme.via(&b).host().await, "a");
 }
 

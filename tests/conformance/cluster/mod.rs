@@ -4,12 +4,15 @@
 
 mod agreement;
 mod chaos;
+mod customers;
 mod data;
 mod dialects;
 mod drain;
 mod folders;
 mod forwarding;
+mod fuse;
 mod hosts;
+mod jobs;
 mod link;
 mod loss;
 mod outages;

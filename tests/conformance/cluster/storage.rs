@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use super::site::{Bucket, Network, plain_host, too_much_for_the_rig};
 use super::support::{metric, noise, noted_tenant};
 use crate::harness::{Gateway, Sandbox, Seed, emulated, eventually, host, run};
-use crate::lifecycle::support::{on_firecracker, only_folders_of, tenant, text};
+use crate::lifecycle::support::{only_folders_of, saves_memory, tenant, text};
 
 async fn start(bucket: &Bucket) -> Gateway {
     let host = bucket.offer(plain_host()).seed(Seed::BusyBox).config("uploads.evict_after = '1s'");
@@ -57,9 +57,9 @@ async fn evicts_and_wakes(bucket: &Bucket) {
     evict(&mut gateway, &id).await;
     assert_eq!(acme.info().await["paused_in"], "storage", "a status read woke it");
 
-    let woken = acme.has_note("acme", on_firecracker()).await;
+    let woken = acme.has_note("acme", saves_memory()).await;
     assert!(woken["woken_from"] == "storage" && woken["recovered_from"].is_null(), "{woken}");
-    assert_eq!(woken["memory_preserved"], on_firecracker(), "{woken}");
+    assert_eq!(woken["memory_preserved"], saves_memory(), "{woken}");
     acme.sh(&checks.join(" && ")).await;
     let downloaded = metric(&gateway, r#"simmer_storage_bytes_total{direction="down"}"#).await;
     assert!(downloaded >= f64::from(2 << 20), "only {downloaded} bytes came from the bucket");
@@ -127,7 +127,7 @@ async fn the_bucket_shows_nothing_and_damage_there_loses_nothing() {
         assert_eq!(acme.info().await["paused_in"], "storage");
     }
     fs::write(&largest, whole).unwrap();
-    acme.has_note("a-private-name", on_firecracker()).await;
+    acme.has_note("a-private-name", saves_memory()).await;
     acme.sh(&check).await;
 }
 

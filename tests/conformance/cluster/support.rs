@@ -84,7 +84,8 @@ impl Sandbox {
 
     /// Leaves a file that is not flushed, and a process that answers when it is asked.
     pub(super) async fn leave_note(&self, note: &str) {
-        let process = "while read line <ask; do echo running >answer; done >/dev/null 2>&1 &";
+        // On gVisor a save interrupts the wait.
+        let process = "while :; do read line <ask && echo running >answer; done >/dev/null 2>&1 &";
         self.sh(&format!("echo {note} >note; cd /dev/shm; mkfifo ask answer; {process}")).await;
     }
 

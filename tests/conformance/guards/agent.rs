@@ -13,8 +13,8 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::harness::{Gateway, Reply, Sandbox, Seed, host, rounds};
-use crate::lifecycle::support::{on_firecracker, only_folders_of, seed};
+use crate::harness::{Backend, Gateway, Reply, Sandbox, Seed, backend, host, rounds};
+use crate::lifecycle::support::{only_folders_of, seed};
 
 /// What the stand-in sends on any request: an opening, and then one thing over and over.
 #[derive(Clone, Default)]
@@ -68,7 +68,7 @@ struct StandIn {
 impl StandIn {
     /// Only a gateway that starts after this has no connection to the real agent.
     fn replace(gateway: &Gateway, sandbox: &Sandbox) -> Self {
-        let name = if on_firecracker() { "vsock.sock" } else { "agent.sock" };
+        let name = if backend() == Backend::Firecracker { "vsock.sock" } else { "agent.sock" };
         let files = host::walk(&gateway.data().join("sandboxes").join(&sandbox.id));
         let socket = files.iter().find(|path| path.ends_with(name)).expect("the agent's socket");
         fs::remove_file(socket).unwrap();

@@ -29,7 +29,8 @@ impl Route {
     /// Whether it names its sandbox in a header.
     pub fn is_bare(&self) -> bool {
         let first = self.path.split('/').nth(1).unwrap_or_default();
-        ["exec", "files", "folders", "code", "contexts"].contains(&first)
+        ["exec", "files", "folders", "code", "contexts", "superserve.boxd.v1.DesktopService"]
+            .contains(&first)
     }
 
     pub fn is_read(&self) -> bool {
@@ -52,6 +53,9 @@ pub struct Objects {
     snapshot: String,
     template: String,
     build: String,
+    job: String,
+    submission: String,
+    webhook: String,
 }
 
 impl Objects {
@@ -75,14 +79,34 @@ impl Objects {
         for lasting in [&sandbox, &acme] {
             lasting.upload("/f", "ours").await.expect(200);
             api.post(&lasting.route("preview-ports"), json!({"port": 3000})).await.expect(200);
+            lasting.set("services/one", json!({"command": "sleep 99999"})).await.expect(200);
+            let yearly = json!({"cron": "0 0 29 2 *", "command": "true"});
+            lasting.set("schedules/one", yearly).await.expect(200);
         }
+        let webhook =
+            json!({"url": "http://93.184.216.1/", "enabled": false, "signatureSecret": "a"});
+        let webhook = text(&api.post("/e2b/events/webhooks", webhook).await.expect(201), "id");
         acme.by_id().await.pause().await;
+        let job = api.post("/jobs", json!({"run": {"command": "true"}})).await.expect(202);
+        let submission = api
+            .post(
+                "/judge0/submissions?wait=true",
+                json!({"language_id": 43, "source_code": "ours"}),
+            )
+            .await
+            .expect(201);
+        api.job_becomes(&format!("/jobs/{}", text(&job, "id")), "done").await;
+        // Which toolchains there are is found out in sandboxes, which the other team may not have.
+        api.get("/languages").await.expect(200);
         Self {
+            job: text(&job, "id"),
+            submission: text(&submission, "token"),
             snapshot: sandbox.snapshot().await,
             token: text(&created, "access_token"),
             team: team.into(),
             template: text(&template, "id"),
             build: text(&template, "build_id"),
+            webhook,
             sandbox,
         }
     }
@@ -91,8 +115,11 @@ impl Objects {
     pub async fn state(&self) -> Vec<String> {
         let (api, mut state) = (&self.sandbox.api, Vec::new());
         let lists = ["/sandboxes", "/snapshots", "/workspaces/w/versions", "/templates/t/builds"];
-        let parts = ["files?path=/f", "preview-ports", "contexts"].map(|it| self.sandbox.route(it));
-        for path in lists.into_iter().chain(["/secrets"]).chain(parts.iter().map(|it| &**it)) {
+        let parts = ["files?path=/f", "preview-ports", "contexts", "services", "schedules"]
+            .map(|it| self.sandbox.route(it));
+        for path in
+            lists.into_iter().chain(["/secrets", "/webhooks"]).chain(parts.iter().map(|it| &**it))
+        {
             let reply = api.get(path).await;
             reply.expect(200);
             state.push(reply.text());
@@ -101,7 +128,14 @@ impl Objects {
     }
 
     pub fn show_in(&self, reply: &Reply) -> bool {
-        let names = [&self.sandbox.id, &self.snapshot, &self.template, &self.team];
+        let names = [
+            &self.sandbox.id,
+            &self.snapshot,
+            &self.template,
+            &self.team,
+            &self.submission,
+            &self.webhook,
+        ];
         names
             .iter()
             .map(|it| &***it)
@@ -116,7 +150,12 @@ impl Objects {
             ("snapshots", _) => &self.snapshot,
             ("templates" | "aliases" | "superserve", _) => &self.template,
             ("builds", _) => &self.build,
-            ("workspaces", _) => "w",
+            ("services" | "schedules" | "terminals", _) => "one",
+            ("webhooks", _) => &self.webhook,
+            ("jobs", _) => &self.job,
+            ("submissions", _) => &self.submission,
+            ("languages", _) => "43",
+            ("workspaces" | "volumes" | "volumecontent", _) => "w",
             ("versions", _) => "1",
             ("secrets", "{env_key}") => "KEY",
             ("secrets", _) => "s",
@@ -125,7 +164,7 @@ impl Objects {
             ("teams", _) => &self.team,
             ("pools", _) => "test",
             ("keys" | "hosts" | "assets" | "uploads" | "files", _) => "any",
-            (_, "{method}") => "Any",
+            ("tags", _) => "v1",
             _ => panic!("say here what {parameter} is after /{before}"),
         }
     }
@@ -138,12 +177,19 @@ impl Objects {
             "stream" if route.path.contains("/exec/") => json!({"command": "echo theirs >/f"}),
             "code" | "stream" | "execute" => json!({"code": "1"}),
             "rollback" => json!({"snapshot_id": self.snapshot}),
+            "key" | "SendKey" => json!({"text": "a"}),
+            "resize" | "Resize" => json!({"width": 800, "height": 600}),
+            "actions" | "SendActions" => json!({"actions": []}),
             "restore" => json!({"version": 1}),
             "preview-ports" => json!({"port": 3001}),
             "secrets" => json!({"env_key": "OTHER", "secret_name": "s"}),
             "timeout" => json!({"timeout": 1}),
             "connect" | "resume" if is_e2b => json!({"timeout": 1}),
-            "{name}" if route.path.starts_with("/secrets") => json!({"value": "theirs"}),
+            "{name}" if route.path.contains("/secrets") => json!({"value": "theirs"}),
+            "{name}" if route.path.contains("/services/") => json!({"command": "true"}),
+            "{name}" if route.path.contains("/schedules/") => {
+                json!({"cron": "@daily", "command": "true"})
+            }
             "{id}" | "{key}" => json!({"name": "theirs"}),
             "{build}" => json!({"fromImage": "none"}),
             "Start" => json!({"process": {"cmd": "true"}}),
@@ -172,8 +218,12 @@ impl Objects {
             _ => pair[1],
         });
         let takes_path = ["files", "folders"].contains(&route.last());
-        let query = if takes_path { "?path=/f" } else { "" };
-        named.map(|part| format!("/{part}")).collect::<String>() + query
+        let query = match route.last() {
+            _ if route.path.contains("/volumecontent/") => "?path=/".into(),
+            "batch" => format!("?tokens={}", self.submission),
+            _ => if takes_path { "?path=/f" } else { "" }.into(),
+        };
+        named.map(|part| format!("/{part}")).collect::<String>() + &query
     }
 
     /// A call with no credentials.

@@ -7,10 +7,11 @@ use reqwest::RequestBuilder;
 use serde_json::json;
 
 use super::objects::{Objects, Route};
-use crate::harness::{Gateway, Reply, Seed};
+use crate::harness::{Reply, Seed};
 use crate::lifecycle::support::{team, text};
+use crate::network::world::World;
 
-const OPEN: [&str; 9] = [
+const OPEN: [&str; 8] = [
     "GET /",
     "GET /console/assets/{name}",
     "GET /console/session",
@@ -21,9 +22,9 @@ const OPEN: [&str; 9] = [
     "GET /metrics",
     // The ticket is its credential.
     "PUT /e2b/uploads/{ticket}",
-    "POST /superserve.boxd.v1.DesktopService/{method}",
 ];
-const ADMIN: [&str; 7] = [
+const ADMIN: [&str; 8] = [
+    "/backup",
     "/pools",
     "/hosts",
     "/teams",
@@ -33,11 +34,14 @@ const ADMIN: [&str; 7] = [
     "/console/overview",
 ];
 /// Under `/sandboxes/{id}`.
-const DATA_PLANE: [&str; 6] = ["exec", "files", "folders", "code", "contexts", "ports"];
+const DATA_PLANE: [&str; 8] =
+    ["desktop", "terminals", "exec", "files", "folders", "code", "contexts", "ports"];
 
 fn takes_token(route: &Route) -> bool {
     let rest = route.path.strip_prefix("/sandboxes/{id}/").and_then(|rest| rest.split('/').next());
-    route.is_bare() || route.is_envd() || rest.is_some_and(|rest| DATA_PLANE.contains(&rest))
+    let is_data =
+        rest.is_some_and(|rest| DATA_PLANE.contains(&rest)) && !route.path.ends_with("/viewer");
+    route.is_bare() || route.is_envd() || is_data
 }
 
 fn needs_admin(route: &Route) -> bool {
@@ -45,7 +49,7 @@ fn needs_admin(route: &Route) -> bool {
 }
 
 fn names_an_object(route: &Route) -> bool {
-    route.path.contains('{') || route.is_bare()
+    (route.path.contains('{') && !route.path.ends_with("/languages/{id}")) || route.is_bare()
 }
 
 /// Whether the reply is what a key gets for an object that its team lacks.
@@ -57,6 +61,8 @@ fn finds_nothing(route: &Route, reply: &Reply) -> bool {
         429 | 200 if route.path.starts_with("/tenants/") => reply.text().contains("quota of 0"),
         // The same, once it sends an exec. Ours would have been woken by now.
         101 => route.path == "/tenants/{key}/exec/connect",
+        // A sandbox's events outlive it, so one that the team never had has none.
+        200 if route.path == "/e2b/events/sandboxes/{id}" => reply.text() == "[]",
         // An upload belongs to the caller's team, whichever template it is for.
         201 => route.path == "/e2b/templates/{id}/files/{hash}",
         _ => false,
@@ -75,7 +81,8 @@ impl Verdicts {
 
 #[apply(case)]
 async fn every_route_refuses_those_whom_it_must() {
-    let gateway = Gateway::builder().seed(Seed::BusyBox).no_pool().start().await;
+    let world = World::new().await;
+    let gateway = world.gateway().seed(Seed::BusyBox).start().await;
     let (our_team, ours) = team(&gateway, json!({"name": "ours"})).await;
     let (_, theirs) = team(&gateway, json!({"name": "theirs", "max_sandboxes": 0})).await;
     let revoked = json!({"name": "revoked", "team_id": our_team, "admin": true});
@@ -119,7 +126,9 @@ async fn every_route_refuses_those_whom_it_must() {
     let is_owned =
         |it: &Route| names_an_object(it) && !it.path.starts_with("/templates/superserve/");
     for route in guarded().filter(|it| it.is_read() && is_owned(it)) {
-        let is_found = |reply: &Reply| matches!(reply.status, 200..300 | 400);
+        let is_found = |reply: &Reply| {
+            matches!(reply.status, 200..300 | 400) || reply.text().contains("no desktop")
+        };
         wrong
             .require("its owner", objects.call(route).header("X-API-Key", ours.key()), is_found)
             .await;

@@ -3,13 +3,13 @@
 use std::fs::File;
 use std::path::Path;
 use std::process::Command;
-use std::{panic, thread};
 
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 use rustix::thread::UnshareFlags;
 
 use super::run;
+use super::runner::on_own_thread;
 
 /// Runs `test` on a thread whose mounts only it and its children see.
 pub fn with_private_mounts(test: impl AsyncFnOnce() + Send) {
@@ -23,7 +23,7 @@ pub fn with_private_mounts(test: impl AsyncFnOnce() + Send) {
             .unwrap()
             .block_on(test());
     };
-    thread::scope(|scope| scope.spawn(isolated).join().unwrap_or_else(|e| panic::resume_unwind(e)));
+    on_own_thread(isolated);
 }
 
 pub fn mount_small_disk(image: &Path, folder: &Path) {

@@ -26,7 +26,8 @@ pub use ordinary::{ORDINARY_USER, simmer_as_owner_of};
 pub use raw::Raw;
 pub use seed::{Seed, busybox_root, lasting_folder, rootfs};
 pub use setting::{
-    Backend, Scratch, backend, emulated, eventually, only_on, patience, rounds, skip, skip_part,
+    Backend, Scratch, backend, emulated, eventually, has_linux, not_on, only_on, patience, rounds,
+    skip, skip_part,
 };
 pub use socket::Socket;
 pub use stream::Events;

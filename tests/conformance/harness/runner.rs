@@ -63,6 +63,20 @@ pub fn skip_part(what: &str) {
     eprintln!("SKIPPED A PART OF {}: {what}", thread::current().name().unwrap_or("a test"));
 }
 
+/// Runs a part of the current test on a thread of its own, and keeps its output and its panic.
+pub fn on_own_thread(part: impl FnOnce() + Send) {
+    let name = thread::current().name().unwrap_or_default().to_owned();
+    let work =
+        || (panic::catch_unwind(panic::AssertUnwindSafe(part)), OUTPUT.take(), SKIPPED.take());
+    let (outcome, notes, skipped) = thread::scope(|scope| {
+        let thread = thread::Builder::new().name(name).spawn_scoped(scope, work);
+        thread.unwrap().join().expect("a panic is caught")
+    });
+    OUTPUT.with_borrow_mut(|output| *output += &notes);
+    SKIPPED.with_borrow_mut(|own| *own = own.take().or(skipped));
+    outcome.unwrap_or_else(|cause| panic::resume_unwind(cause));
+}
+
 fn run(name: &str, test: fn()) -> Result<Completion, Failed> {
     let outcome = move || match (panic::catch_unwind(test), SKIPPED.take()) {
         (Err(_), _) => Err(OUTPUT.take().into()),

@@ -12,6 +12,7 @@ pub use super::runner::{skip, skip_part};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Backend {
     Namespace,
+    Gvisor,
     Firecracker,
 }
 
@@ -19,6 +20,7 @@ impl Backend {
     pub fn name(self) -> &'static str {
         match self {
             Self::Namespace => "namespace",
+            Self::Gvisor => "gvisor",
             Self::Firecracker => "firecracker",
         }
     }
@@ -27,6 +29,7 @@ impl Backend {
 pub fn backend() -> Backend {
     match env::var("SIMMER_TEST_BACKEND").as_deref() {
         Err(_) | Ok("namespace") => Backend::Namespace,
+        Ok("gvisor") => Backend::Gvisor,
         Ok("firecracker") => Backend::Firecracker,
         Ok(other) => panic!("SIMMER_TEST_BACKEND names no backend: {other}"),
     }
@@ -57,6 +60,22 @@ pub fn only_on(wanted: Backend) -> bool {
         skip(&format!("needs the {} backend", wanted.name()));
     }
     backend() == wanted
+}
+
+/// Whether this is any backend but `unfit`. Announces the skip if not.
+pub fn not_on(unfit: Backend, why: &str) -> bool {
+    if backend() == unfit {
+        skip(&format!("on {}, {why}", unfit.name()));
+    }
+    backend() != unfit
+}
+
+/// Whether sandboxes have `feature`, which gVisor lacks. Announces the skipped part if not.
+pub fn has_linux(feature: &str) -> bool {
+    if backend() == Backend::Gvisor {
+        skip_part(&format!("gVisor has no {feature}"));
+    }
+    backend() != Backend::Gvisor
 }
 
 /// Polls until `check` is `Ok`. Its last `Err` describes what was seen instead.

@@ -20,12 +20,23 @@ pub struct Socket {
 
 impl Socket {
     pub async fn open(api: &Api, path: &str, exec: Value) -> Self {
+        let mut socket = Self::upgrade(api, path).await;
+        socket.control(exec).await;
+        socket
+    }
+
+    /// Gives a terminal's greeting too.
+    pub async fn terminal(api: &Api, path: &str) -> (Self, Value) {
+        let mut socket = Self::upgrade(api, path).await;
+        let greeting = socket.finish().await;
+        (Self { finished: None, ..socket }, greeting)
+    }
+
+    async fn upgrade(api: &Api, path: &str) -> Self {
         let mut request = format!("ws://{}{path}", api.address()).into_client_request().unwrap();
         request.headers_mut().insert("x-api-key", api.key().parse().unwrap());
         let (stream, _) = connect_async(request).await.expect("an upgrade");
-        let mut socket = Self { stream, stdout: Vec::new(), stderr: Vec::new(), finished: None };
-        socket.control(exec).await;
-        socket
+        Self { stream, stdout: Vec::new(), stderr: Vec::new(), finished: None }
     }
 
     pub async fn control(&mut self, message: Value) {

@@ -9,7 +9,7 @@ use tar::EntryType;
 use super::oci::{Tar, busybox_program};
 use super::roots::{CAPABLE, Layout, busybox, capable_grep};
 use super::support::{spec, too_slow, with};
-use crate::harness::{Scratch, run};
+use crate::harness::{Backend, Scratch, not_on, run};
 use crate::lifecycle::support::gateway;
 
 #[apply(case)]
@@ -92,7 +92,7 @@ async fn a_musl_program_runs_in_steps_and_sandboxes() {
 
 #[apply(case)]
 async fn a_debian_image_gets_a_user_with_sudo_and_a_preloaded_python() {
-    if too_slow() {
+    if too_slow() || !not_on(Backend::Gvisor, "there is no sudo") {
         return;
     }
     let (gateway, image) = (gateway().await, Layout::debian());

@@ -119,7 +119,7 @@ async fn a_credential_helper_gives_the_default_teams_login() {
     )
     .unwrap();
     fs::set_permissions(&helper, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
-    let path = format!("{}:/usr/bin:/usr/sbin", folder.display());
+    let path = format!("{}:{}", folder.display(), std::env::var("PATH").unwrap());
     let builder = crate::harness::Gateway::builder().no_pool().env("PATH", &path);
     let gateway = builder.config(&format!("images.docker_config = {config:?}")).start().await;
     gateway.build("app", spec(&image, json!([]))).await.ready();

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::oci::Tar;
 use super::roots::{Layout, busybox};
 use crate::harness::{Sandbox, host};
-use crate::lifecycle::support::{gateway, on_firecracker, text};
+use crate::lifecycle::support::{gateway, saves_memory, text};
 
 /// What the server says of itself. One try: it must be up already.
 struct Page {
@@ -40,11 +40,11 @@ async fn a_server_is_up_and_renewed_after_a_claim_a_fork_and_a_start_from_disk()
     let (one, two) = (gateway.claim(request("one")).await, gateway.claim(request("two")).await);
     gateway.keep_warm("web", 0).await;
     let (first, second) = (page(&one, "one").await, page(&two, "two").await);
-    assert_eq!(first.born == second.born, on_firecracker(), "only microVMs are clones");
+    assert_eq!(first.born == second.born, saves_memory(), "only snapshots make clones");
 
     let forks = gateway.post(&one.route("fork"), json!({})).await.expect(201);
     let forked = page(&gateway.sandbox(&text(&forks[0], "id")), "one").await;
-    assert_eq!(forked.born == first.born, on_firecracker(), "only microVMs fork processes");
+    assert_eq!(forked.born == first.born, saves_memory(), "only snapshots fork processes");
 
     one.pause().await;
     assert_eq!(page(&one, "one").await.born, first.born, "a resume started the server again");

@@ -102,8 +102,9 @@ async fn a_template_builds_on_an_imported_one_and_on_a_built_one() {
     let gateway = gateway().await;
     let steps = json!([
         {"env": {"key": "B", "value": "child"}},
+        {"run": "rm /etc/debian_version"},
         {"user": {"name": "app", "sudo": true}},
-        {"run": "sudo -n rm /etc/debian_version && echo $A $B >~/child"},
+        {"run": "echo $A $B >~/child"},
     ]);
     gateway.build("child", spec("template:test", steps)).await.ready();
     let steps = json!([{"run": "id -un >~/grandchild"}]);

@@ -7,11 +7,11 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::oci::Tar;
-use crate::harness::{Api, Gateway, Reply, Sandbox, emulated, eventually, host, skip};
+use crate::harness::{Api, Gateway, Reply, Sandbox, emulated, eventually, has_linux, host, skip};
 use crate::lifecycle::support::text;
 
 /// A shell word that differs each time that it runs.
-pub const RANDOM: &str = "$(cat /proc/sys/kernel/random/uuid)";
+pub const RANDOM: &str = "$(head -c 16 /dev/urandom | md5sum | cut -c -32)";
 
 /// Whether to leave out a test of what is the same on every backend. Announces the skip.
 pub fn too_slow() -> bool {
@@ -62,11 +62,11 @@ impl Api {
     }
 
     /// Creates a template, and waits for its build to end.
-    pub(super) async fn build(&self, name: &str, fields: Value) -> Ended {
+    pub async fn build(&self, name: &str, fields: Value) -> Ended {
         self.start_build(name, fields).await.end().await
     }
 
-    pub(super) async fn rebuild(&self, name: &str, fields: Value) -> Ended {
+    pub async fn rebuild(&self, name: &str, fields: Value) -> Ended {
         self.start_rebuild(name, fields).await.end().await
     }
 
@@ -93,7 +93,7 @@ impl Api {
     }
 
     /// Creates a sandbox, which must come from the pool.
-    pub(super) async fn claim(&self, body: Value) -> Sandbox {
+    pub async fn claim(&self, body: Value) -> Sandbox {
         let created = self.post("/sandboxes", body).await.expect(201);
         assert_eq!(created["activation"]["source"], "warm", "{created}");
         self.sandbox(&text(&created, "id"))
@@ -103,6 +103,13 @@ impl Api {
 impl Sandbox {
     /// Runs the commands in one exec, and requires what each prints.
     pub(super) async fn shows(&self, checks: &[(&str, &str)]) {
+        let needs_linux = |command: &str| {
+            ["CapEff", "sudo -n", "old-twin |"].iter().any(|it| command.contains(it))
+        };
+        let applies = |(command, _): &&(&str, &str)| {
+            !needs_linux(command) || has_linux("sudo, file capabilities or links to a lower layer")
+        };
+        let checks: Vec<_> = checks.iter().filter(applies).copied().collect();
         let line = |(command, _): &(&str, &str)| format!("({command}) 2>&1; printf '\\36'\n");
         let printed = self.sh(&checks.iter().map(line).collect::<String>()).await;
         let found = printed.split('\x1e').map(|text| text.split_whitespace().collect::<Vec<_>>());

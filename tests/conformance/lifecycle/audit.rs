@@ -67,6 +67,35 @@ async fn records_who_did_what_and_no_contents() {
 }
 
 #[apply(case)]
+async fn a_deleted_sandbox_is_found_by_each_of_its_names() {
+    let gateway = gateway().await;
+    let (_, member) = team(&gateway, json!({"name": "audited"})).await;
+    let id = text(&member.put("/tenants/acme", json!({"name": "shop"})).await.expect(200), "id");
+    member.delete(&format!("/sandboxes/{id}")).await.expect(204);
+    let history = ["DELETE /sandboxes/{id}", "PUT /tenants/{key}"];
+    for target in ["acme", "shop", &id, &id[..8], &id[..13]] {
+        assert_eq!(listed(&member, &format!("/audit?target={target}"), "action").await, history);
+    }
+    let deleted = gateway.get("/audit?team_id=*&action=delete").await.expect(200);
+    assert_eq!(column(&deleted, "sandbox_name"), ["acme"]);
+    assert!(deleted[0]["actor_name"].is_string(), "{deleted}");
+    let (actor, at) = (text(&deleted[0], "actor"), text(&deleted[0], "at"));
+    for (filter, actions) in [
+        (format!("actor={actor}&since={at}"), &history[..1]),
+        (format!("until={at}"), &history[1..]),
+        ("actor=gateway".into(), &[]),
+        (format!("target={}x", &id[..8]), &[]),
+    ] {
+        assert_eq!(
+            listed(&member, &format!("/audit?{filter}"), "action").await,
+            actions,
+            "{filter}"
+        );
+    }
+    member.get("/audit?team_id=*").await.error(403, "forbidden");
+}
+
+#[apply(case)]
 async fn old_entries_expire() {
     let mut gateway = gateway().await;
     gateway.post("/teams", json!({"name": "early"})).await.expect(201);

@@ -8,7 +8,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use super::support::{gateway, listed, only_folders_of, text};
-use crate::harness::{Backend, Gateway, Sandbox, Scratch, host, only_on, run};
+use crate::harness::{Backend, Gateway, Sandbox, Scratch, host, not_on, only_on, run};
 
 /// Changes the first byte that is not zero, and returns a function that changes it back.
 fn flip_a_byte(path: &Path) -> impl FnOnce() + use<> {
@@ -59,7 +59,7 @@ async fn boots_its_disk(sandbox: &Sandbox, note: &str) {
 
 #[apply(case)]
 async fn damaged_memory_is_set_aside_and_the_disk_boots() {
-    if !only_on(Backend::Firecracker) {
+    if !not_on(Backend::Namespace, "no memory is saved") {
         return;
     }
     let gateway = gateway().await;
@@ -108,8 +108,8 @@ async fn a_fault_of_the_host_does_not_cost_a_sandbox_its_memory() {
 }
 
 #[apply(case)]
-async fn a_vmm_that_outlives_an_upgrade_saves_under_its_own_version() {
-    if !only_on(Backend::Firecracker) {
+async fn a_sandbox_that_outlives_an_upgrade_saves_under_its_own_version() {
+    if !not_on(Backend::Namespace, "no memory is saved") {
         return;
     }
     let (mut gateway, sandbox) = Gateway::with_sandbox().await;
@@ -129,8 +129,8 @@ fn alter_fingerprint(gateway: &Gateway, sandbox: &Sandbox, file: &str) {
 }
 
 #[apply(case)]
-async fn memory_from_another_cpu_or_firecracker_is_not_restored() {
-    if !only_on(Backend::Firecracker) {
+async fn memory_from_another_cpu_or_version_is_not_restored() {
+    if !not_on(Backend::Namespace, "no memory is saved") {
         return;
     }
     let mut gateway = gateway().await;

@@ -8,9 +8,12 @@ use std::time::Duration;
 use rustix::fs::{IFlags, ioctl_getflags, ioctl_setflags};
 use serde_json::json;
 
-use super::support::{listed, on_firecracker, team, text};
+use super::support::{listed, saves_memory, team, text};
 use crate::harness::disk::{leave_free, mount_small_disk, with_private_mounts};
 use crate::harness::{Builder, Gateway, Sandbox, Scratch, Seed, eventually, host};
+use crate::images::support::spec;
+
+const FLOOR: u64 = 256 << 20;
 
 fn on_small_disk(test: impl AsyncFnOnce(Builder, &Path) + Send) {
     let (data, images) = (Scratch::new(), Scratch::new());
@@ -45,10 +48,11 @@ async fn lose_writes_unseen(sandbox: &Sandbox, image: &Path, folder: &str) {
 #[apply(case)]
 fn the_largest_writer_is_stopped_first_and_short_of_filling_the_host() {
     on_small_disk(async |builder, data| {
-        const FLOOR: u64 = 256 << 20;
         let gateway = builder.seed(Seed::BusyBox).start().await;
         let (_, other) = team(&gateway, json!({"name": "other"})).await;
         let (hog, small) = (gateway.create(json!({})).await, other.create(json!({})).await);
+        // A gateway unpacks the guest kernel at its first boot, which would take most of the room.
+        small.act("restart").await.expect(200);
         // Less than the hog's own disk has room for.
         leave_free(data, FLOOR + (80 << 20));
         hog.until("[ $(df -m / | awk 'END { print $4 }') -lt 80 ]").await;
@@ -66,6 +70,41 @@ fn the_largest_writer_is_stopped_first_and_short_of_filling_the_host() {
         assert_eq!(small.sh("md5sum /new").await, sum);
         hog.sh("rm /large").await;
         small.until("dd if=/dev/zero of=/more bs=1M count=30 && sync").await;
+    });
+}
+
+#[apply(case)]
+async fn a_sandbox_that_has_filled_its_own_disk_starts_again_and_can_empty_it() {
+    let gateway = Gateway::builder().no_pool().seed(Seed::BusyBox).start().await;
+    let sandbox = gateway.create(json!({"disk_mib": 64})).await;
+    let fill = "mkdir /full; cd /full; yes >large; sync; \
+                for n in $(seq 3000); do mkdir $n || break; done; \
+                for n in $(seq 3000); do ln large a-long-name-to-make-the-folder-grow-$n || break; done";
+    assert!(sandbox.exec(json!({"command": fill})).await.stderr().contains("No space left"));
+    sandbox.act("restart").await.expect(200);
+    sandbox.sh("rm -r /full && echo again >/new").await;
+}
+
+#[apply(case)]
+fn an_upgrade_that_finds_no_room_fails_with_507_and_loses_nothing() {
+    on_small_disk(async |builder, data| {
+        let gateway = builder.seed(Seed::BusyBox).start().await;
+        let mut larger = spec("template:test", json!([]));
+        larger["disk_mib"] = json!(4096);
+        gateway.build("larger", larger).await.ready();
+        let sandbox = gateway.create(json!({})).await;
+        sandbox.sh("yes | head -c 90000000 >/large && sync").await;
+        sandbox.mark("kept").await;
+        let (route, to) = (sandbox.route("upgrade"), json!({"template": "larger"}));
+
+        // There is room for the snapshot, and none for a larger copy of its disk or for the way back.
+        leave_free(data, FLOOR + (130 << 20));
+        gateway.post(&route, to.clone()).await.error(507, "disk_full");
+        fs::remove_file(data.join("filler")).unwrap();
+        gateway.shows("/events?type=sandbox.upgrade_failed", |it| it[0].is_object()).await;
+        sandbox.finds("kept", false).await;
+        assert_eq!(gateway.post(&route, to).await.expect(200)["template"], "larger");
+        sandbox.finds("kept", false).await;
     });
 }
 
@@ -99,7 +138,7 @@ fn a_call_that_meets_a_failed_disk_gets_it_mended() {
         let dir = data.join("sandboxes").join(text(&sandbox.info().await, "id"));
 
         // Only a guest can make a disk read-only on purpose, and that is no failure.
-        if on_firecracker() {
+        if saves_memory() {
             sandbox.mark("spared").await;
             sandbox.sh("mount -o remount,ro /workspace").await;
             sandbox.upload("/workspace/file", "text").await.error(400, "bad_request");
@@ -189,7 +228,7 @@ fn snapshots_and_pauses_fail_with_507_and_the_sandbox_runs_on() {
         sandbox.finds("spared", true).await;
         assert_eq!(listed(&gateway, "/snapshots", "id").await, [""; 0]);
         assert_eq!(host::names(&data.join("snapshots")), [""; 0]);
-        if on_firecracker() {
+        if saves_memory() {
             sandbox.act("pause").await.error(507, "disk_full");
             sandbox.assert_status("active").await;
             sandbox.finds("spared", true).await;

@@ -7,7 +7,7 @@ use futures_util::{StreamExt, stream};
 use serde_json::json;
 use tokio::sync::oneshot;
 
-use super::support::{on_firecracker, tenant};
+use super::support::{saves_memory, tenant};
 use crate::harness::{Backend, Census, Gateway, eventually, host, only_on};
 
 /// Several times the idle time of these tests.
@@ -85,7 +85,7 @@ async fn a_long_pause_steps_down_to_disk() {
     sandbox.reaches("paused_in", "disk").await;
     eventually("a VMM to be gone, or an init to remain", async || {
         let alive = host::is_alive(machine);
-        if alive == on_firecracker() { Err(format!("alive: {alive}")) } else { Ok(()) }
+        if alive == saves_memory() { Err(format!("alive: {alive}")) } else { Ok(()) }
     })
     .await;
     let activation = sandbox.finds("deep", true).await;

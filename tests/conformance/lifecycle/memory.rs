@@ -50,7 +50,15 @@ async fn waking_keeps_to_the_budget_and_others_keep_their_share() {
 
     assert_eq!(gateway.run(json!({"command": "echo served"})).await.success(), "served");
     let (_, other) = team(&gateway, json!({"name": "other"})).await;
-    tenant(&other, "small").mark("served").await;
+    let small = tenant(&other, "small");
+    small.mark("served").await;
+    // It is now never paused to make room, which would take a while.
+    small.by_id().await.patch(json!({"auto_delete_seconds": 3600})).await;
+    // What a tenant has only just taken is not held against calls either.
+    for change in ["head -c 40M /dev/zero >/dev/shm/held", "rm /dev/shm/held"].repeat(4) {
+        small.sh(change).await;
+        assert_eq!(gateway.run(json!({"command": "echo served"})).await.success(), "served");
+    }
 
     holders[0].act("restart").await.expect(200);
     holders[0].finds("kept", false).await;

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use tokio_tungstenite::tungstenite::Message;
 
-use super::support::{NOTE, gateway, on_firecracker};
+use super::support::{NOTE, gateway, saves_memory};
 use crate::harness::{Backend, Socket, eventually, host, only_on, patience, rounds};
 
 #[apply(case)]
@@ -24,7 +24,7 @@ async fn processes_survive_and_every_kind_of_call_wakes() {
     sandbox.act("pause").await.error(409, "conflict");
     let info = sandbox.info().await;
     assert_eq!(info["status"], "paused", "{info}");
-    if on_firecracker() {
+    if saves_memory() {
         assert_eq!(info["paused_in"], "disk", "{info}");
         let gone = async || if host::is_alive(machine) { Err("it runs".into()) } else { Ok(()) };
         eventually("the VMM to end", gone).await;

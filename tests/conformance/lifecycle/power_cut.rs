@@ -6,7 +6,7 @@ use std::{env, future};
 
 use serde_json::json;
 
-use super::support::{exec_with_token, listed, on_firecracker, only_folders_of, tenant, text};
+use super::support::{exec_with_token, listed, only_folders_of, saves_memory, tenant, text};
 use crate::harness::{Gateway, run};
 
 const STATES: [&str; 4] = ["on-disk", "moved-on", "in-memory", "active"];
@@ -66,7 +66,7 @@ async fn after() {
 
     for state in STATES {
         let tenant = tenant(&gateway, state);
-        let memory = on_firecracker() && state == "on-disk";
+        let memory = saves_memory() && state == "on-disk";
         let activation = tenant.finds(state, memory).await;
         assert_eq!(activation["memory_preserved"], memory, "{state}: {activation}");
         let token = tenant.download("/home/user/token").await;
@@ -77,5 +77,5 @@ async fn after() {
 
     let snapshots = listed(&gateway, "/snapshots", "id").await;
     let [snapshot] = &snapshots[..] else { panic!("one snapshot became {snapshots:?}") };
-    gateway.create(json!({"from_snapshot": snapshot})).await.finds("stale", on_firecracker()).await;
+    gateway.create(json!({"from_snapshot": snapshot})).await.finds("stale", saves_memory()).await;
 }

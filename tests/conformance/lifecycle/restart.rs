@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::support::{gateway, on_firecracker, only_folders_of, tenant};
+use super::support::{gateway, only_folders_of, saves_memory, tenant};
 use crate::harness::{Gateway, host};
 
 async fn resumes(gateway: &Gateway) -> f64 {
@@ -61,7 +61,7 @@ async fn sigterm_destroys_the_pool_and_the_next_start_resumes_what_it_paused() {
     let activation = acme.finds("calm", true).await;
     assert_eq!(activation["memory_preserved"], true);
     // A shutdown is often followed by a reboot.
-    assert_eq!(activation["woken_from"], if on_firecracker() { "disk" } else { "memory" });
+    assert_eq!(activation["woken_from"], if saves_memory() { "disk" } else { "memory" });
     assert_eq!(acme.finds("calm", true).await["source"], "active");
 }
 

@@ -1,11 +1,11 @@
-//! Snapshots, forks and rollback. Processes come along only on Firecracker.
+//! Snapshots, forks and rollback. Processes come along where memory is saved.
 
 use std::collections::HashSet;
 
 use reqwest::Method;
 use serde_json::json;
 
-use super::support::{column, gateway, listed, on_firecracker, only_folders_of, text};
+use super::support::{column, gateway, listed, only_folders_of, saves_memory, text};
 use crate::harness::{eventually, host};
 
 #[apply(case)]
@@ -17,7 +17,7 @@ async fn snapshots_are_named_listed_and_outlive_their_sandbox() {
     let first = gateway.post(&parent.route("snapshot"), request.clone()).await.expect(201);
     assert!(first["status"] == "ready" && first["sandbox_id"] == parent.id, "{first}");
     assert!(first["size_bytes"].as_u64() > Some(0), "{first}");
-    assert_eq!(first["memory_preserved"], on_firecracker(), "{first}");
+    assert_eq!(first["memory_preserved"], saves_memory(), "{first}");
     let first = text(&first, "id");
     let repeated = gateway.post(&parent.route("snapshot"), request).await;
     assert_eq!(repeated.json()["id"], first, "{repeated}");
@@ -39,7 +39,7 @@ async fn snapshots_are_named_listed_and_outlive_their_sandbox() {
         let restore = json!({"from_snapshot": snapshot});
         let child = gateway.post("/sandboxes", restore.clone()).await.expect(201);
         assert_eq!(child["source_snapshot_id"], *snapshot, "{child}");
-        assert_eq!(child["activation"]["memory_preserved"], on_firecracker(), "{child}");
+        assert_eq!(child["activation"]["memory_preserved"], saves_memory(), "{child}");
         gateway.delete(&format!("/snapshots/{snapshot}")).await.expect(204);
         gateway.post("/sandboxes", restore).await.error(404, "not_found");
         children.push((gateway.sandbox(&text(&child, "id")), note));
@@ -47,7 +47,7 @@ async fn snapshots_are_named_listed_and_outlive_their_sandbox() {
     // A pause and a wake make it read again whatever it shared with the deleted snapshot.
     children[0].0.pause().await;
     for (child, note) in children {
-        child.finds(note, on_firecracker()).await;
+        child.finds(note, saves_memory()).await;
         child.delete().await;
     }
     eventually("the snapshots' files to go", async || {
@@ -72,7 +72,7 @@ async fn forks_are_independent_and_outlive_their_parent() {
     }
 
     let forks = gateway.post(&parent.route("fork"), json!({"count": 3})).await.expect(201);
-    assert_eq!(forks[0]["activation"]["memory_preserved"], on_firecracker(), "{forks}");
+    assert_eq!(forks[0]["activation"]["memory_preserved"], saves_memory(), "{forks}");
     assert_eq!(HashSet::<_>::from_iter(column(&forks, "access_token")).len(), 3, "{forks}");
     parent.finds("common", true).await;
     parent.sh("echo too-late >>/home/user/line").await;
@@ -83,8 +83,8 @@ async fn forks_are_independent_and_outlive_their_parent() {
     let mut random = HashSet::new();
     for id in &ids {
         let fork = gateway.sandbox(id);
-        random.insert(fork.sh("cat /proc/sys/kernel/random/uuid").await);
-        fork.finds("common", on_firecracker()).await;
+        random.insert(fork.sh("head -c 16 /dev/urandom | md5sum | cut -c -32").await);
+        fork.finds("common", saves_memory()).await;
         let append = format!("echo {id} >>/home/user/line; echo $B; cat /home/user/line");
         assert_eq!(fork.sh(&append).await, format!("parent\nparent\n{id}"));
     }
@@ -106,8 +106,8 @@ async fn rollback_restores_in_place_and_can_be_repeated() {
         }
         let back = gateway.post(&sandbox.route("rollback"), request.clone()).await.expect(200);
         assert!(back["id"] == sandbox.id && back["status"] == "active", "{back}");
-        assert_eq!(back["activation"]["memory_preserved"], on_firecracker(), "{back}");
-        sandbox.finds("good", on_firecracker()).await;
+        assert_eq!(back["activation"]["memory_preserved"], saves_memory(), "{back}");
+        sandbox.finds("good", saves_memory()).await;
         sandbox.download("/home/user/mistake").await.error(404, "not_found");
     }
 

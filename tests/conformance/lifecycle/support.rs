@@ -9,8 +9,8 @@ use tokio::time::sleep;
 
 use crate::harness::{Api, Backend, Gateway, Reply, Sandbox, backend, eventually};
 
-pub fn on_firecracker() -> bool {
-    backend() == Backend::Firecracker
+pub fn saves_memory() -> bool {
+    backend() != Backend::Namespace
 }
 
 /// A gateway that starts only the sandboxes that a test asks for.

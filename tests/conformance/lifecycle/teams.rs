@@ -205,3 +205,41 @@ async fn a_team_that_floods_the_queue_gets_every_refusal() {
     };
     tokio::join!(futures_util::future::join_all((0..200).map(|_| flood())), ask);
 }
+
+#[apply(case)]
+async fn a_team_is_renamed_and_is_deleted_only_once_it_has_no_data() {
+    let mut gateway = gateway().await;
+    let (id, member) = team(&gateway, json!({"name": "first"})).await;
+    let path = format!("/teams/{id}");
+    let rename = async |name| gateway.call(Method::PATCH, &path, json!({"name": name})).await;
+    rename("default").await.error(409, "conflict");
+    assert_eq!(rename("second").await.expect(200)["name"], "second");
+
+    member.post("/workspaces", json!({"name": "kept", "size_mib": 16})).await.expect(201);
+    let sandbox = member.create(json!({})).await;
+    let refusal = gateway.delete(&path).await.error(409, "conflict");
+    assert!(refusal.contains("sandboxes and workspaces"), "{refusal}");
+    sandbox.delete().await;
+    member.delete("/workspaces/kept").await.expect(204);
+    gateway.delete(&path).await.expect(204);
+    gateway.delete("/teams/default").await.error(409, "conflict");
+
+    gateway.kill();
+    gateway.restart().await;
+    member.get("/sandboxes").await.error(401, "auth_failed");
+    assert_eq!(listed(&gateway, "/teams", "name").await, ["default"]);
+}
+
+#[apply(case)]
+async fn a_team_is_never_deleted_from_under_a_create() {
+    let gateway = gateway().await;
+    for round in 0..8 {
+        let (id, member) = team(&gateway, json!({"name": round.to_string()})).await;
+        let delete = async {
+            tokio::time::sleep(Duration::from_millis(2 * round)).await;
+            gateway.delete(&format!("/teams/{id}")).await
+        };
+        let (made, deleted) = tokio::join!(member.post("/sandboxes", json!({})), delete);
+        assert_ne!(made.status == 201, deleted.status == 204, "{made} {deleted}");
+    }
+}

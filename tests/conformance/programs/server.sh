@@ -1,6 +1,6 @@
 #!/bin/sh
 # A web server that holds random state in memory, and renews it on SIGHUP.
-random() { cat /proc/sys/kernel/random/uuid; }
+random() { head -c 16 /dev/urandom | md5sum | cut -c -32; }
 renew() { echo "$born $(random) $(cat /run/who)" >/run/state && mv /run/state /run/www/state; }
 
 born=$(random)

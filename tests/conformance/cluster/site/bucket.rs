@@ -69,14 +69,22 @@ impl Bucket {
         &self.home
     }
 
-    /// The status of a signed request.
-    fn put(&self, path: &str, body: &str) -> String {
+    /// Gives what curl prints for a signed request.
+    fn request(&self, path: &str, options: &[&str]) -> String {
         let mut curl = Command::new("curl");
-        curl.args(["-qs", "--noproxy", "*", "-m", "10", "-o", "/dev/null", "-w", "%{http_code}"]);
-        curl.args(["--aws-sigv4", "aws:amz:us-east-1:s3", "--user"]);
-        curl.arg(CREDENTIALS.map(|(_, value)| value).join(":"));
-        curl.args(["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "-X", "PUT", "-d", body]);
+        curl.args(["-qs", "--noproxy", "*", "-m", "10", "--aws-sigv4", "aws:amz:us-east-1:s3"]);
+        curl.arg("--user").arg(CREDENTIALS.map(|(_, value)| value).join(":"));
+        curl.args(["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]).args(options);
         run(curl.arg(self.endpoint().expect("a server") + path)).stdout
+    }
+
+    pub fn get(&self, path: &str) -> String {
+        self.request(path, &[])
+    }
+
+    /// Gives the status.
+    fn put(&self, path: &str, body: &str) -> String {
+        self.request(path, &["-o", "/dev/null", "-w", "%{http_code}", "-X", "PUT", "-d", body])
     }
 
     pub async fn start(&mut self) {

@@ -88,7 +88,7 @@ impl Network {
         &self.hosts[index]
     }
 
-    pub(super) fn place(&self, index: usize, gateway: Builder) -> Builder {
+    pub fn place(&self, index: usize, gateway: Builder) -> Builder {
         match self.hosts.get(index) {
             Some(namespace) => {
                 gateway.inside(namespace.clone(), &format!("{}:8787", address(index)))
