@@ -3,7 +3,14 @@ import pytest
 import superserve
 from internet import ADDRESS, AUTHORITY_FILE, Internet
 
-from gateway import SETTINGS, Gateway
+from gateway import BACKEND, LARGE, SETTINGS, Gateway
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("large") and not LARGE:
+        pytest.skip("THE DESKTOP AND THE OTHER KERNELS ARE NOT TESTED: run `make desktop`")
+    if (mark := item.get_closest_marker("linux")) and BACKEND == "gvisor":
+        pytest.skip(f"GVISOR HAS NO {mark.args[0]}")
 
 
 @pytest.fixture(scope="session", autouse=True)

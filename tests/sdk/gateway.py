@@ -17,6 +17,8 @@ ROOTS = {
     "base": os.environ["SIMMER_TEST_ROOTFS"],
     "code-interpreter": os.environ["SIMMER_TEST_INTERPRETER_ROOTFS"],
 }
+if LARGE := os.environ.get("SIMMER_TEST_LARGE"):
+    ROOTS |= {"e2b-desktop": f"{LARGE}/desktop-rootfs", "kernels": f"{LARGE}/kernels-rootfs"}
 URL, KEY = os.environ["SIMMER_URL"], os.environ["SIMMER_API_KEY"]
 HERE = Path(__file__).parent
 # Only how long to wait before giving up. No test asserts how long something takes.
@@ -31,11 +33,26 @@ min = 2
 max = 2
 interpreters = []
 
+[templates.base.languages.c]
+file = "main.c"
+build = "tcc -o main {file} {flags}"
+run = "{dir}/main"
+version = "tcc -v"
+
 [templates.code-interpreter]
 min = 1
 max = 1
 memory_mib = 1024
 interpreters = ["ipython"]
+
+[templates.kernels]
+vcpu = 2
+memory_mib = 2048
+
+[templates.e2b-desktop]
+vcpu = 2
+memory_mib = 2048
+env = { LANG = "C.UTF-8" }
 """
 
 
@@ -100,4 +117,4 @@ class Gateway:
         if not self.pool(name):
             self.call("POST", "/templates/import", {"name": name, "path": ROOTS[name]}, 201)
             # Under emulation, a first start can outlast the SDKs' own timeouts.
-            until(lambda: self.pool(name)["ready"])
+            until(lambda: (pool := self.pool(name))["ready"] >= pool["min"])

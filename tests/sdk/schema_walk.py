@@ -1,7 +1,7 @@
 """Sends schemathesis's requests to every operation of a gateway's OpenAPI document.
 
-Usage: schema_walk.py URL KEY ROOT. Each operation gets one well-formed call on real objects,
-and then generated ones, well and badly formed. No reply may be a 5xx, or outside the document.
+Usage: schema_walk.py URL KEY ROOT. Each operation gets its example, on real objects,
+and then generated calls, well and badly formed. No reply may be a 5xx, or outside the document.
 """
 
 import itertools
@@ -25,10 +25,13 @@ CHECKS = checks.CHECKS.get_by_names(
         "response_schema_conformance",
     ]
 )
-# Its only answer is a 501.
-NOT_OFFERED = "/superserve.boxd.v1.DesktopService/{method}"
 # They need an upgrade, a cluster or a cookie.
 NEVER_SUCCEED = ("/connect", "/hosts/{name}", "/drain", "/console/session", "/assets/{name}")
+# With no X server, a call that is well formed gets as far as a 409.
+DESKTOP = "/desktop/"
+
+# The suite has no route out, so this public address is never reached.
+HOOK, RARE = "http://93.184.216.1/", "sandbox.upgrade_failed"
 
 http = requests.Session()
 http.headers.update({"X-API-Key": KEY, "Accept": "application/json, text/event-stream"})
@@ -42,80 +45,90 @@ def call(method, path, body=None):
 
 
 def clear():
-    for kind, field in [("sandboxes", "id"), ("snapshots", "id"), ("workspaces", "name")]:
+    kinds = {"webhooks": "id", "sandboxes": "id", "snapshots": "id", "workspaces": "name"}
+    for kind, field in kinds.items():
         for found in call("GET", f"/{kind}"):
             http.delete(f"{URL}/{kind}/{found[field]}")
 
 
-def furnish(method, path):
-    """Makes what an operation is about. Returns its path's parameters, a body and headers."""
+def furnish_sandbox(name, path, names, changes):
+    tenant = call("PUT", f"/tenants/{name}", {})
+    names |= {"key": name, "id": tenant["sandbox_id"]}
+    own, last = f"/sandboxes/{names['id']}", path.rsplit("/")[-1]
+    http.post(f"{URL}{own}/files?path=/tmp/notes.txt", data="text")
+    call("POST", f"{own}/folders?path=/tmp/results")
+    call("POST", f"{own}/preview-ports", {"port": 3000})
+    if "secrets" in path:
+        call("POST", f"{own}/secrets", {"env_key": "API_TOKEN", "secret_name": name})
+        changes |= {"env_key": "OTHER", "secret_name": name}
+    if "/services" in path:
+        call("PUT", f"{own}/services/{name}", {"command": "true"})
+    if "/schedules" in path:
+        call("PUT", f"{own}/schedules/{name}", {"command": "true", "cron": "@yearly"})
+    if "{context}" in path:
+        names["context"] = call("POST", f"{own}/contexts", {"language": "bash"})["id"]
+    if path.startswith("/snapshots") or last == "rollback":
+        changes["snapshot_id"] = call("POST", f"{own}/snapshot", {})["id"]
+        names["id"] = names["id"] if last == "rollback" else changes["snapshot_id"]
+    if last == "resume":
+        call("POST", f"{own}/pause")
+
+
+def furnish(path):
+    """Makes what an operation is about. Returns its parameters, and what its example must name."""
     name = f"n{next(serial)}"
-    names, body, headers = {"name": name, "port": 3000, "version": 1, "template": "base"}, {}, {}
-    first, last = path.split("/")[1], path.rsplit("/")[-1]
+    names, first = {"name": name, "template": "base"}, path.split("/")[1]
+    changes = {"name": f"{name}b", "path": ROOT, "url": HOOK, "dockerfile": "FROM template:tiny"}
     if "secrets" in path:
         call("POST", "/secrets", {"name": name, "value": "value", "provider": "anthropic"})
-        secret = {"name": f"{name}b", "value": "value", "provider": "anthropic"}
-        body = {"value": "other"} if method == "PATCH" else secret
-    if first in "sandboxes tenants snapshots exec files folders code contexts".split():
-        tenant = call("PUT", f"/tenants/{name}", {})
-        names |= {"key": name, "id": tenant["sandbox_id"], "env_key": "KEY"}
-        own, headers = f"/sandboxes/{names['id']}", {"X-Superserve-Sandbox-Id": names["id"]}
-        http.post(f"{URL}{own}/files?path=/tmp/f", data="text")
-        call("POST", f"{own}/preview-ports", {"port": 3000})
-        if "secrets" in path:
-            call("POST", f"{own}/secrets", {"env_key": "KEY", "secret_name": name})
-            body = {"env_key": "OTHER", "secret_name": name}
-        if "{context}" in path:
-            names["context"] = call("POST", f"{own}/contexts", {"language": "bash"})["id"]
-        if first == "snapshots" or last == "rollback":
-            snapshot = call("POST", f"{own}/snapshot", {})["id"]
-            body = {"snapshot_id": snapshot} if last == "rollback" else {"name": "renamed"}
-            names["id"] = snapshot if first == "snapshots" else names["id"]
-        if last == "resume":
-            call("POST", f"{own}/pause")
+    if first in "sandboxes tenants snapshots exec files".split():
+        furnish_sandbox(name, path, names, changes)
+        names["X-Superserve-Sandbox-Id"] = names["id"]
     elif first == "workspaces":
         call("POST", "/workspaces", {"name": name, "size_mib": 16})
         call("POST", f"/workspaces/{name}/versions", {})
-        body = {"workspaces": {"name": f"{name}b"}, "restore": {"version": 1}}.get(last, {})
     elif "/superserve/" in path:
         names["name"] = "base"
     elif first == "templates":
         spec = {"from": "template:tiny"}
-        names["id"] = call("POST", "/templates", {"name": name, "build_spec": spec})["build_id"]
+        body = {"name": name, "build_spec": spec, "tags": ["default", "v1"]}
+        names["id"] = call("POST", "/templates", body)["build_id"]
         while call("GET", f"/templates/{name}")["status"] in ("pending", "building"):
             time.sleep(0.02)
-        rest = {"templates": {"build_spec": spec}, "import": {"path": ROOT}}.get(last)
-        body = {"name": f"{name}b"} | rest if rest else {}
     elif first in ("teams", "keys"):
         names["id"] = call("POST", f"/{first}", {"name": name})["id"]
-        body = {} if method == "PATCH" else {"name": f"{name}b"}
-    if "/code" in path:
-        body = {"language": "bash", "code": "echo 1"}
-    elif "/exec" in path or first == "run":
-        body = {"command": "echo 1"}
-    others = {
-        "contexts": {"language": "bash"},
-        "preview-ports": {"port": 3001},
-        "mcp": {"jsonrpc": "2.0", "id": 1, "method": "tools/list"},
-    }
-    return names, others.get(last, body), headers
+    elif first == "jobs":
+        names["id"] = call("POST", "/jobs", {"run": {"command": "echo 1"}})["id"]
+    elif first == "webhooks":
+        names["id"] = call("POST", "/webhooks", {"url": HOOK, "events": [RARE]})["id"]
+    return names, changes
 
 
-def walk(operation):
-    """Returns whether any call succeeded, and how many there were."""
-    method, path, statuses = operation.method.upper(), operation.path, []
-    names, body, headers = furnish(method, path)
-    names = {name: value for name, value in names.items() if f"{{{name}}}" in path}
+def walk(operation, document):
+    """Returns the status of each call. The first is the example."""
+    path, statuses = operation.path, []
+    described = document["paths"][path][operation.method.lower()]
+    real, changes = furnish(path)
+    inputs = {"path": {}, "query": {}, "header": {}}
+    for parameter in described["parameters"]:
+        name, place = parameter["name"], parameter["in"]
+        inputs[place][name] = real.get(name, parameter["example"])
+    names, headers = inputs["path"], inputs["header"]
 
     def send(case):
         reply = case.call_and_validate(session=http, headers=headers, checks=CHECKS, timeout=120)
         statuses.append(reply.status_code)
 
-    media = next((part.media_type for part in operation.body), None)
-    sent = {} if media is None else {"media_type": media, "body": body}
-    if media == "application/octet-stream":
-        sent["body"] = bytes(1024)
-    query = {"files": {"path": "/tmp/f"}, "folders": {"path": "/tmp"}}.get(path.rsplit("/")[-1])
+    sent = {}
+    for media, content in described.get("requestBody", {}).get("content", {}).items():
+        sent = {"media_type": media, "body": bytes(1024)}
+        if media == "application/json":
+            example = document["components"]["schemas"][content["schema"]["$ref"].split("/")[-1]]
+            sent["body"] = {key: changes.get(key, it) for key, it in example["example"].items()}
+    query = {
+        name: str(it).lower() if isinstance(it, bool) else it
+        for name, it in inputs["query"].items()
+    }
     send(operation.Case(path_parameters=names, query=query, **sent))
 
     @seed(int(os.environ.get("SIMMER_TEST_RANDOM_SEED", "1")))
@@ -136,10 +149,14 @@ def walk(operation):
         # An admin may import any folder of the host's.
         if path == "/templates/import" and isinstance(case.body, dict) and "path" in case.body:
             case.body["path"] = ROOT
+        # A log that is followed never ends.
+        if path.endswith("/logs") and case.query:
+            case.query.pop("follow", None)
         send(case)
 
-    generated()
-    return min(statuses) < 300, len(statuses)
+    if described["parameters"] or sent:
+        generated()
+    return statuses
 
 
 def main():
@@ -147,11 +164,12 @@ def main():
     schema = schemathesis.openapi.from_url(f"{URL}/openapi.json")
     operations = [found.ok() for found in schema.get_all_operations()]
     faults, calls = [], 0
-    for operation in (found for found in operations if found.path != NOT_OFFERED):
+    for operation in operations:
         try:
-            has_succeeded, count = walk(operation)
-            calls += count
-            assert has_succeeded or operation.path.endswith(NEVER_SUCCEED), "no call succeeded"
+            statuses = walk(operation, schema.raw_schema)
+            calls += len(statuses)
+            works = statuses[0] < 300 or (statuses[0] == 409 and DESKTOP in operation.path)
+            assert works or operation.path.endswith(NEVER_SUCCEED), f"its example got {statuses[0]}"
         except (Exception, BaseExceptionGroup) as fault:
             faults.append(f"{operation.label}: {getattr(fault, 'exceptions', fault)}")
         clear()

@@ -16,12 +16,18 @@ from gateway import URL, until
 
 
 @pytest.mark.smoke
-def test_commands_run_as_a_user_with_a_home_and_sudo(box):
-    assert box.commands.run("id -un; pwd; sudo -n id -u").stdout == "user\n/home/user\n0\n"
+def test_commands_run_as_a_user_with_a_home(box):
+    assert box.commands.run("id -un; pwd").stdout == "user\n/home/user\n"
     assert box.commands.run("id -un; pwd", user="root").stdout == "root\n/root\n"
     done = box.commands.run('echo "$A" $PWD >&2', envs={"A": "$(b) 'c'"}, cwd="/tmp")
     assert (done.stdout, done.stderr, done.exit_code) == ("", "$(b) 'c' /tmp\n", 0)
     assert box.commands.run("echo $0", shell=["/bin/sh", "-c"]).stdout == "/bin/sh\n"
+
+
+@pytest.mark.smoke
+@pytest.mark.linux("sudo")
+def test_the_user_has_sudo(box):
+    assert box.commands.run("sudo -n id -u").stdout == "0\n"
 
 
 def test_failures_say_why(box):

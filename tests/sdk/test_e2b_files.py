@@ -35,12 +35,11 @@ def test_odd_names_and_empty_files_are_kept(box):
 
 def test_entries_are_described_listed_moved_and_removed(box):
     assert box.files.make_dir("a/b") and not box.files.make_dir("a")
-    written = box.files.write("a/b/file", "four", metadata={"Origin": "a test"})
+    box.files.write("a/b/file", "four")
     box.commands.run("chmod 640 a/b/file; ln -s b a/link; ln -s nowhere a/broken")
     info = box.files.get_info("a/b/file")
     assert (info.type, info.size, info.mode) == (FileType.FILE, 4, 0o640)
     assert (info.permissions, info.owner, info.group) == ("-rw-r-----", "user", "user")
-    assert info.metadata == written.metadata == {"origin": "a test"}
     assert info.modified_time >= box.get_info().started_at.replace(microsecond=0)
     link = box.files.get_info("a/link")
     assert (link.type, link.symlink_target_type) == (FileType.SYMLINK, FileType.DIR)
@@ -55,6 +54,12 @@ def test_entries_are_described_listed_moved_and_removed(box):
     box.files.remove("a")
     assert not box.files.exists("a") and box.files.read("c/moved") == "four"
     assert box.files.write("mine", "", user="root").path == "/root/mine"
+
+
+@pytest.mark.linux("extended attributes")
+def test_a_file_keeps_its_metadata(box):
+    written = box.files.write("file", "four", metadata={"Origin": "a test"})
+    assert box.files.get_info("file").metadata == written.metadata == {"origin": "a test"}
 
 
 def test_bad_paths_are_named_and_lose_nothing(box):

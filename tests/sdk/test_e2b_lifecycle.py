@@ -10,9 +10,7 @@ from e2b import (
     SandboxNotFoundException,
     SandboxQuery,
     SandboxState,
-    Secret,
     TimeoutException,
-    Volume,
 )
 
 from gateway import BACKEND, KEY, URL, until
@@ -189,24 +187,37 @@ def test_snapshots_and_forks_carry_files_and_where_they_can_processes(box):
     box.files.write("note", "after")
     for copy in copies:
         assert copy.files.read("note") == "before"
-        assert [p.pid for p in copy.commands.list()] == [sleeper] * (BACKEND == "firecracker")
+        assert [p.pid for p in copy.commands.list()] == [sleeper] * (BACKEND != "namespace")
     assert copies[1].get_info().end_at > box.get_info().end_at + HOUR
     assert box.list_snapshots().next_items() == [snapshot]
     assert Sandbox.list_snapshots(name="other").next_items() == []
     assert Sandbox.delete_snapshot("golden") and not Sandbox.delete_snapshot(snapshot.snapshot_id)
 
 
+def test_a_pause_that_keeps_only_files_is_not_ended_by_traffic():
+    box = Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True})
+    box.commands.run("echo kept >file; touch /dev/shm/lost")
+    box.pause(mode="filesystem")
+    with pytest.raises(SandboxException):
+        box.commands.run("true")
+    look = "cat file; ls /dev/shm; touch /dev/shm/lost"
+    assert box.connect().commands.run(look).stdout == "kept\n"
+    box.pause()
+    assert box.connect(on_resume="reboot").commands.run(look).stdout == "kept\n"
+
+    box = Sandbox.create(lifecycle={"on_timeout": {"action": "pause", "mode": "filesystem"}})
+    box.commands.run("echo kept >file; touch /dev/shm/lost")
+    box.set_timeout(1)
+    until(lambda: box.get_info().state == SandboxState.PAUSED)
+    assert box.connect().commands.run(look).stdout == "kept\n"
+
+
 def test_what_is_not_offered_is_refused_by_name(box):
     for feature, call in [
         ("MCP gateway", lambda: Sandbox.create("base", mcp={"arxiv": {}})),
-        ("volumes", lambda: Sandbox.create(volume_mounts={"/data": "data"})),
-        ("volumes", lambda: Volume.create("data")),
-        ("secrets", lambda: Secret.create("name", "value")),
         ("size", lambda: Sandbox.create(cpu_count=8)),
-        ("drops memory", lambda: box.pause(mode="filesystem")),
         ("strict", lambda: box.pause(strict=True)),
-        ("reboots", lambda: box.connect(on_resume="reboot")),
-        ("with memory", lambda: box.create_snapshot(mode="full")),
+        *[("with memory", lambda: box.create_snapshot(mode="full"))] * (BACKEND == "namespace"),
     ]:
         with pytest.raises(Exception, match=f"501.*{feature}"):
             call()

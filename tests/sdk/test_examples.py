@@ -4,9 +4,11 @@ import os
 import subprocess
 import threading
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 
 import httpx
 from internet import AUTHORITY_FILE, NAMES
+from standardwebhooks import Webhook
 
 from gateway import HERE, PATIENCE, python, run, until
 
@@ -28,20 +30,18 @@ def serving(example):
             server.kill()
 
 
-def test_the_judge_gives_each_verdict():
-    code = """
-import os
-word = input()
-assert word != "crash" and not os.path.exists("/tmp/seen")
-open("/tmp/seen", "w")
-while word == "spin": pass
-print(word.upper())
-"""
-    cases = [{"input": word, "output": "A"} for word in ("a", "b", "crash", "spin", "a")]
+def test_the_judge_gives_verdicts_and_hides_its_cases():
     with serving("judge.py") as client:
-        verdicts = client.post("/", json={"code": code, "cases": cases}).json()["verdicts"]
-        assert verdicts == ["accepted", "wrong answer", "error", "time limit", "accepted"]
-        assert client.post("/", json={"code": code}).status_code == 400
+        for problem, code, verdict in [
+            ("/sum", "print(sum(map(int, input().split())))", "accepted"),
+            ("/sum", "print(input())", "wrong_answer"),
+            ("/root", "print(int(input()) ** 0.5)", "accepted"),
+            ("/root", "while True: pass", "time_limit"),
+        ]:
+            job = client.post(problem, json={"language": "python", "code": code}).json()["id"]
+            result = client.get(f"/{job}")
+            assert result.json()["verdict"] == verdict and "1 2" not in result.text
+        assert client.post("/sum", json={"language": "cobol", "code": ""}).status_code == 400
 
 
 def test_each_customer_has_a_notebook_that_outlasts_a_pause(gateway):
@@ -57,6 +57,27 @@ def test_each_customer_has_a_notebook_that_outlasts_a_pause(gateway):
         assert cell("..", "total")["error"]["name"] == "NameError"
         assert client.delete("/", headers={"X-Customer": "a/b"}).status_code == 204
         assert cell("a/b", "total")["error"]["name"] == "NameError"
+
+
+def test_a_hosted_app_is_kept_running_resized_and_billed(gateway, monkeypatch):
+    secret = base64.b64encode(b"k" * 24).decode()
+    monkeypatch.setenv("WEBHOOK_SECRET", secret)
+    with serving("hosting.py") as client:
+        client.headers["X-Customer"] = "a/b"
+        assert client.get("/app").status_code == 404
+        assert "3000" in client.post("/app", content="echo on $PORT; sleep 999").json()["url"]
+        until(lambda: client.get("/app").json()["log"] == "on 3000\n")
+        client.post("/plan", content="pro")
+        assert gateway.call("GET", "/tenants/customer-a%2Fb")["memory_mib"] == 1024
+        assert client.post("/upgrade").json()["upgraded"] is False
+        assert client.get("/bill").json()["cents"] > 0
+
+        event, now = json.dumps({"tenant": "a", "type": "b", "data": {}}), datetime.now(UTC)
+        headers = {"webhook-id": "1", "webhook-timestamp": str(int(now.timestamp()))}
+        headers["webhook-signature"] = Webhook(secret).sign("1", now, event)
+        assert client.post("/events", content=event, headers=headers).status_code == 200
+        assert client.post("/events", content=f"{event} ", headers=headers).status_code == 401
+    gateway.call("DELETE", "/tenants/customer-a%2Fb", status=204)
 
 
 def test_openai_agents(gateway):

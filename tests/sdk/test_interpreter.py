@@ -51,6 +51,22 @@ def test_a_pool_member_has_a_kernel_whose_variables_survive_a_pause(gateway, int
     assert box.connect().run_code("import mine; os.getpid(), mine.value").text == f"({waiting}, 5)"
 
 
+def test_a_plot_comes_with_its_data(interpreter_template):
+    box = Sandbox.create()
+    box.run_code("import matplotlib.pyplot as plt, numpy as np, datetime as dt")
+
+    def chart(code):
+        return box.run_code(f"{code}; plt.show()").results[0].chart
+
+    line = chart("plt.plot(np.arange(2), [3.2e-12, 5], label='a'); plt.xlabel('Time (s)')")
+    assert (line.type, line.x_unit) == ("line", "s")
+    assert line.elements[0].points == [(0, 3.2e-12), (1, 5)]
+    assert [it.value for it in chart("plt.bar(['a', 'b'], [1, 2])").elements] == [1, 2]
+    dated = chart("plt.plot([dt.date(2020, 1, 1), dt.date(2020, 1, 2)], [1, np.nan])")
+    assert dated.x_scale == "datetime"
+    assert chart("plt.imshow([[1, 2]])").type == "unknown"
+
+
 def test_ipython_shows_rich_results(interpreter_template):
     box = Sandbox.create()
     table = box.run_code("import pandas as pd; pd.DataFrame({'a': [1, None], 2: ['x', 'y']})")
@@ -142,7 +158,7 @@ def test_contexts_are_separate_and_can_be_restarted_and_removed(plain):
     plain.remove_code_context(context)
     with pytest.raises(NotFoundException):
         plain.run_code("1", context=context)
-    with pytest.raises(SandboxException, match="501.*java"):
+    with pytest.raises(SandboxException, match="400.*no Jupyter kernel for java"):
         plain.run_code("1", "java")
     with pytest.raises(SandboxException, match="nowhere"):
         plain.create_code_context(cwd="/nowhere")
@@ -215,6 +231,7 @@ def test_no_value_is_rounded_and_a_string_loses_its_quotes(interpreter_template)
         assert box.run_code("'hi'", language=language).text == "hi"
 
 
+@pytest.mark.linux("extended attributes")
 def test_an_attribute_that_is_set_inside_is_metadata(plain):
     plain.files.write("note", "")
     plain.run_code("import os; os.setxattr('/home/user/note', 'user.e2b.author', b'me')")

@@ -30,7 +30,7 @@ async def use_every_tool(client):
         return result.content[0].text
 
     tools = {tool.name: tool for tool in (await client.list_tools()).tools}
-    assert list(tools) == ["bash", "read", "write", "edit", "glob", "grep", "run_code"]
+    assert list(tools) == ["bash", "read", "write", "edit", "glob", "grep", "run_code", "computer"]
     assert tools["edit"].input_schema["required"] == ["path", "old_string", "new_string"]
 
     await call("write", path="src/a b.py", content="one\r\ntwo\r\ntwo\r\n")

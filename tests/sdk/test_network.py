@@ -43,10 +43,8 @@ def test_e2b_rules_apply_and_are_replaced(internet):
     box.update_network({})
     assert reachable(box.commands.run) == NAMES
     for option in (
-        {"rules": {API: [{"transform": {"headers": {"A": "b"}}}]}},
         {"egress_proxy": {"address": "proxy.test:1080"}},
         {"dns_servers": ["1.1.1.1"]},
-        {"mask_request_host": "localhost"},
         {"https_ports": [3000]},
         {"expose_localhost_ports": False},
     ):
@@ -67,6 +65,14 @@ def test_an_e2b_sandbox_has_every_port_open(public):
     )
     box.pause()
     assert fetch(url, **token).status_code == (200 if public else 409)
+
+
+def test_a_previews_host_can_be_masked():
+    box = e2b.Sandbox.create(network={"mask_request_host": "app.test:${PORT}"})
+    echo = "import socket; c = socket.create_server(('', 3000)).accept()[0]; "
+    echo += "c.sendall(b'HTTP/1.0 200 OK\\n\\n' + c.recv(9999))"
+    box.commands.run(f'python3 -c "{echo}"', background=True).disconnect()
+    assert until(lambda: "host: app.test:3000" in fetch(f"http://{box.get_host(3000)}/").text)
 
 
 def test_e2b_works_by_host_names_over_tls():

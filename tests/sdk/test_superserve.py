@@ -103,10 +103,10 @@ def test_snapshots_make_new_sandboxes(served):
     assert Snapshot.list(served.id) == []
 
 
-def test_the_desktop_is_refused_by_name(served):
+def test_a_sandbox_with_no_desktop_says_so(served):
     with pytest.raises(SandboxError, match="desktop") as refusal:
         served.desktop.screenshot()
-    assert refusal.value.status_code == 501
+    assert refusal.value.status_code == 409
 
 
 @pytest.mark.smoke

@@ -5,7 +5,7 @@ import pytest
 import superserve
 from superserve import EnvStep, RunStep, UserStep, WorkdirStep
 
-from gateway import until
+from gateway import BACKEND, until
 
 SMALL = {"cpu_count": 1, "memory_mb": 256}
 
@@ -69,15 +69,33 @@ def test_an_e2b_rebuild_that_fails_leaves_the_last_one_serving():
     [ready] = e2b.Template.list_builds("again", statuses=["ready"]).next_items()
     assert ready.build_id == first.build_id
     for call in (
-        lambda: e2b.Template.build(recipe("true"), "again:v2"),
         lambda: e2b.Template.build(recipe("true"), "again", max_cpu_count=4),
         lambda: e2b.Template.build(e2b.Template().from_gcp_registry("a/b", {"key": "c"}), "again"),
-        lambda: e2b.Template.assign_tags("again", "v2"),
-        lambda: e2b.Template.remove_tags("again", "v2"),
-        lambda: e2b.Template.get_tags("again"),
     ):
         with pytest.raises(Exception, match="501"):
             call()
+
+
+def test_e2bs_tags_pin_and_roll_back():
+    def build(word, name, **more):
+        recipe = e2b.Template().from_template("base").run_cmd(f"echo -n {word} >/tmp/note")
+        return e2b.Template.build(recipe, name, **SMALL, **more)
+
+    def note(name):
+        return e2b.Sandbox.create(name).files.read("/tmp/note")
+
+    first = build("one", "tagged:v1", tags=["prod"])
+    with pytest.raises(e2b.SandboxException, match="no tag default"):
+        note("tagged")
+    build("two", "tagged")
+    assert (first.tags, note("tagged:prod"), note("tagged")) == (["v1", "prod"], "one", "two")
+    assert e2b.Template.assign_tags("tagged:v1", "default").build_id == first.build_id
+    assert note("tagged") == "one"
+    e2b.Template.remove_tags("tagged", ["v1"])
+    tags = [(it.tag, it.build_id) for it in e2b.Template.get_tags("tagged")]
+    assert tags == [("default", first.build_id), ("prod", first.build_id)]
+    with pytest.raises(e2b.TemplateException, match="400"):
+        e2b.Template.remove_tags("tagged", "default")
 
 
 def test_a_superserve_template_is_built_rebuilt_and_deleted():
@@ -94,9 +112,8 @@ def test_a_superserve_template_is_built_rebuilt_and_deleted():
     assert template.wait_until_ready(on_log=logs.append, poll_interval_s=0.05).status == "ready"
     assert "built\n" in [event.text for event in logs]
     box = superserve.Sandbox.create(name="x", from_template=template)
-    assert (
-        box.commands.run("echo $A; cat note; id -un; sudo -n id -u").stdout == "a\nbuilt\napp\n0\n"
-    )
+    assert box.commands.run("echo $A; cat note; id -un").stdout == "a\nbuilt\napp\n"
+    assert BACKEND == "gvisor" or box.commands.run("sudo -n id -u").stdout == "0\n"
 
     second, replayed = superserve.Template.connect("mine").rebuild(), []
     template.stream_build_logs(on_event=replayed.append, build_id=second.id)
