@@ -17,7 +17,19 @@ inBrowser(
     await click("Cancel the build");
     await see("cancelled");
 
-    await build("app", "RUN echo built-$((2 + 2)) >/mark; cat /mark");
+    await build("app", "RUN exit 7");
+    await see("failed", page.locator(".page-head"));
+    await click("Edit");
+    const text = page.getByRole("dialog").getByRole("textbox");
+    const mended = (await text.inputValue()).replace(
+      "exit 7",
+      () => "echo built-$((2 + 2)) >/mark; cat /mark",
+    );
+    await text.fill(mended);
+    await page.keyboard.press("Escape");
+    await click("Edit");
+    assert.equal(await text.inputValue(), mended);
+    await submit("Build");
     await see("built-4", log);
     await see("ready", page.locator(".page-head"));
     await click("Resize the pool");
@@ -58,8 +70,11 @@ inBrowser(
     await signIn();
     await follow("Secrets");
     await click("New secret");
-    await submit("Save", { Name: "billing", Value: "the-real-value", Hosts: "api.billing.example" });
-    await row("api.billing.example").waitFor();
+    await page.getByLabel("Sent as").selectOption("api-key");
+    await page.getByLabel("Word before the value").fill("Token");
+    await page.getByLabel("Value", { exact: true }).fill("the-real-value");
+    await submit("Save", { Name: "billing", Hosts: "api.billing.example", Header: "Authorization" });
+    await row("api.billing.example").getByText("Authorization: Token …").waitFor();
     assert.equal(await page.locator("input[type=password]").count(), 0);
     await visit(`#/sandboxes/${sandbox.id}/details`);
     await click("Bind a secret");

@@ -50,6 +50,12 @@ async function api(line, body, key = KEY, origin = ORIGIN) {
 
 const sh = async (sandbox, command) => (await api(`POST /sandboxes/${sandbox.id}/exec`, { command })).stdout;
 
+/** Types a line into the terminal. */
+async function type(page, line) {
+  await page.locator(".xterm-helper-textarea:focus").waitFor({ state: "attached" });
+  await page.keyboard.type(`${line}\n`);
+}
+
 /** The least that a build can start from. */
 function importBusybox() {
   const root = `${SCRATCH}/busybox`;
@@ -115,7 +121,7 @@ function drive() {
   return {
     page,
     click: (name, within) => button(name, within).click(),
-    follow: (name) => page.getByRole("link", { name, exact: true }).first().click(),
+    follow: (name, within = page) => within.getByRole("link", { name, exact: true }).first().click(),
     see: (text, within = page.locator("main")) => within.getByText(text).first().waitFor(),
     row: (text) => page.locator("tbody tr").filter({ hasText: text }),
     visit: (hash) => page.evaluate((hash) => (location.hash = hash), hash),
@@ -167,4 +173,4 @@ function inBrowser(name, body, { refusals = [] } = {}) {
   });
 }
 
-module.exports = { KEY, ORIGIN, api, inBrowser, sh, start, stop, until, whileStopped };
+module.exports = { KEY, ORIGIN, SCRATCH, api, inBrowser, sh, start, stop, type, until, whileStopped };

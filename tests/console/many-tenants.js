@@ -1,5 +1,5 @@
 const assert = require("node:assert/strict");
-const { api, inBrowser, whileStopped } = require("./harness");
+const { ORIGIN, api, inBrowser, whileStopped } = require("./harness");
 
 const COUNT = 10_000;
 
@@ -19,14 +19,17 @@ inBrowser(
   async ({ page, click, row, see, signIn, visit }) => {
     const team = await api("POST /teams", { name: "multitude" });
     const { key } = await api("POST /keys", { name: "multitude", team_id: team.id, admin: true });
+    await signIn();
     const oldest = await api("PUT /tenants/oldest", {}, key);
     await whileStopped(copiesOf(oldest.id));
     const keep = (name) =>
       process.env.SCREENSHOTS && page.screenshot({ path: `${process.env.SCREENSHOTS}/crowd-${name}.png` });
 
+    await page.goto(ORIGIN);
+    await see("the gateway has restarted");
     await signIn(key);
     await visit("#/");
-    await see(/10,0\d\d/);
+    await see("10,000", page.locator(".measure").filter({ hasText: "Your sandboxes" }));
     await keep("overview");
     await visit("#/tenants");
     await see("1–50 of 10,000");

@@ -3,6 +3,15 @@ const { api, inBrowser, sh, until } = require("./harness");
 
 const HOSTILE = `"'><img src=x onerror=alert(1)><svg onload=alert(2)>`;
 
+function allIsInReach() {
+  const isWhole = (part) => part.scrollWidth <= part.clientWidth;
+  const isOnScreen = (button) => button.getBoundingClientRect().right <= innerWidth;
+  return (
+    [document.documentElement, ...document.querySelectorAll(".table")].every(isWhole) &&
+    [...document.querySelectorAll("main button")].every(isOnScreen)
+  );
+}
+
 async function hostileTenant() {
   const tenant = await api(`PUT /tenants/${encodeURIComponent(HOSTILE)}`, {
     name: HOSTILE,
@@ -13,6 +22,7 @@ async function hostileTenant() {
     command: 'echo "$N" >"$N"; ln -s "$N" link',
     env: { N: HOSTILE },
   });
+  await api(`PUT /sandboxes/${tenant.id}/services/say`, { command: 'echo "$N"', env: { N: HOSTILE } });
   await sh(tenant, "touch -d @99999999999999 from-the-future");
   return `#/tenants/${tenant.id}`;
 }
@@ -38,12 +48,18 @@ inBrowser(
         await shown(".xterm-rows");
       },
       [`${tenant}/files`]: () => shown("td"),
+      [`${tenant}/services`]: () => shown(".log"),
+      [`${tenant}/usage`]: () => see("sandbox.created"),
       [`${tenant}/network`]: () => see("Nothing is logged here"),
       [`${tenant}/previews`]: () => see("No port is published"),
       [`${tenant}/snapshots`]: () => shown("td"),
       [`${tenant}/details`]: () => shown("dd"),
       "#/templates": () => see("busybox"),
       "#/templates/busybox": () => see("No builds"),
+      "#/snapshots": () => shown("td"),
+      "#/workspaces": () => see("No workspaces yet"),
+      "#/usage": () => shown("td"),
+      "#/events": () => shown("td"),
       "#/hosts": () => see("One host"),
       "#/secrets": () => page.locator("main table, main .empty").waitFor(),
       "#/keys": () => shown("td"),
@@ -59,11 +75,15 @@ inBrowser(
       await visit(hash);
       await check();
       assert.equal(await page.locator("main img, [onload], [onerror]").count(), 0, hash);
-      assert(
-        await page.evaluate(() => document.documentElement.scrollWidth <= innerWidth),
-        `${hash} is too wide`,
-      );
       const name = hash.replace(tenant, "#/sandbox").slice(2).replace("/", "-") || "overview";
+      for (const width of [390, 1280]) {
+        await page.setViewportSize({ width, height: 860 });
+        await until(() => page.evaluate(allIsInReach)).catch(() =>
+          assert.fail(`${hash} is cut off at ${width} px`),
+        );
+        if (process.env.SCREENSHOTS)
+          await page.screenshot({ path: `${process.env.SCREENSHOTS}/${name}-${width}.png` });
+      }
       for (const theme of ["dark", "light"]) {
         await page.emulateMedia({ colorScheme: theme });
         await until(

@@ -15,6 +15,7 @@ inBrowser("code runs, and so does each copied call", async ({ page, click, follo
   assert.equal(await page.locator("[data-stream=stdout]").textContent(), expected);
   assert.equal(await page.locator("[data-stream=stderr]").textContent(), "to stderr\n");
   await see(/sandbox \((warm|cold)\) [\d.]+ (µs|ms|s)/);
+  await see(/It used [\d.]+ (µs|ms|s) of CPU, and [\d.]+ MiB/);
 
   const clients = {
     curl: ["sh", "-c"],
@@ -32,14 +33,31 @@ inBrowser("code runs, and so does each copied call", async ({ page, click, follo
 });
 
 inBrowser(
+  "the template's languages are offered, and a signal is named",
+  async ({ page, click, follow, see, signIn }) => {
+    await signIn();
+    await follow("Playground");
+    await page.getByLabel("Language").selectOption("perl");
+    await click("Run");
+    await see("exit 0");
+    await page.getByLabel("Code").fill("kill 'SEGV', $$");
+    await click("Run");
+    await see("killed by SIGSEGV: a segmentation fault");
+    await page.getByLabel("Code").fill("exit 139");
+    await click("Run");
+    await see("exit 139: a segmentation fault");
+  },
+);
+
+inBrowser(
   "output streams, a flood is cut, and Stop ends the program",
   async ({ page, click, follow, see, signIn }) => {
     await signIn();
     await follow("Playground");
-    await click("Bash");
-    await page.getByLabel("Tenant").fill("a tenant/with a slash");
+    await page.getByLabel("Language").selectOption("bash");
+    await page.getByLabel("Tenant").fill("a tenant/with a slash ");
     await page.getByLabel("Code").fill("echo $$ >pid; seq 60000; echo still-$((1 + 1)); sleep 600");
-    await click("Run");
+    await page.getByRole("button", { name: "Run", exact: true }).dblclick({ delay: 50 });
     await see("still-2");
     await see("Earlier output is not shown");
     await click("Stop");
@@ -58,7 +76,7 @@ inBrowser(
     await page.getByLabel("Code").fill("print('a private thought')");
     await api(`DELETE /keys/${id}`);
     await page.keyboard.press("Control+Enter");
-    await see("Sign in to Simmer");
+    await see("The key that you signed in with has been revoked.");
     assert.doesNotMatch(await page.evaluate(() => JSON.stringify(sessionStorage)), /private/);
     await page.getByLabel("API key").fill(KEY);
     await click("Sign in");

@@ -1,12 +1,7 @@
 const assert = require("node:assert/strict");
 const { randomBytes } = require("node:crypto");
 const fs = require("node:fs");
-const { api, inBrowser, sh, until } = require("./harness");
-
-async function type(page, line) {
-  await page.locator(".xterm-helper-textarea:focus").waitFor({ state: "attached" });
-  await page.keyboard.type(`${line}\n`);
-}
+const { api, inBrowser, sh, type, until } = require("./harness");
 
 inBrowser(
   "one click opens a shell, with colours, resizing and Ctrl-C",
@@ -31,7 +26,7 @@ inBrowser(
     await follow("Details");
     await follow("Terminal");
     await type(page, "exit $kept");
-    await see("The shell exited with code 42");
+    await see("The shell has ended (exit 42)");
   },
 );
 
@@ -102,7 +97,7 @@ inBrowser(
 
     const tenant = await api("GET /tenants/acme");
     await follow("acme");
-    await follow("Snapshots");
+    await follow("Snapshots", page.locator(".tabs"));
     await click("Take a snapshot");
     await submit("Take it", { Name: "before" });
     await row("before").waitFor();
@@ -125,45 +120,63 @@ inBrowser(
   { refusals: [404] },
 );
 
-inBrowser("tenants are searched and paged on the server", async ({ page, click, follow, see, signIn }) => {
-  const { key } = await api("POST /keys", { team_id: (await api("POST /teams", { name: "crowd" })).id });
-  for (let n = 1; n <= 52; n++) {
-    const metadata = { parity: n % 2 ? "odd" : "even", owner: `Owner No ${n}` };
-    await api(`PUT /tenants/user-${n}`, { template: "busybox", metadata, idle_pause_seconds: 0.01 }, key);
-  }
-  await api("POST /sandboxes", { name: "user-but-no-tenant", from_template: "busybox" }, key);
-  const names = () => page.locator("tbody .name").allTextContents();
-  const listed = (...expected) => until(async () => String(await names()) === String(expected));
-  await signIn(key);
-  await follow("Tenants");
-  await see("1–50 of 52");
-  await click("Next page");
-  await listed("user-2", "user-1");
+inBrowser(
+  "tenants are searched and paged on the server",
+  async ({ page, click, follow, see, signIn, submit, visit }) => {
+    const { key } = await api("POST /keys", { team_id: (await api("POST /teams", { name: "crowd" })).id });
+    for (let n = 1; n <= 52; n++) {
+      const metadata = { parity: n % 2 ? "odd" : "even", owner: `Owner No ${n}` };
+      await api(`PUT /tenants/user-${n}`, { template: "busybox", metadata, idle_pause_seconds: 0.01 }, key);
+    }
+    await api("POST /sandboxes", { name: "user-but-no-tenant", from_template: "busybox" }, key);
+    const names = () => page.locator("tbody .name").allTextContents();
+    const listed = (...expected) => until(async () => String(await names()) === String(expected));
+    await signIn(key);
+    await follow("Tenants");
+    await see("1–50 of 52");
+    await click("Next page");
+    await listed("user-2", "user-1");
 
-  await page.keyboard.press("/");
-  await page.keyboard.type("user-5");
-  await listed("user-5", "user-52", "user-51", "user-50");
-  await page.keyboard.type(" parity=even");
-  await listed("user-52", "user-50");
-  await page.reload();
-  await listed("user-52", "user-50");
-  await page.getByLabel("Search").fill('owner="Owner No 3"');
-  await listed("user-3");
-  await page.getByLabel("Search").fill("parity=eve");
-  await see("Nothing matches");
+    await page.keyboard.press("/");
+    await page.keyboard.type("user-5");
+    await listed("user-5", "user-52", "user-51", "user-50");
+    await page.keyboard.type(" parity=even");
+    await listed("user-52", "user-50");
+    await page.reload();
+    await listed("user-52", "user-50");
+    await page.getByLabel("Search").fill('owner="Owner No 3"');
+    await listed("user-3");
+    await page.getByLabel("Search").fill("owner=Owner No 4");
+    await listed("user-4");
+    await page.getByLabel("Search").fill("parity=eve");
+    await see("Nothing matches");
 
-  await page.keyboard.press("Control+k");
-  await page.keyboard.type("USER-17");
-  await page.getByRole("option", { name: "user-17" }).waitFor();
-  await page.keyboard.press("Enter");
-  await page.getByRole("heading", { name: "user-17" }).waitFor();
-  const { states, total } = await api(
-    "GET /console/sandboxes?tenants=true&status=active&q=parity=odd",
-    undefined,
-    key,
-  );
-  assert.deepEqual([total, states.active + states.pausing + states.paused], [states.active, 26]);
-});
+    await page.keyboard.press("Control+k");
+    await page.keyboard.type("USER-17");
+    await page.getByRole("option", { name: "user-17" }).waitFor();
+    await page.keyboard.press("Enter");
+    await page.getByRole("heading", { name: "user-17" }).waitFor();
+    const { states, total } = await api(
+      "GET /console/sandboxes?tenants=true&status=active&q=parity=odd",
+      undefined,
+      key,
+    );
+    assert.deepEqual([total, states.active + states.pausing + states.paused], [states.active, 26]);
+
+    await page.keyboard.press("Control+k");
+    await page.keyboard.type("user-");
+    await page.getByRole("option", { name: "user-52" }).waitFor();
+    await page.keyboard.type("42\n");
+    await page.getByRole("heading", { name: "user-42" }).waitFor();
+
+    await api("DELETE /tenants/user-2", undefined, key);
+    await visit("#/tenants?offset=50");
+    await listed("user-1");
+    await click("Delete");
+    await submit("Delete");
+    await until(async () => (await names()).length === 50);
+  },
+);
 
 inBrowser(
   "rules are edited, and what they block is logged",
