@@ -1,4 +1,4 @@
-# UNTESTED: this has never been built or run.
+# To build and run it:
 #
 #   docker build -f deploy/Dockerfile -t simmer .
 #   docker run --privileged --cgroupns=host -v /dev:/dev -v simmer:/var/lib/simmer \

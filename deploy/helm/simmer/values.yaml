@@ -9,7 +9,7 @@ image:
   pullSecrets: []
 
 # Required. `namespace` sandboxes share the node's kernel. `firecracker` needs KVM on the node, and
-# an image that has Firecracker and a guest kernel.
+# an image that has Firecracker and a guest kernel. `gvisor` needs an image that has `runsc`.
 backend: ""
 
 # A Secret of yours with SIMMER_DATABASE and SIMMER_API_KEY. Unless the pods reach the bucket by an

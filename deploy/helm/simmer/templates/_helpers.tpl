@@ -22,7 +22,7 @@ labels:
 {{- end -}}
 listen = "{{ ternary "[::]" "0.0.0.0" .Values.ipv6 }}:{{ .Values.port }}"
 data_dir = {{ .Values.dataDir | quote }}
-backend = {{ required "set backend to namespace or firecracker" .Values.backend | quote }}
+backend = {{ required "set backend to namespace, gvisor or firecracker" .Values.backend | quote }}
 storage = {{ required "set storage.url" .Values.storage.url | quote }}
 {{ .Values.settings }}
 {{- end -}}
