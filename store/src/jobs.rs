@@ -6,7 +6,7 @@ use crate::Store;
 use crate::hosts::SILENCE_MS;
 use crate::sql::{Row, Statement, Value, sql};
 
-const COLUMNS: &str = "id, team_id, kind, status, attempts, created_us, finished_ms, callback_url, callback_tries, request, result";
+const COLUMNS: &str = "id, team_id, kind, status, attempts, created_us, finished_ms, callback_url, callback_tries, result";
 pub(crate) const STORED: &str = "id, team_id, kind, status, attempts, owner, created_us, finished_ms, size, \
     callback_url, callback_due_ms, callback_tries, request, result";
 const REQUEUE: &str = "UPDATE jobs SET status = 'queued', owner = NULL WHERE status = 'running'";
@@ -68,8 +68,8 @@ fn read(row: &Row) -> Option<JobRow> {
         finished_ms: row.number(6),
         callback_url: row.text(7),
         callback_tries: row.number(8)?,
-        request: row.text(9)?,
-        result: row.text(10),
+        result: row.text(9),
+        request: row.text(10)?,
     })
 }
 
@@ -91,7 +91,7 @@ impl Store {
     ) -> Result<Option<JobRow>> {
         except.iter().for_each(|team_id| _ = query.push(" AND team_id <> ?", &**team_id));
         let lock = if self.is_shared() { "FOR UPDATE SKIP LOCKED" } else { "" };
-        query.text += &format!(" ORDER BY {order} LIMIT 1 {lock}) RETURNING {COLUMNS}");
+        query.text += &format!(" ORDER BY {order} LIMIT 1 {lock}) RETURNING {COLUMNS}, request");
         Ok(self.run_now(&[query]).await?.first().and_then(read))
     }
 
@@ -123,15 +123,15 @@ impl Store {
             .unwrap_or(0))
     }
 
+    /// Leaves out its request, which may be large, and which one who polls seldom needs.
     pub async fn job(&self, team_id: &str, id: &str) -> Result<Option<JobRow>> {
-        Ok(self
-            .jobs(sql!(
-                format!("SELECT {COLUMNS} FROM jobs WHERE id = $1 AND team_id = $2"),
-                id,
-                team_id
-            ))
-            .await?
-            .pop())
+        let text = format!("SELECT {COLUMNS}, '' FROM jobs WHERE id = $1 AND team_id = $2");
+        Ok(self.jobs(sql!(text, id, team_id)).await?.pop())
+    }
+
+    pub async fn job_request(&self, id: &str) -> Result<Option<String>> {
+        let rows = self.run(&[sql!("SELECT request FROM jobs WHERE id = $1", id)]).await?;
+        Ok(rows.first().and_then(|row| row.text(0)))
     }
 
     /// Gives the ids of a page of the team's jobs of one kind, newest first, and how many there are.
@@ -193,13 +193,19 @@ impl Store {
         .map(drop)
     }
 
-    /// Cancels a job that has not ended, and gives it.
-    pub async fn cancel_job(&self, team_id: &str, id: &str, now_ms: i64) -> Result<Option<JobRow>> {
+    /// Cancels a job that has not ended, and gives it. It loses its request, and then counts as `size`.
+    pub async fn cancel_job(
+        &self,
+        team_id: &str,
+        id: &str,
+        now_ms: i64,
+        size: i64,
+    ) -> Result<Option<JobRow>> {
         let text = format!(
-            "UPDATE jobs SET status = 'cancelled', finished_ms = $3, owner = NULL \
-             WHERE id = $1 AND team_id = $2 AND finished_ms IS NULL RETURNING {COLUMNS}"
+            "UPDATE jobs SET status = 'cancelled', finished_ms = $3, owner = NULL, request = '', size = $4 \
+             WHERE id = $1 AND team_id = $2 AND finished_ms IS NULL RETURNING {COLUMNS}, request"
         );
-        Ok(self.jobs(sql!(text, id, team_id, now_ms)).await?.pop())
+        Ok(self.jobs(sql!(text, id, team_id, now_ms, size)).await?.pop())
     }
 
     pub async fn delete_job(&self, team_id: &str, id: &str) -> Result<()> {

@@ -110,9 +110,14 @@ impl Jobs {
         Ok(jobs.into_iter().map(|(job, _)| job).collect())
     }
 
-    pub fn request(&self, job: &JobRow) -> Result<String> {
-        let sealed = serde_json::from_str(&job.request).map_err(anyhow::Error::from)?;
+    pub(super) fn open(&self, sealed: &str) -> Result<String> {
+        let sealed = serde_json::from_str(sealed).map_err(anyhow::Error::from)?;
         Ok(self.egress.vault.open_variables(&sealed)?.into_values().next().unwrap_or_default())
+    }
+
+    pub async fn request(&self, job: &JobRow) -> Result<String> {
+        let sealed = self.store.job_request(&job.id).await?;
+        self.open(&sealed.ok_or_else(|| Error::no_such("job", &job.id))?)
     }
 
     /// Waits up to `wait` for the job to end.
@@ -142,7 +147,7 @@ impl Jobs {
 
     /// A job that has ended stays as it is.
     pub async fn cancel(&self, team_id: &str, id: &str) -> Result<JobRow> {
-        let Some(job) = self.store.cancel_job(team_id, id, now_ms()).await? else {
+        let Some(job) = self.store.cancel_job(team_id, id, now_ms(), LEAST_KEPT).await? else {
             return self.get(team_id, id, Duration::ZERO).await;
         };
         self.cancelled.notify_one();

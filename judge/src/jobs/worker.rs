@@ -135,7 +135,7 @@ impl Worker {
 
 /// Returns whether the job's end is recorded. If not, it goes back to the queue.
 async fn attempt(jobs: Arc<Jobs>, work: Arc<dyn Work>, mut job: JobRow) -> bool {
-    let ran = match jobs.request(&job) {
+    let ran = match jobs.open(&job.request) {
         Ok(request) if job.attempts <= MAX_ATTEMPTS => work.run(&job, &request).await,
         request => {
             let cause = request.err().map(|error| error.to_string());

@@ -120,10 +120,10 @@ impl View {
         Ok(Self { fields, is_base64: is_set(call, "base64_encoded") })
     }
 
-    pub fn show(&self, call: &Call, job: &JobRow) -> Result<Value> {
+    pub async fn show(&self, call: &Call, job: &JobRow) -> Result<Value> {
         let (mut result, mut asked, mut shown) = (result(job), Value::Null, Map::new());
         if of_request().any(|field| self.fields.contains(&field)) {
-            asked = request(&parse_json(call.app.runner.jobs.request(job)?.as_bytes())?);
+            asked = request(&parse_json(call.app.runner.jobs.request(job).await?.as_bytes())?);
         }
         for field in &self.fields {
             let mut value =

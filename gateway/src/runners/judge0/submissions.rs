@@ -63,6 +63,7 @@ pub async fn create(mut call: Call) -> Answer {
     let reply = match is_set(&call, "wait") {
         true => view
             .show(&call, &find(&call, &token, LONGEST_WAIT).await?)
+            .await
             .unwrap_or_else(|error| json!({"token": token, "error": error.message})),
         false => json!({"token": token}),
     };
@@ -95,7 +96,7 @@ pub async fn create_batch(mut call: Call) -> Answer {
 }
 
 pub async fn get(call: Call) -> Result<Json<Value>> {
-    View::of(&call)?.show(&call, &find(&call, call.subject(), GLANCE).await?).map(Json)
+    View::of(&call)?.show(&call, &find(&call, call.subject(), GLANCE).await?).await.map(Json)
 }
 
 /// One that is unknown is null.
@@ -104,7 +105,7 @@ async fn show_all(call: &Call, tokens: &[impl AsRef<str>], wait: Duration) -> Re
     for token in tokens {
         match find(call, token.as_ref(), wait.saturating_sub(began.elapsed())).await {
             Ok(job) => {
-                let shown = view.show(call, &job)?;
+                let shown = view.show(call, &job).await?;
                 size += shown
                     .as_object()
                     .into_iter()
@@ -157,7 +158,7 @@ pub async fn delete(call: Call) -> Result<Json<Value>> {
     let (mut view, job) = (View::of(&call)?, find(&call, call.subject(), Duration::ZERO).await?);
     require(job.status.is_final(), "a submission cannot be deleted until it has finished")?;
     view.is_base64 = true;
-    let shown = view.show(&call, &job)?;
+    let shown = view.show(&call, &job).await?;
     call.app.runner.jobs.delete(&job).await?;
     Ok(Json(shown))
 }
