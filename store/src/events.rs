@@ -31,6 +31,8 @@ pub struct EventQuery {
     pub kinds: Vec<String>,
     pub from_ms: i64,
     pub oldest_first: bool,
+    /// Leaves only `was_paused` of each one's data, since the rest may be large.
+    pub is_brief: bool,
     pub offset: usize,
     pub limit: usize,
 }
@@ -67,8 +69,11 @@ pub(crate) fn read(row: &Row) -> Option<Event> {
 
 impl Store {
     pub async fn events(&self, query: &EventQuery) -> Result<Vec<Event>> {
+        let brief =
+            r#"CASE WHEN data LIKE '%"was_paused":true%' THEN '{"was_paused":true}' ELSE '{}' END"#;
+        let columns = if query.is_brief { COLUMNS.replace("data", brief) } else { COLUMNS.into() };
         let mut sql =
-            sql!(format!("SELECT {COLUMNS} FROM events WHERE team_id = $1"), &*query.team_id);
+            sql!(format!("SELECT {columns} FROM events WHERE team_id = $1"), &*query.team_id);
         sql.push_if(" AND sandbox_id = ?", &query.sandbox_id)
             .push_if(" AND tenant = ?", &query.tenant);
         sql.push(" AND at_ms >= ?", query.from_ms);

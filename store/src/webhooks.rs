@@ -81,7 +81,14 @@ impl Store {
         let text = "UPDATE deliveries SET due_ms = $2, tries = tries + 1 WHERE (webhook_id, event_id) = \
                     (SELECT webhook_id, event_id FROM deliveries WHERE due_ms <= $1";
         let mut claim = sql!(text, now_ms, again_ms);
-        except.iter().for_each(|id| _ = claim.push(" AND webhook_id <> ?", &**id));
+        if !except.is_empty() {
+            // Going by time alone would walk through all that a slow receiver is owed.
+            let first = "(SELECT min(due_ms) FROM deliveries WHERE webhook_id = webhooks.id)";
+            claim.text +=
+                &format!(" AND webhook_id = (SELECT id FROM webhooks WHERE {first} <= $1");
+            except.iter().for_each(|id| _ = claim.push(" AND id <> ?", &**id));
+            claim.text += &format!(" ORDER BY {first} LIMIT 1)");
+        }
         let lock = if self.is_shared() { "FOR UPDATE SKIP LOCKED" } else { "" };
         claim.text +=
             &format!(" ORDER BY due_ms LIMIT 1 {lock}) RETURNING webhook_id, event_id, tries");

@@ -56,6 +56,7 @@ async fn points(call: &Call) -> Result<Vec<Point>> {
         kinds,
         from_ms: start as i64 * 1000,
         limit: MAX_EVENTS,
+        is_brief: true,
         ..EventQuery::default()
     };
     let events = call.app.webhooks.events(&query).await?;

@@ -118,7 +118,8 @@ async fn report(call: Call) -> Result<Response> {
     };
     let now = unix_ms() as i64;
     let (from, to) = (call.query_with("from", instant)?, call.query_with("to", instant)?);
-    let to_ms = to.unwrap_or(now.max(from.unwrap_or(0)) + 1);
+    // An end goes back to a whole hour, and this one must not leave out the present.
+    let to_ms = to.unwrap_or(now.max(from.unwrap_or(0)) + DAY_MS);
     let from_ms = from.unwrap_or((to_ms.min(now) - DEFAULT_DAYS * DAY_MS).max(0));
     require(from_ms <= to_ms, "from is after to")?;
     let is_short = group_by != GroupBy::Day || to_ms.min(now) - from_ms <= MAX_DAYS * DAY_MS;

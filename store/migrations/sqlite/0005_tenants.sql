@@ -35,6 +35,7 @@ CREATE TABLE deliveries (
 );
 
 CREATE INDEX deliveries_by_time ON deliveries (due_ms);
+CREATE INDEX deliveries_by_webhook ON deliveries (webhook_id, due_ms);
 
 -- What one gateway has counted of a sandbox in an hour or a day. A write sets the totals so far, so it
 -- can be repeated. Sandboxes for one call share the empty id.

@@ -3,7 +3,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::server::Server;
-use super::{Sandbox, Shared, refusal, thing};
+use super::{Sandbox, Shared, queues, refusal, thing};
 use crate::batches::Writer;
 use crate::network_log::{Grown, KEPT_OF_A_KIND};
 use crate::sql::sql;
@@ -124,6 +124,9 @@ async fn check(store: &Store) {
     documents_are_replaced_and_deleted(store).await;
     a_batch_with_a_taken_name_writes_nothing(store).await;
     a_setting_is_made_once(store).await;
+    queues::cancelled_jobs_push_out_no_result(store).await;
+    queues::a_full_receiver_is_passed_over(store).await;
+    queues::brief_events_keep_one_field(store).await;
     the_audit_log_takes_any_text_and_no_change(store).await;
     the_audit_log_finds_a_sandbox_by_each_name_and_takes_an_older_spool(store).await;
     a_flood_of_connections_pushes_out_only_its_own_kind_and_sandbox(store).await;

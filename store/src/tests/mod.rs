@@ -1,7 +1,8 @@
-//! `both` holds what the two databases must do alike, and `hosts` what only PostgreSQL does.
+//! `both` and `queues` hold what the two databases must do alike, and `hosts` what only PostgreSQL does.
 
 mod both;
 mod hosts;
+mod queues;
 mod server;
 
 use crate::{Document, Listing, Owned};

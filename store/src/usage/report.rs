@@ -18,7 +18,8 @@ pub enum GroupBy {
 pub struct UsageQuery {
     pub team_id: String,
     pub group_by: GroupBy,
-    /// The span is widened to whole hours, or to whole days where the hours are no longer kept.
+    /// Both ends go back to a whole hour, or to a whole day where the hours are no longer kept. So spans
+    /// that meet share nothing.
     pub from_ms: i64,
     pub to_ms: i64,
     pub tenant: Option<String>,
@@ -49,7 +50,7 @@ fn ceil(ms: i64, length: i64) -> i64 {
 impl UsageQuery {
     fn span(&self, now: i64) -> (i64, i64) {
         let step = |ms| if ms < now - HOURS_KEPT_MS { DAY_MS } else { HOUR_MS };
-        (floor(self.from_ms, step(self.from_ms)), ceil(self.to_ms, step(self.to_ms)))
+        (floor(self.from_ms, step(self.from_ms)), floor(self.to_ms, step(self.to_ms)))
     }
 
     fn keys(&self) -> &'static str {
@@ -145,5 +146,24 @@ impl UsageLog {
         let _ = self.flush().await;
         let rows = self.store.read_aside(query.statement(unix_ms() as i64)).await?;
         Ok(rows.iter().map(|row| query.read(row)).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spans_that_meet_share_nothing() {
+        let (now, minute) = (1000 * DAY_MS, HOUR_MS / 60);
+        let span = |from_ms, to_ms| {
+            let (team_id, tenant, sandbox_id, offset, limit) = Default::default();
+            let group_by = GroupBy::Tenant;
+            UsageQuery { team_id, group_by, from_ms, to_ms, tenant, sandbox_id, offset, limit }
+                .span(now)
+        };
+        for boundary in [now - DAY_MS - 330 * minute, now - 200 * DAY_MS - 330 * minute] {
+            assert_eq!(span(0, boundary).1, span(boundary, now).0);
+        }
     }
 }
