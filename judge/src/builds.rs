@@ -17,11 +17,14 @@ use crate::languages::{Language, Values};
 use crate::lender::{Caller, Lender};
 use crate::process::Output;
 use crate::program::{Form, Invocation, Place, Program};
+use crate::toolchains::Toolchains;
 
 /// It is the same each time, so that equal sources give equal programs.
 const FRESH_FOLDER: &str = "/tmp/build";
 const MAX_MESSAGES: usize = 256 << 10;
 const MAX_PRINTED: u64 = 64 << 20;
+/// Longer code goes to the sandbox as a file, since it might not fit in one request to the agent.
+const MAX_INLINE: usize = 1 << 20;
 const NOT_FOUND: i32 = 127;
 
 #[derive(Clone)]
@@ -34,6 +37,8 @@ pub struct Source {
     pub flags: Vec<String>,
     /// This replaces the operator's limit on the build's time, if it is lower.
     pub timeout: Option<Duration>,
+    /// These apply to a build in a fresh sandbox.
+    pub overrides: Overrides,
 }
 
 #[derive(Clone)]
@@ -64,6 +69,7 @@ impl Weighter<blake3::Hash, Made> for BySize {
 
 pub struct Builds {
     lender: Arc<Lender>,
+    toolchains: Arc<Toolchains>,
     cache: Cache<blake3::Hash, Made, BySize>,
     timeout: Duration,
 }
@@ -84,7 +90,14 @@ impl Drop for Leftovers {
 
 impl Source {
     pub fn new(language: Language, code: impl Into<Bytes>, files: Vec<File>) -> Self {
-        Self { language, code: code.into(), files, flags: Vec::new(), timeout: None }
+        Self {
+            language,
+            code: code.into(),
+            files,
+            flags: Vec::new(),
+            timeout: None,
+            overrides: Overrides::default(),
+        }
     }
 
     fn text(&self) -> Bytes {
@@ -99,6 +112,9 @@ impl Source {
     }
 
     fn interpreted(&self) -> Option<Box<Program>> {
+        if self.code.len() > MAX_INLINE {
+            return None;
+        }
         let (language, code) = (self.language.clone(), String::from_utf8(self.text().into()).ok()?);
         Some(Box::new(Program {
             form: Form::Code { interpreter: language.interpreter?, language, code },
@@ -114,7 +130,7 @@ impl Source {
     }
 
     fn key(&self, Caller { owner, template, .. }: &Caller) -> blake3::Hash {
-        let Self { language, code, files, flags, timeout } = self;
+        let Self { language, code, files, flags, timeout, overrides } = self;
         let names: Vec<_> =
             files.iter().map(|file| (&file.path, file.mode, file.content.len())).collect();
         // This text has every length, so no two sources run together into the same bytes.
@@ -125,6 +141,7 @@ impl Source {
             &language.spec,
             flags,
             timeout,
+            overrides,
             names,
             code.len(),
         );
@@ -136,7 +153,12 @@ impl Source {
 }
 
 impl Builds {
-    pub fn new(lender: Arc<Lender>, cache_bytes: u64, timeout: Duration) -> Self {
+    pub fn new(
+        lender: Arc<Lender>,
+        toolchains: Arc<Toolchains>,
+        cache_bytes: u64,
+        timeout: Duration,
+    ) -> Self {
         // With more shards, a large program would fit in none.
         let options = OptionsBuilder::new()
             .shards(1)
@@ -150,7 +172,7 @@ impl Builds {
             DefaultHashBuilder::default(),
             DefaultLifecycle::default(),
         );
-        Self { lender, cache, timeout }
+        Self { lender, toolchains, cache, timeout }
     }
 
     /// Builds it in a fresh sandbox, for fresh sandboxes.
@@ -160,6 +182,8 @@ impl Builds {
         }
         let (class, file) = source.saved();
         if source.language.spec.build.is_none() {
+            // A missing tool would fail as a wrong program does, and become a verdict.
+            self.toolchains.require(caller, &source.language).await?;
             return Ok(Build::Ready(source.program(class, Place::Attached(vec![file])), None));
         }
         let (key, mut is_cached) = (source.key(caller), true);
@@ -179,13 +203,13 @@ impl Builds {
 
     async fn make(&self, caller: &Caller, source: &Source) -> Result<(Output, Vec<File>)> {
         let session = self.lender.lend(caller, None, Default::default()).await?;
-        let overrides =
-            Overrides { working_dir: Some(FRESH_FOLDER.into()), ..Overrides::default() };
+        let mut overrides = source.overrides.clone();
+        let folder = overrides.working_dir.get_or_insert(FRESH_FOLDER.into()).clone();
         let mut output = self.compile(&session, source, overrides).await?;
         if !output.has_succeeded() {
             return Ok((output, Vec::new()));
         }
-        let (mut files, is_cut) = collect(&session, FRESH_FOLDER, &["**/*".into()]).await?;
+        let (mut files, is_cut) = collect(&session, &folder, &["**/*".into()]).await?;
         if is_cut {
             output.stderr =
                 [&output.stderr[..], b"simmer: a build may leave 1,024 files and 64 MiB\n"]

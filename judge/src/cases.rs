@@ -146,7 +146,9 @@ impl Judging {
             timeout: Some(self.timeout),
             ..Invocation::default()
         };
-        let output = self.attempt(&turn, &self.program, invocation, most as usize).await?;
+        let is_read = case.expected.is_some() || matches!(self.checking, Checking::Checker(_));
+        let kept = [if is_read { most as usize } else { shown }, shown];
+        let output = self.attempt(&turn, &self.program, invocation, kept).await?;
         let (verdict, message) =
             match (Verdict::of_failure(&output), &self.checking, case.expected.clone()) {
                 (Some(failure), ..) => (failure, None),
@@ -172,7 +174,7 @@ impl Judging {
         turn: &Arc<Turn>,
         program: &Program,
         invocation: impl Fn() -> Invocation,
-        most: usize,
+        kept: [usize; 2],
     ) -> Result<Output> {
         let once = || async {
             let session = self
@@ -180,7 +182,11 @@ impl Judging {
                 .lend_in(turn, &self.caller, program.interpreter(), Default::default())
                 .await?;
             let manner = Manner { excuses_waiting: true, ..Manner::default() };
-            program.start(session, Invocation { manner, ..invocation() }).await?.output(most).await
+            program
+                .start(session, Invocation { manner, ..invocation() })
+                .await?
+                .output_of_each(kept)
+                .await
         };
         match once().await {
             Err(Error::SandboxFailed(_)) => once().await,
@@ -211,7 +217,7 @@ impl Judging {
             timeout: Some(CHECKER_TIMEOUT),
             ..Invocation::default()
         };
-        let output = self.attempt(turn, checker, invocation, MAX_MESSAGE).await?;
+        let output = self.attempt(turn, checker, invocation, [MAX_MESSAGE; 2]).await?;
         let message = Bytes::from(output.interleaved());
         match (output.exit.code, output.exit.limit) {
             (0, None) => Ok((Verdict::Accepted, Some(message))),

@@ -10,6 +10,8 @@ use simmer_snapshotter::{LanguageSpec, Languages};
 static SHIPPED: LazyLock<Languages> =
     LazyLock::new(|| toml::from_str(include_str!("languages.toml")).expect("a test reads them"));
 
+/// An outline takes many times the memory of its text, so only this much is read for one.
+const OUTLINED: usize = 1 << 20;
 /// A command with none of these needs no shell.
 const SHELL_SYNTAX: &str = "|&;<>()$`\\\"'*?[]#~\n";
 
@@ -60,7 +62,7 @@ impl Language {
         if !self.spec.file.contains("{class}") {
             return "Main".into();
         }
-        let code = String::from_utf8_lossy(code);
+        let code = String::from_utf8_lossy(&code[..code.len().min(OUTLINED)]);
         let outline = outline(&code);
         let after = |words: &[&str], keys: &[&str]| {
             let name = words.windows(2).find(|pair| keys.contains(&pair[0]))?[1];

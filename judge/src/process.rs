@@ -101,6 +101,11 @@ impl Process {
 
     /// Waits for its end, and keeps up to `most` bytes of each stream.
     pub async fn output(&mut self, most: usize) -> Result<Output> {
+        self.output_of_each([most; 2]).await
+    }
+
+    /// This is `output` with one size for standard output, and another for standard error.
+    pub(crate) async fn output_of_each(&mut self, most: [usize; 2]) -> Result<Output> {
         let (mut streams, mut output) = ([Vec::new(), Vec::new()], Output::default());
         loop {
             let (is_error, data) = match self.next().await? {
@@ -112,7 +117,7 @@ impl Process {
                 }
             };
             let stream = &mut streams[usize::from(is_error)];
-            let kept = data.len().min(most - stream.len());
+            let kept = data.len().min(most[usize::from(is_error)] - stream.len());
             stream.extend_from_slice(&data[..kept]);
             output.is_cut |= kept < data.len();
             match output.order.last_mut() {

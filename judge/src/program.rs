@@ -110,12 +110,13 @@ impl Program {
             if let Stdin::Whole(all) = &stdin { all.len() } else { 0 },
             &session.resources,
         )?;
-        if limits != Limits::default()
+        // An older agent would pass over these without a word.
+        if (limits != Limits::default() || !args.is_empty() || manner.keeps_awake)
             && session.tenure.is_lasting()
             && !session.machine.agent().usage().await?.has_meter
         {
             return Err(Error::Conflict(
-                "this sandbox has run since before execs had limits: restart it".into(),
+                "this sandbox has run since before execs had limits, args and keep_awake: restart it".into(),
             ));
         }
         let (context, mut kept) = (session.context(overrides), None);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use quick_cache::sync::Cache;
-use simmer_common::{Error, Result};
+use simmer_common::{Error, KeyedLocks, Result};
 use simmer_protocol::Manner;
 
 use crate::languages::Language;
@@ -22,6 +22,8 @@ type Versions = Cache<[String; 3], (Option<String>, Instant)>;
 pub struct Toolchains {
     lender: Arc<Lender>,
     versions: Versions,
+    /// A probe waits for its team's turn, so only that team may wait for the probe.
+    probing: KeyedLocks,
 }
 
 /// Finds the first number that has a dot, or else the first of any kind.
@@ -39,34 +41,34 @@ fn version_in(text: &str) -> String {
 
 impl Toolchains {
     pub fn new(lender: Arc<Lender>) -> Self {
-        Self { lender, versions: Cache::new(4096) }
+        Self { lender, versions: Cache::new(4096), probing: KeyedLocks::default() }
     }
 
     /// Gives `None` if the template lacks it, and an empty text if the language cannot tell its version.
     pub async fn version(&self, caller: &Caller, language: &Language) -> Result<Option<String>> {
         let Some(script) = &language.spec.version else { return Ok(Some(String::new())) };
-        let key = [&caller.template.image.name, &caller.template.version, &language.name]
-            .map(String::clone);
-        self.versions.remove_if(&key, |(version, at)| {
-            version.is_none() && at.elapsed() > DOUBT_ABSENCE_AFTER
-        });
-        let ask = async {
-            let session = self.lender.lend(caller, None, Default::default()).await?;
-            let manner = Manner { excuses_waiting: true, ..Manner::default() };
-            let invocation =
-                Invocation { timeout: Some(ANSWER_WITHIN), manner, ..Invocation::default() };
-            let output = Program::shell(script.clone(), Vec::new())
-                .start(session, invocation)
-                .await?
-                .output(4096)
-                .await?;
-            let said = [&output.stdout[..], b"\n", &output.stderr].concat();
-            Ok::<_, Error>((
-                output.has_succeeded().then(|| version_in(&String::from_utf8_lossy(&said))),
-                Instant::now(),
-            ))
-        };
-        Ok(self.versions.get_or_insert_async(&key, Box::pin(ask)).await?.0)
+        let Caller { owner, template, .. } = caller;
+        let key = [&template.image.name, &template.version, &language.name].map(String::clone);
+        let _probing = self.probing.lock(&format!("{} {key:?}", owner.team_id)).await;
+        if let Some((version, at)) = self.versions.get(&key)
+            && (version.is_some() || at.elapsed() < DOUBT_ABSENCE_AFTER)
+        {
+            return Ok(version);
+        }
+        let version = Box::pin(self.probe(caller, script)).await?;
+        self.versions.insert(key, (version.clone(), Instant::now()));
+        Ok(version)
+    }
+
+    async fn probe(&self, caller: &Caller, script: &str) -> Result<Option<String>> {
+        let session = self.lender.lend(caller, None, Default::default()).await?;
+        let manner = Manner { excuses_waiting: true, ..Manner::default() };
+        let invocation =
+            Invocation { timeout: Some(ANSWER_WITHIN), manner, ..Invocation::default() };
+        let program = Program::shell(script.into(), Vec::new());
+        let output = program.start(session, invocation).await?.output(4096).await?;
+        let said = [&output.stdout[..], b"\n", &output.stderr].concat();
+        Ok(output.has_succeeded().then(|| version_in(&String::from_utf8_lossy(&said))))
     }
 
     /// Fails, and names what is missing, unless the template has it.

@@ -28,6 +28,8 @@ pub async fn load_test(args: &Args) -> anyhow::Result<Report> {
     )?;
     if !args.scenario.is_dialect() {
         await_gateway(&client, args.load.timeout).await?;
+    } else if args.scenario.template.is_some() {
+        bail!("a dialect cannot name a template: set judge.template in the gateway's settings");
     }
 
     let control = Arc::new(Control::default());

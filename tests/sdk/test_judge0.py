@@ -83,7 +83,7 @@ def test_the_async_client():
                 return found.stdout
 
             single = SingleFileSubmission(language_id=46, source_code="echo hi")
-            files = {"compile": "echo made >made", "run": "cat made"}
+            files = {"compile": "echo made >/box/made", "run": "cat made"}
             project = MultiFileSubmission(language_id=89, additional_files=files)
             assert (await client.get_workers())[0].available > 0
             return await finish(single), await finish(project)
@@ -97,6 +97,9 @@ def test_limits_and_flags(api):
     both = "import sys; print(1, flush=True); print(2, file=sys.stderr, flush=True); print(3)"
     merged = submit(api, source_code=both, redirect_stderr_to_stdout=True, number_of_runs=2).json()
     assert (merged["stdout"], merged["stderr"]) == ("1\n2\n3\n", None)
+    for size, status in [(600_000, 3), (1_100_000, 8)]:
+        loud = f"import sys; print('x' * {size}); print('y' * 600_000, file=sys.stderr)"
+        assert submit(api, source_code=loud).json()["status"]["id"] == status
     assert submit(api, source_code="pass", expected_output="").json()["status"]["id"] == 3
     assert submit(api, source_code="text", language_id=44).json()["status"]["id"] == 14
 

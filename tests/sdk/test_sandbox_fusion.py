@@ -45,6 +45,11 @@ def test_each_way_to_fail():
     assert "g++" in httpx.post(url, json={"language": "cpp", "code": ""}).json()["detail"]
 
 
+def test_code_may_hold_its_own_test_data():
+    done = run_code(language="python", code=f"print(len('{'x' * 20_000_000}'))")
+    assert done.run_result.stdout == "20000000\n"
+
+
 def test_a_notebook():
     done = fusion.run_jupyter(fusion.RunJupyterRequest(cells=["a = 6", "print(a); a * 7", "b"]))
     _, shown, failed = done.cells

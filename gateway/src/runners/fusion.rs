@@ -8,6 +8,7 @@ use axum::http::StatusCode;
 use base64::prelude::*;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use simmer_common::Error;
 use simmer_judge::{Build, Invocation, Language, Output, Share, Source, Stdin, collect};
 use simmer_pool::Session;
 use simmer_protocol::Limits;
@@ -146,8 +147,20 @@ async fn run_code(mut call: Call) -> Result<Json<Reply>> {
     let (request, _share) = read::<RunCode>(&mut call).await?;
     let (compile_timeout, run_timeout) =
         (seconds(request.compile_timeout, 10.0)?, seconds(request.run_timeout, 10.0)?);
+    let work = build_and_run(&call, request, compile_timeout, run_timeout);
+    // Waits for turns and for cores add up, and none of them counts toward a program's time.
+    let late = |_| Error::Overloaded("the host is too busy to answer in time").refused("queue");
+    tokio::time::timeout(compile_timeout + run_timeout + SPARE_WAIT, work).await.map_err(late)?
+}
+
+async fn build_and_run(
+    call: &Call,
+    request: RunCode,
+    compile_timeout: Duration,
+    run_timeout: Duration,
+) -> Result<Json<Reply>> {
     let caller =
-        simmer_judge::Caller { patience: compile_timeout + SPARE_WAIT, ..caller(&call).await? };
+        simmer_judge::Caller { patience: compile_timeout + SPARE_WAIT, ..caller(call).await? };
     let name = match &*request.language {
         "nodejs" => "javascript",
         "R" => "r",
@@ -173,7 +186,7 @@ async fn run_code(mut call: Call) -> Result<Json<Reply>> {
         timeout: Some(run_timeout),
         ..Invocation::default()
     };
-    let mut process = start(&call, &caller, &program, invocation).await?;
+    let mut process = start(call, &caller, &program, invocation).await?;
     let output = process.output(MAX_STREAM).await?;
     Ok(Json(Reply {
         status: if output.has_succeeded() { "Success" } else { failed.status },

@@ -40,7 +40,7 @@ pub struct Options {
     #[arg(long, value_enum, default_value_t = Kind::Run)]
     pub scenario: Kind,
 
-    /// Template of the sandboxes [default: the gateway's]
+    /// Template of the sandboxes; the dialects cannot name one [default: the gateway's]
     #[arg(long, value_name = "NAME")]
     pub template: Option<String>,
 

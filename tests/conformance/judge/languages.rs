@@ -68,6 +68,12 @@ async fn a_template_lists_what_it_has_and_names_what_it_lacks() {
             assert!(message.contains(cause), "{message}");
         }
     }
+    // These would fail as a wrong program does.
+    for (language, cause) in [("pytest", "pytest"), ("sql", "sqlite3")] {
+        let judged = json!({"language": language, "code": "x", "cases": [{}]});
+        let message = gateway.post("/judge", judged).await.error(400, "bad_request");
+        assert!(message.contains(cause), "{message}");
+    }
     gateway.get(&tenant(&gateway, "cobol").path).await.error(404, "not_found");
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use base64::prelude::*;
 use serde::{Deserialize, Serialize};
-use simmer_judge::{Build, Compare, Invocation, Output, Source, Stdin};
+use simmer_judge::{Build, Compare, Invocation, Output, Process, Source, Stdin};
 use simmer_pool::Overrides;
 use simmer_protocol::{Cost, Limit, Limits, Manner};
 
@@ -75,6 +75,23 @@ fn assess(output: &Output, expected: Option<&[u8]>) -> Ran {
     }
 }
 
+/// Only scripts and files of their own make a submission care where it is, and without this it starts sooner.
+fn overrides(submission: &Submission) -> Overrides {
+    let in_box = || Overrides {
+        working_dir: Some("/box".into()),
+        env: [("HOME".into(), "/tmp".into())].into(),
+        user: None,
+    };
+    submission.additional_files.as_ref().map(|_| in_box()).unwrap_or_default()
+}
+
+/// Judge0 sends each stream to a file of its own, so each may be as large as one.
+async fn output(process: &mut Process, most: u64) -> Result<Output> {
+    let mut output = process.output(most as usize).await?;
+    output.exit.limit = output.is_cut.then_some(Limit::Output).or(output.exit.limit);
+    Ok(output)
+}
+
 fn invocation(submission: &Submission) -> Invocation {
     let number = |name: &str| submission.numbers.get(name).copied().unwrap_or_default();
     let bytes = |name| Some(number(name) as u64 * 1024);
@@ -82,20 +99,14 @@ fn invocation(submission: &Submission) -> Invocation {
         cpu_us: Some((number("cpu_time_limit") * 1e6) as u64).filter(|us| *us > 0),
         memory_kib: Some(number("memory_limit") as u64),
         processes: Some(number("max_processes_and_or_threads") as u64).filter(|count| *count > 0),
-        output_bytes: bytes("max_file_size"),
+        output_bytes: bytes("max_file_size").map(|size| 2 * size),
         file_bytes: bytes("max_file_size"),
         stack_bytes: bytes("stack_limit").filter(|size| *size > 0),
-    };
-    // Only scripts and files of their own make a submission care where it is, and without this it starts sooner.
-    let in_box = || Overrides {
-        working_dir: Some("/box".into()),
-        env: [("HOME".into(), "/tmp".into())].into(),
-        user: None,
     };
     Invocation {
         args: words(&submission.command_line_arguments),
         stdin: Stdin::Whole(decoded(&submission.stdin).unwrap_or_default()),
-        overrides: submission.additional_files.as_ref().map(|_| in_box()).unwrap_or_default(),
+        overrides: overrides(submission),
         timeout: Some(Duration::from_secs_f64(number("wall_time_limit"))),
         manner: Manner {
             merges_output: submission.has("redirect_stderr_to_stdout"),
@@ -118,8 +129,11 @@ pub async fn perform(call: &Call, submission: Submission) -> Result<Ran> {
         language.spec.run = format!("bash {}", script(&files, "run").unwrap_or_default());
     }
     let code = decoded(&submission.source_code).unwrap_or_default();
-    let source =
-        Source { flags: words(&submission.compiler_options), ..Source::new(language, code, files) };
+    let source = Source {
+        flags: words(&submission.compiler_options),
+        overrides: overrides(&submission),
+        ..Source::new(language, code, files)
+    };
     let (program, compile) = match call.app.runner.builds.build(&caller, source).await? {
         Build::Ready(program, compile) => (program, compile),
         Build::Failed(compile) => {
@@ -138,8 +152,9 @@ pub async fn perform(call: &Call, submission: Submission) -> Result<Ran> {
     let (expected, mut ran, mut costs) =
         (decoded(&submission.expected_output), Ran::default(), Vec::new());
     for _ in 0..submission.numbers.get("number_of_runs").map_or(1, |runs| *runs as u32) {
-        let output =
-            start(call, &caller, &program, invocation(&submission)).await?.output(4 << 20).await?;
+        let invocation = invocation(&submission);
+        let most = invocation.limits.file_bytes.unwrap_or_default();
+        let output = output(&mut start(call, &caller, &program, invocation).await?, most).await?;
         ran = assess(&output, expected.as_deref());
         costs.extend(output.exit.cost);
         if ran.status_id != ACCEPTED {

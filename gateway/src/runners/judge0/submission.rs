@@ -232,7 +232,10 @@ impl Submission {
 
     pub async fn files(&self) -> anyhow::Result<Vec<File>> {
         let Some(zip) = decoded(&self.additional_files) else { return Ok(Vec::new()) };
-        blocking(move || archive::unpack(zip)).await
+        // A small zip can hold 64 MiB, so the bound on bodies does not bound this.
+        static UNPACKING: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(4);
+        let turn = UNPACKING.acquire().await?;
+        blocking(move || archive::unpack(zip).inspect(move |_| drop(turn))).await
     }
 }
 

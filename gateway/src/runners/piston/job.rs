@@ -113,6 +113,8 @@ impl Request {
         }
         if files.iter().any(|it| it.path == language.spec.file) {
             language.spec.file.insert_str(0, "entry-");
+            // TypeScript's compiler names what it makes after the source.
+            language.spec.run = language.spec.run.replace("/main.js", "/entry-main.js");
         }
         // The other compilers find a program's further files by themselves.
         let endings: &[&str] = match &*language.name {
