@@ -115,7 +115,6 @@ impl App {
         self.pools.report_gauges();
         self.admission.report();
         self.disk.report_gauges();
-        metrics::gauge!("simmer_host_cores").set(simmer_runtime::cores() as f64);
         if let Some(cluster) = &self.cluster {
             cluster.membership.report_gauges();
         }

@@ -50,7 +50,7 @@ impl Telemetry {
             ("simmer_lease_seconds", "Left until this host's lasting sandboxes would be frozen"),
             ("simmer_upload_lag_seconds", "The age of the oldest change that is not uploaded"),
             ("simmer_host_cpu_seconds", "CPU time that the whole host has used since it booted"),
-            ("simmer_host_cores", "The cores that the gateway may use"),
+            ("simmer_host_cores", "The cores of the whole host"),
             ("simmer_disk_bytes", "The size and free space of the data folder's file system"),
             ("simmer_tenants", "Tenants by their sandbox's state"),
             ("simmer_memory_bytes", "The memory budget, and what sandboxes use and were promised"),
@@ -94,6 +94,9 @@ impl Telemetry {
     pub fn render(&self) -> String {
         if let Ok(busy) = simmer_sys::procfs::busy_time() {
             metrics::gauge!("simmer_host_cpu_seconds").set(busy);
+        }
+        if let Ok(cores) = simmer_sys::procfs::cores() {
+            metrics::gauge!("simmer_host_cores").set(cores as f64);
         }
         self.metrics.render()
     }

@@ -10,6 +10,12 @@ pub fn busy_time() -> io::Result<Duration> {
     Ok(Duration::from_secs_f64(ticks as f64 / rustix::param::clock_ticks_per_second() as f64))
 }
 
+/// Counts the cores that [`busy_time`] covers, which may be more than this process may use.
+pub fn cores() -> io::Result<usize> {
+    let stat = fs::read_to_string("/proc/stat")?;
+    Ok(stat.lines().skip(1).filter(|line| line.starts_with("cpu")).count())
+}
+
 fn busy_ticks(stat: &str) -> Option<u64> {
     let columns = stat.lines().next()?.split_whitespace().skip(1);
     let ticks: Vec<u64> = columns.map(|ticks| ticks.parse().ok()).collect::<Option<_>>()?;
@@ -50,9 +56,14 @@ impl Stat {
         self.0.starts_with(['Z', 'X'])
     }
 
-    /// Whether it runs, or waits for a core or a disk.
-    pub fn is_busy(&self) -> bool {
-        self.0.starts_with(['R', 'D'])
+    /// Whether it runs, or waits for a core.
+    pub fn is_runnable(&self) -> bool {
+        self.0.starts_with('R')
+    }
+
+    /// Whether it waits for a disk, or for the child of a `vfork`.
+    pub fn is_blocked(&self) -> bool {
+        self.0.starts_with('D')
     }
 
     pub fn session(&self) -> u64 {

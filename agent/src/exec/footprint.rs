@@ -50,10 +50,7 @@ impl Footprint {
     }
 }
 
-/// Whether any of its threads runs, or waits for a core or a disk.
-pub fn is_busy(pid: Pid) -> bool {
+pub fn threads(pid: Pid) -> impl Iterator<Item = Stat> {
     let folder = Path::new("/proc").join(format!("{pid}/task"));
-    pids(&folder)
-        .into_iter()
-        .any(|thread| Stat::read(&folder, thread).is_some_and(|it| it.is_busy()))
+    pids(&folder).into_iter().filter_map(move |thread| Stat::read(&folder, thread))
 }

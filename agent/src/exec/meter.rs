@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use rustix::process::Pid;
 use simmer_protocol::{Cost, Exec, Limit, Limits, starved_after};
+use simmer_sys::procfs::Stat;
 use tokio::time::{Instant, sleep};
 
-use super::footprint::{Footprint, is_busy};
+use super::footprint::{Footprint, threads};
 use super::groups::{Groups, Tally, own_cpu_us};
 use super::reaper::Ended;
 use super::spares::Spares;
@@ -21,6 +22,8 @@ const STEP: Duration = Duration::from_millis(10);
 const LONGEST_STEP: Duration = Duration::from_secs(1);
 /// Sampling takes at most this part of a core, however many processes there are.
 const DUTY: u32 = 30;
+/// A program can block itself for as long as it likes, so waits for a disk are excused only up to this.
+const MOST_BLOCKED: Duration = Duration::from_secs(10);
 
 /// Where the counts stood when the program was given its process.
 #[derive(Clone, Copy)]
@@ -106,7 +109,7 @@ impl<'a> Meter<'a> {
             sleep(timeout).await;
             return Limit::Timeout;
         }
-        let (mut spent, mut step) = (Duration::ZERO, STEP);
+        let (mut spent, mut blocked, mut step) = (Duration::ZERO, Duration::ZERO, STEP);
         let (mut last_age, mut last_cpu) = (Duration::ZERO, Duration::ZERO);
         loop {
             sleep(step.min((timeout - spent).max(Duration::from_millis(1)))).await;
@@ -115,8 +118,15 @@ impl<'a> Meter<'a> {
             let cost = self.cost(0);
             let [age, cpu] = [cost.wall_us, cost.cpu_us].map(Duration::from_micros);
             let (passed, worked) = (age - last_age, cpu.saturating_sub(last_cpu));
+            let any = |test: fn(&Stat) -> bool| {
+                members.iter().copied().flat_map(threads).any(|it| test(&it))
+            };
             spent += match excuses_waiting && worked < passed {
-                true if members.iter().copied().any(is_busy) => worked,
+                true if any(Stat::is_runnable) => worked,
+                true if blocked < MOST_BLOCKED && any(Stat::is_blocked) => {
+                    blocked += passed - worked;
+                    worked
+                }
                 // If this sample is late, the agent had no core, and probably nor had the program.
                 true => passed.min(worked + 2 * step),
                 false => passed,

@@ -68,6 +68,14 @@ async fn in_c() {
 }
 
 #[apply(case)]
+async fn a_program_cannot_stop_its_own_clock() {
+    let code =
+        "#include <unistd.h>\nint main() { if (!vfork()) { sleep(6000); _exit(0); } return 0; }";
+    let body = json!({"language": "c", "code": code, "cases": [{}], "timeout_s": stretched(0.3)});
+    assert_eq!(judge(&*with_c().start().await, body).await["verdict"], "time_limit");
+}
+
+#[apply(case)]
 async fn in_cpp() {
     let Some(gateway) = on_host("g++").await else { return };
     gives_each_verdict(&gateway, "cpp", C, 64).await;
