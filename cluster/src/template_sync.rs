@@ -13,7 +13,8 @@ use simmer_runtime::{Backend, blocking, disk};
 use simmer_sandboxes::orphans::{self, GRACE};
 use simmer_sandboxes::{Snapshots, tags};
 use simmer_snapshotter::{
-    Blob, Build, BuildRecord, Catalog, Collector, Distribution, Storage, Template, TemplateIndex,
+    Blob, Build, BuildRecord, Catalog, Collector, Distribution, Peers, Storage, Template,
+    TemplateIndex,
 };
 use simmer_store::Store;
 use tokio::task::JoinHandle;
@@ -231,6 +232,24 @@ impl TemplateSync {
 }
 
 #[async_trait]
+impl Peers for TemplateSync {
+    async fn fetch(&self, key: &str, version: &str) -> Result<()> {
+        if let Some(record) =
+            self.versions.get(key, version).filter(|_| !self.catalog.is_shared(key, version))
+        {
+            let _fetching = self.fetching.lock(key).await;
+            self.download(&record).await?;
+        }
+        Ok(())
+    }
+
+    async fn fetch_layer(&self, key: &str) -> Result<()> {
+        let Some(blob) = self.versions.layer(key) else { return Ok(()) };
+        Ok(self.catalog.unpack_layer(&self.storage, key, &blob).await?)
+    }
+}
+
+#[async_trait]
 impl Distribution for TemplateSync {
     async fn publish(&self, template: Arc<Template>) -> Result<()> {
         self.share(&template.image.name, &template.version, true).await?;
@@ -267,16 +286,6 @@ impl Distribution for TemplateSync {
             let _ = tokio::time::timeout(most, join_all(coming)).await;
         }
         behind().is_empty()
-    }
-
-    async fn fetch(&self, key: &str, version: &str) -> Result<()> {
-        if let Some(record) =
-            self.versions.get(key, version).filter(|_| !self.catalog.is_shared(key, version))
-        {
-            let _fetching = self.fetching.lock(key).await;
-            self.download(&record).await?;
-        }
-        Ok(())
     }
 
     async fn delegate_build(&self, key: &str) -> Result<bool> {

@@ -14,8 +14,9 @@ pub const LOG_BYTES: usize = 64 << 10;
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Call {
-    /// Starts these, and ends all others but a template's own.
-    Set(BTreeMap<String, Unit>),
+    /// Starts these, and ends all others but a template's own. The variables are for all, and are sent once
+    /// since they may be large.
+    Set(BTreeMap<String, Unit>, crate::Env),
     /// Gives each its time to end in good order.
     StopAll,
     /// Gives a [`Report`], by name, on each that has moved on from its cursor.

@@ -42,7 +42,13 @@ pub struct Image {
 impl Image {
     /// Gives the image as its pool has it.
     pub(crate) fn as_pooled(&self) -> Self {
-        Self { resources: self.pooled, volumes: Vec::new(), ..self.clone() }
+        let service = Service { is_skipped: false, ..self.service.clone() };
+        Self { resources: self.pooled, volumes: Vec::new(), service, ..self.clone() }
+    }
+
+    /// Only a template of the host's own files can change, and it alone has several layers.
+    pub(crate) fn can_change(&self) -> bool {
+        self.layers.len() > 1
     }
 }
 

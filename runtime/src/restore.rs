@@ -59,6 +59,13 @@ pub async fn start_again(backend: &impl Restorer, id: &str, image: &Image) -> Re
             "its memory was saved under another version of {}, another CPU or another host kernel",
             backend.name()
         )),
+        Ok(Woken::Rejected(_)) if image.can_change() => {
+            backend.clear(id).await?;
+            Some(
+                "its memory could not be restored, probably since the host's files have changed"
+                    .into(),
+            )
+        }
         Ok(Woken::Rejected(error)) => {
             tracing::error!(sandbox = id, error = format!("{error:#}"), "a restore failed");
             Some(set_aside(backend, id, Damaged(STATE.into()).into()).await?)

@@ -81,9 +81,7 @@ impl Launcher {
             image.volumes.push(self.versions.volume(slot, mount).await?);
         }
         // A bare sandbox's owner has seen no stop, so its commands must not run a second time.
-        if record.was_bare || record.services.all.contains_key(START_CMD) {
-            image.service = Default::default();
-        }
+        image.service.is_skipped = record.was_bare || record.services.all.contains_key(START_CMD);
         Ok(image)
     }
 
@@ -122,7 +120,8 @@ impl Launcher {
         sandbox: &Shared,
         template: &TemplateRef,
     ) -> Result<Arc<dyn Machine>> {
-        let image = Image { service: Default::default(), ..self.image(template).await? };
+        let mut image = self.image(template).await?;
+        image.service.is_skipped = true;
         Ok(self.restore(sandbox, &image).await?.machine)
     }
 
@@ -176,7 +175,7 @@ impl Launcher {
         if record.services.all.contains_key(START_CMD)
             && let Ok(Image { service, prestart, .. }) = self.image(&record.template).await
             && let Err(failure) =
-                machine.agent().await_ready(&service, &prestart.context, RESTART).await
+                machine.agent().await_started(&service, &prestart.context, RESTART).await
         {
             sandbox.warn(failure.to_string());
         }

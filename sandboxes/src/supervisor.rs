@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use simmer_common::Result;
+use simmer_protocol::Env;
 use simmer_protocol::supervision::{Call, START_CMD, Unit};
 use simmer_runtime::{Agent, Machine};
 use tokio::time::{Instant, sleep, timeout};
@@ -27,9 +28,11 @@ pub fn names(record: &Record) -> Vec<String> {
     own.keys().cloned().chain(has_templates.then(|| START_CMD.into())).collect()
 }
 
-fn units(sandbox: &Shared) -> Result<BTreeMap<String, Unit>> {
+/// Also gives the variables that they all have.
+fn units(sandbox: &Shared) -> Result<(BTreeMap<String, Unit>, Env)> {
     let (record, egress) = (sandbox.running_record(), &sandbox.records.egress);
-    let (defaults, mut units) = (record.context(egress)?, BTreeMap::new());
+    let (mut defaults, mut units) = (record.context(egress)?, BTreeMap::new());
+    let shared = std::mem::take(&mut defaults.env);
     for (name, service) in &record.services.all {
         let own = Some(&service.invocation.command).filter(|command| !command.is_empty());
         let Some(command) = own.or(record.template.start_cmd.as_ref()).cloned() else { continue };
@@ -43,7 +46,7 @@ fn units(sandbox: &Shared) -> Result<BTreeMap<String, Unit>> {
         };
         units.insert(name.clone(), unit);
     }
-    Ok(units)
+    Ok((units, shared))
 }
 
 /// Has the agent run the services that the record names, and no others.
@@ -51,7 +54,8 @@ pub async fn apply(sandbox: &Shared, agent: &Arc<Agent>) -> Result<()> {
     // The record is read with the turn in hand, so that an older state cannot arrive after a newer one.
     let _turn = sandbox.supervising.lock().await;
     if sandbox.read(|record| record.services.has_had_any) {
-        agent.supervise::<()>(Call::Set(units(sandbox)?)).await?;
+        let (units, shared) = units(sandbox)?;
+        agent.supervise::<()>(Call::Set(units, shared)).await?;
     }
     Ok(())
 }

@@ -17,10 +17,11 @@ mod spec;
 pub mod storage;
 mod templates;
 mod variables;
+mod wildcards;
 
 pub use crate::build::{
     Build, BuildRecord, BuildStatus, Dockerfile, ImageSettings, LogLine, LogStream, MemoryBudget,
-    Recipe, SYSTEM, TemplateRecord, Ticket,
+    Peers, Recipe, SYSTEM, TemplateRecord, Ticket,
 };
 pub use crate::catalog::{Built, Catalog, HOST, InUse, Package, SYSTEM_PREFIX, Template};
 pub use crate::language::{LanguageSpec, Languages};

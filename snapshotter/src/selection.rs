@@ -1,5 +1,6 @@
 //! Gathering the files that one step copies or mounts.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::os::unix::fs::MetadataExt;
@@ -12,7 +13,9 @@ use simmer_protocol::absolute;
 use simmer_runtime::compression::decompress;
 use tar::{EntryType, Header};
 
-use crate::{Layers, Stack};
+use crate::{Layers, Stack, wildcards};
+
+const CAPABILITIES: &str = "security.capability";
 
 #[derive(Default)]
 pub struct Wanted {
@@ -63,6 +66,7 @@ pub fn select(layers: &Layers, wanted: &Wanted) -> Result<Selection> {
         tar: tar::Builder::new(BufWriter::new(layers.scratch_file()?)),
         hash: Sha256::new(),
         bytes: 0,
+        first_names: HashMap::new(),
         excluded: excluded.collect::<Result<_>>()?,
         wanted,
     };
@@ -113,14 +117,15 @@ fn matches(source: &str, may_descend: bool) -> Result<Vec<PathBuf>> {
         path.contains(['*', '?', '[']),
         "there is no {source:?} to copy. Is it in .dockerignore?"
     );
-    let pattern = if may_descend { path } else { path.replace("**", "*") }.replace("[^", "[!");
-    Ok(glob::glob(&pattern).with_context(|| format!("cannot read {source:?}"))?.flatten().collect())
+    wildcards::find(Path::new("/"), &path, may_descend)
 }
 
 struct Packer<'a> {
     tar: tar::Builder<BufWriter<File>>,
     hash: Sha256,
     bytes: u64,
+    /// The name under which each of a source's files with several was added, by device and inode.
+    first_names: HashMap<(u64, u64), PathBuf>,
     excluded: Vec<Pattern>,
     wanted: &'a Wanted,
 }
@@ -128,6 +133,8 @@ struct Packer<'a> {
 impl Packer<'_> {
     /// Returns whether it is a single file.
     fn add_source(&mut self, path: &Path, source: &str) -> Result<bool> {
+        // A later source may replace a file of this one.
+        self.first_names.clear();
         let real = match self.wanted.keeps_links && path.is_symlink() {
             true => path.into(),
             false => path.canonicalize().context("it is a link that leads nowhere")?,
@@ -164,7 +171,7 @@ impl Packer<'_> {
         header.set_uid(if self.wanted.keeps_owners { found.uid().into() } else { 0 });
         header.set_gid(if self.wanted.keeps_owners { found.gid().into() } else { 0 });
         if found.is_file() {
-            return self.append(header, name, None, File::open(path)?);
+            return self.add_file(header, path, name, &found);
         } else if found.is_symlink() {
             return self.append(header, name, Some(&fs::read_link(path)?), io::empty());
         } else if !found.is_dir() {
@@ -173,6 +180,34 @@ impl Packer<'_> {
             self.append(header, name, None, io::empty())?;
         }
         self.add_contents(path, name)
+    }
+
+    /// A stage's file keeps its other names and its capabilities.
+    fn add_file(
+        &mut self,
+        mut header: Header,
+        path: &Path,
+        name: &Path,
+        found: &fs::Metadata,
+    ) -> Result<()> {
+        if self.wanted.keeps_owners && found.nlink() > 1 {
+            let first =
+                self.first_names.entry((found.dev(), found.ino())).or_insert(name.into()).clone();
+            if first != name {
+                header.set_entry_type(EntryType::Link);
+                header.set_size(0);
+                return self.append(header, name, Some(&first), io::empty());
+            }
+        }
+        let mut value = [0; 64];
+        if self.wanted.keeps_owners
+            && let Ok(length) = rustix::fs::getxattr(path, CAPABILITIES, &mut value[..])
+        {
+            self.hash.update(&value[..length]);
+            let key = format!("SCHILY.xattr.{CAPABILITIES}");
+            self.tar.append_pax_extensions([(&*key, &value[..length])])?;
+        }
+        self.append(header, name, None, File::open(path)?)
     }
 
     /// Adds what it holds, if it is a tar archive.

@@ -136,7 +136,13 @@ impl Processes {
     ) -> Result<()> {
         let daemons = &self.daemons;
         match call {
-            Call::Set(units) => self.set_daemons(units).await,
+            Call::Set(mut units, shared) => {
+                for Unit { context, .. } in units.values_mut() {
+                    let own = std::mem::replace(&mut context.env, shared.clone());
+                    context.env.extend(own);
+                }
+                self.set_daemons(units).await;
+            }
             Call::StopAll => {
                 let _changing = daemons.changing.lock().await;
                 let all = daemons.all.borrow().values().cloned().collect();

@@ -31,6 +31,9 @@ pub struct Service {
     /// Ends that wait.
     #[serde(skip)]
     pub give_up: CancellationToken,
+    /// Whether one start goes without it. The template's snapshot still has it.
+    #[serde(skip)]
+    pub is_skipped: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -38,6 +41,10 @@ pub struct Service {
 pub struct CommandFailed {
     pub command: &'static str,
     pub cause: String,
+}
+
+fn start_failed(cause: String) -> CommandFailed {
+    CommandFailed { command: "start_cmd", cause }
 }
 
 /// The last of a program's output.
@@ -126,10 +133,12 @@ impl Agent {
         context: &Context,
         within: Duration,
     ) -> std::result::Result<(), CommandFailed> {
+        if service.is_skipped {
+            return Ok(());
+        }
         let Some(command) = service.start_cmd.clone() else {
             return self.await_ready(service, context, within).await;
         };
-        let start_failed = |cause| CommandFailed { command: "start_cmd", cause };
         let (context, restart) = (context.clone(), Restart::OnFailure);
         let unit = Unit {
             command,
@@ -139,16 +148,26 @@ impl Agent {
             keep_awake: false,
             revision: 0,
         };
-        let set = Call::Set([(START_CMD.into(), unit.clone())].into());
+        let set = Call::Set([(START_CMD.into(), unit.clone())].into(), Default::default());
         self.supervise::<()>(set).await.map_err(|error| start_failed(error.to_string()))?;
+        self.await_started(service, &unit.context, within).await
+    }
+
+    /// Waits until the service is ready, or its command has failed.
+    pub async fn await_started(
+        self: &Arc<Self>,
+        service: &Service,
+        context: &Context,
+        within: Duration,
+    ) -> std::result::Result<(), CommandFailed> {
         tokio::select! {
             biased;
             cause = self.start_cmd_fails() => Err(start_failed(cause.unwrap_or_else(|error| error.to_string()))),
-            ready = self.await_ready(service, &unit.context, within) => ready,
+            ready = self.await_ready(service, context, within) => ready,
         }
     }
 
-    pub async fn await_ready(
+    async fn await_ready(
         self: &Arc<Self>,
         service: &Service,
         context: &Context,

@@ -59,11 +59,9 @@ impl Prepared for Template {
             let Self { backend, image, snapshot, .. } = self;
             (backend.clone_template(id, image, how.background, snapshot).await, *retakes)
         };
-        // gVisor refuses a snapshot once a file that it has open has changed. Only a template of
-        // the host's own files can change, and it alone has several layers.
-        let can_change = self.image.layers.len() > 1;
+        // gVisor refuses a snapshot once a file that it has open has changed.
         let seen = match clone().await {
-            (Err(error), seen) if can_change && !disk::is_full(&error) => seen,
+            (Err(error), seen) if self.image.can_change() && !disk::is_full(&error) => seen,
             (cloned, _) => return Ok(Arc::new(cloned?)),
         };
         let mut retakes = self.retakes.write().await;

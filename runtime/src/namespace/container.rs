@@ -11,7 +11,7 @@ use crate::agent::Agent;
 use crate::cgroup::Cgroup;
 use crate::mounted::{Mounted, describe};
 use crate::process::InProcess;
-use crate::saved::{self, Manifest, WORKSPACE};
+use crate::saved::{self, WORKSPACE};
 use crate::{Control, Host, Image, Machine, Phases, Process, Resources, Volume, blocking};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -124,7 +124,7 @@ impl Machine for Container {
     async fn snapshot(&self, to: &Path) -> Result<()> {
         self.copy_disks(to).await?;
         let to = to.to_owned();
-        blocking(move || saved::seal_snapshot(&to, Manifest::default())).await
+        blocking(move || saved::seal_files(&to)).await
     }
 
     async fn copy_disks(&self, to: &Path) -> Result<()> {

@@ -18,7 +18,7 @@ use crate::folder;
 use crate::host::{OnHost, SOCKET};
 use crate::process::InProcess;
 use crate::rootless::{NeedsRoot, tree};
-use crate::saved::{self, Manifest};
+use crate::saved;
 use crate::{
     Backend, Host, Image, Machine, Phases, Prepared, Process, Sandboxes, Spawn, Started, Volume,
     blocking, disk,
@@ -188,7 +188,7 @@ impl Machine for Container {
     async fn snapshot(&self, to: &Path) -> Result<()> {
         self.copy_disks(to).await?;
         let to = to.to_owned();
-        blocking(move || saved::seal_snapshot(&to, Manifest::default())).await
+        blocking(move || saved::seal_files(&to)).await
     }
 
     async fn copy_disks(&self, to: &Path) -> Result<()> {

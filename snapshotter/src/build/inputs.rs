@@ -167,9 +167,23 @@ impl Inputs<'_> {
         })
     }
 
-    /// Adds to `work` what puts the mount's contents in place. The sandbox has no right to mount,
+    /// Adds to `work` what puts the mounts' contents in place. The sandbox has no right to mount,
     /// and is thrown away afterwards.
-    pub async fn mount(&self, mount: &Mount, work: &mut Work) -> Result<()> {
+    pub async fn mount_all(&self, mounts: &[Mount], work: &mut Work) -> Result<()> {
+        // A mount empties its folder, so it must come before those inside it.
+        let length = |mount: &&Mount| {
+            let path = mount.target.as_deref().and_then(|it| self.path("", it).ok());
+            path.map_or(usize::MAX, |path| path.len())
+        };
+        let mut mounts: Vec<_> = mounts.iter().collect();
+        mounts.sort_by_cached_key(length);
+        for mount in mounts {
+            self.mount(mount, work).await?;
+        }
+        Ok(())
+    }
+
+    async fn mount(&self, mount: &Mount, work: &mut Work) -> Result<()> {
         let [uid, gid] =
             [&mount.uid, &mount.gid].map(|id| self.expand(id.as_deref().unwrap_or("0")));
         let (owner, mode) = (format!("{}:{}", uid?, gid?), self.mode(&mount.mode)?);

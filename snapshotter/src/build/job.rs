@@ -56,7 +56,22 @@ pub struct Tools {
     pub making: KeyedLocks,
 }
 
+/// What other hosts have built. A key names a recipe, and running that again could give other files under it.
+#[async_trait::async_trait]
+pub trait Peers: Send + Sync {
+    /// Makes sure that this host has a version, whether or not it is current, if any host has made it.
+    async fn fetch(&self, _key: &str, _version: &str) -> simmer_common::Result<()> {
+        Ok(())
+    }
+
+    /// Does the same for a layer. Layers must not be collected meanwhile.
+    async fn fetch_layer(&self, _key: &str) -> simmer_common::Result<()> {
+        Ok(())
+    }
+}
+
 pub struct Job {
+    pub peers: Arc<dyn Peers>,
     pub tools: Arc<Tools>,
     pub build: Arc<Build>,
     pub template: TemplateRecord,

@@ -11,7 +11,10 @@ impl<'a> Mask<'a> {
         // A shell drops the line break that a secret's file ends with.
         let secrets =
             secrets.iter().map(|secret| secret.trim().as_bytes()).filter(|it| !it.is_empty());
-        Self { secrets: secrets.collect(), held: Vec::new() }
+        let mut secrets: Vec<_> = secrets.collect();
+        // One may be the start of another, whose end must not show.
+        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        Self { secrets, held: Vec::new() }
     }
 
     /// Returns what can be shown by now. `None` is the end of the stream.
@@ -19,12 +22,13 @@ impl<'a> Mask<'a> {
         self.held.extend_from_slice(chunk.unwrap_or_default());
         let (mut shown, mut rest) = (Vec::new(), &self.held[..]);
         while let [first, after @ ..] = rest {
-            if let Some(secret) = self.secrets.iter().find(|secret| rest.starts_with(secret)) {
+            let may_follow = |secret: &&[u8]| secret.len() > rest.len() && secret.starts_with(rest);
+            if chunk.is_some() && self.secrets.iter().any(may_follow) {
+                break;
+            } else if let Some(secret) = self.secrets.iter().find(|secret| rest.starts_with(secret))
+            {
                 shown.extend_from_slice(b"****");
                 rest = &rest[secret.len()..];
-            } else if chunk.is_some() && self.secrets.iter().any(|secret| secret.starts_with(rest))
-            {
-                break;
             } else {
                 shown.push(*first);
                 rest = after;
@@ -41,13 +45,13 @@ mod tests {
 
     #[test]
     fn a_secret_is_masked_however_it_is_split() {
-        let secrets = ["hush\n".into()];
+        let secrets = ["hush\n".into(), "hush:more".into()];
         for size in 1..9 {
             let mut mask = Mask::new(&secrets);
-            let chunks = b"a hhush, hus".chunks(size).map(Some).chain([None]);
+            let chunks = b"a hhush, hush:more, hus".chunks(size).map(Some).chain([None]);
             assert_eq!(
                 chunks.flat_map(|chunk| mask.push(chunk)).collect::<Vec<_>>(),
-                b"a h****, hus"
+                b"a h****, ****, hus"
             );
         }
     }

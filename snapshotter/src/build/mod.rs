@@ -24,7 +24,7 @@ use simmer_runtime::{Lifetime, Spawn, blocking};
 
 pub use self::base::{Base, login_label};
 pub use self::inputs::secrets_label;
-pub use self::job::{Build, Failure, Job, OrFail, Tools};
+pub use self::job::{Build, Failure, Job, OrFail, Peers, Tools};
 pub use self::log::{Log, LogLine, LogStream};
 pub use self::record::{
     BuildRecord, BuildStatus, CUT_OFF, Dockerfile, Recipe, SYSTEM, TemplateRecord,
@@ -64,6 +64,9 @@ pub async fn make(
     let team_id = Some(job.template.team_id.clone()).filter(|team| team != SYSTEM);
     let built = Built { by_admin: job.is_admin && team_id.is_some(), team_id, stack };
     let (catalog, key) = (job.tools.catalog.clone(), job.key.clone());
+    let version = built.version(&settings).or_fail("build_failed")?;
+    let _in_use = catalog.in_use(&key, &version);
+    job.peers.fetch(&key, &version).await.or_fail("build_failed")?;
     let template = blocking(move || catalog.add_built(&key, &built, &settings)).await;
     let template = Arc::new(template.or_fail("build_failed")?);
     if current().as_ref() == Some(&template.version) {

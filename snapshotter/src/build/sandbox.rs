@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::{Settings, Stack, TooLarge};
 use anyhow::{Context as _, Result, bail, ensure};
@@ -119,7 +119,7 @@ impl BuildSandbox {
             self.perform(job, action, &[]).await?;
         }
         let (step_is_running, input) = mpsc::channel(1);
-        let changes = Program::Build(BuildTask::Changes { except: work.mounted });
+        let changes = Program::Build(BuildTask::Changes { except: work.mounted.clone() });
         let mut watcher = self.start(job, changes, as_root("/"), Some(input)).await?;
         watcher.next().await?;
         for mut action in work.actions {
@@ -131,12 +131,33 @@ impl BuildSandbox {
         save(watcher, &mut layer, self.layer_limit())
             .await
             .context("cannot read what it changed")?;
-        for (folder, path) in work.caches {
-            if let Err(error) = self.keep_cache(job, &folder, path).await {
-                job.build.log.say(format_args!("the cache at {folder} is not kept: {error:#}"));
+        self.keep_caches(job, work.mounted, &work.caches).await?;
+        Ok(layer.rewind().map(|()| layer)?)
+    }
+
+    /// What is mounted inside a cache, such as a secret, is no part of it. So children go before their parents.
+    async fn keep_caches(
+        &self,
+        job: &Job,
+        mut mounted: Vec<String>,
+        caches: &[(String, PathBuf)],
+    ) -> Result<()> {
+        mounted.sort();
+        for path in mounted.into_iter().rev() {
+            if let Some((_, file)) = caches.iter().find(|(folder, _)| *folder == path)
+                && let Err(error) = self.keep_cache(job, &path, file.clone()).await
+            {
+                job.build.log.say(format_args!("the cache at {path} is not kept: {error:#}"));
+            }
+            if caches
+                .iter()
+                .any(|(folder, _)| *folder != path && Path::new(&path).starts_with(folder))
+            {
+                let clear = Action::of_build(BuildTask::Clear { path, folder: None }, None);
+                self.perform(job, clear, &[]).await?;
             }
         }
-        Ok(layer.rewind().map(|()| layer)?)
+        Ok(())
     }
 
     async fn keep_cache(&self, job: &Job, folder: &str, path: PathBuf) -> Result<()> {

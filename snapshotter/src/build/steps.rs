@@ -127,9 +127,7 @@ impl<'a> StageBuilder<'a> {
                     }
                     command => Program::Argv(inherited.arguments(command)),
                 };
-                for mount in &run.mounts {
-                    inputs.mount(mount, &mut work).await?;
-                }
+                inputs.mount_all(&run.mounts, &mut work).await?;
                 work.is_offline = run.is_offline;
                 work.actions.push(Action { program, context: context.clone(), input: None });
             }
@@ -195,6 +193,7 @@ impl<'a> StageBuilder<'a> {
         let _making = job.tools.making.lock(&key).await;
         // If another build made the layer, our sandbox lacks what it holds.
         let open = self.sandbox.take().filter(|_| !work.is_offline);
+        job.peers.fetch_layer(&key).await.or_fail("step_failed")?;
         if job.tools.catalog.layers.touch(&key) {
             job.build.log.say("cached");
         } else {

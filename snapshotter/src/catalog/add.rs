@@ -80,9 +80,8 @@ impl Catalog {
     /// The version is named after what is in it, so an unchanged build finds its own. It is not
     /// yet current. Blocks.
     pub fn add_built(&self, name: &str, built: &Built, settings: &Settings) -> Result<Template> {
-        let version = Layers::key(None, &serde_json::to_string(&(built, settings))?);
         let write = |draft: &Path| Ok(fs::write(draft.join(BUILT), serde_json::to_vec(built)?)?);
-        self.add_version(name, &version[..16], settings, write)
+        self.add_version(name, &built.version(settings)?, settings, write)
     }
 
     /// The stack, with a layer on top that has what every sandbox expects. A stack must never be

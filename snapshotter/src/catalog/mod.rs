@@ -61,6 +61,13 @@ pub struct Built {
     pub by_admin: bool,
 }
 
+impl Built {
+    /// Equal builds make one version.
+    pub fn version(&self, settings: &Settings) -> Result<String> {
+        Ok(Layers::key(None, &serde_json::to_string(&(self, settings))?)[..16].into())
+    }
+}
+
 impl Template {
     /// Gives its key with its tag, which names its pool.
     pub fn tagged_key(&self) -> String {
@@ -161,8 +168,13 @@ impl Catalog {
         let Settings { start_cmd, ready_cmd, .. } = settings.clone();
         let ready_within =
             settings.ready_timeout_s.map(|seconds| Duration::from_secs(seconds.into()));
-        let service =
-            Service { start_cmd, ready_cmd, ready_within, give_up: self.closing.child_token() };
+        let service = Service {
+            start_cmd,
+            ready_cmd,
+            ready_within,
+            give_up: self.closing.child_token(),
+            is_skipped: false,
+        };
         let (resources, prestart) = (settings.resources(), settings.prestart());
         let (name, pooled, volumes) = (name.into(), resources, Vec::new());
         Image { name, dir, layers, resources, pooled, volumes, prestart, service, is_admins: false }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -85,15 +86,24 @@ impl Catalog {
         let own = (self.folder(name).join(version), &package.folder);
         fs::create_dir_all(self.folder(name))?;
         for (place, blob) in layers.chain([own]).collect::<Vec<_>>() {
-            if !place.exists() {
-                let draft = self.backend.scratch();
-                storage.download_tree(blob, &draft, self.backend.scratch()).await?;
-                blocking(move || disk::commit_once(&draft, &place)).await?;
-            }
+            self.download(storage, blob, place).await?;
         }
         if !self.is_shared(name, version) {
             self.mark_shared(name, version)?;
         }
         self.load(name, version)
+    }
+
+    pub async fn unpack_layer(&self, storage: &Arc<Storage>, key: &str, blob: &Blob) -> Result<()> {
+        self.download(storage, blob, self.layers.folder(key)).await
+    }
+
+    async fn download(&self, storage: &Arc<Storage>, blob: &Blob, place: PathBuf) -> Result<()> {
+        if place.exists() {
+            return Ok(());
+        }
+        let draft = self.backend.scratch();
+        storage.download_tree(blob, &draft, self.backend.scratch()).await?;
+        blocking(move || disk::commit_once(&draft, &place)).await
     }
 }

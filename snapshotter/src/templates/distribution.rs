@@ -7,12 +7,12 @@ use async_trait::async_trait;
 use simmer_common::Result;
 
 use super::index::TemplateIndex;
-use crate::build::Build;
+use crate::build::{Build, Peers};
 use crate::{Blob, Template};
 
 /// The provided methods suit a host that makes every version itself.
 #[async_trait]
-pub trait Distribution: Send + Sync {
+pub trait Distribution: Peers {
     /// Makes a version that this host has made the current one.
     async fn publish(&self, template: Arc<Template>) -> Result<()>;
 
@@ -33,11 +33,6 @@ pub trait Distribution: Send + Sync {
         true
     }
 
-    /// Makes sure that this host has a version, whether or not it is current.
-    async fn fetch(&self, _key: &str, _version: &str) -> Result<()> {
-        Ok(())
-    }
-
     /// Has another host build a system template. Returns `false` if this one must.
     async fn delegate_build(&self, _key: &str) -> Result<bool> {
         Ok(false)
@@ -53,6 +48,8 @@ pub trait Distribution: Send + Sync {
 }
 
 pub struct OneHost(pub Arc<TemplateIndex>);
+
+impl Peers for OneHost {}
 
 #[async_trait]
 impl Distribution for OneHost {

@@ -55,6 +55,7 @@ async fn mounts_are_there_for_one_step_and_a_secret_is_kept_nowhere() {
             "FROM {}
 RUN --mount=type=cache,target=/var/cache/tool --mount=source=src,target=/src --mount=type=tmpfs,target=/edition \\
     --mount=type=secret,id=token,required --mount=type=secret,id=token,env=TOKEN --mount=type=secret,id=absent \\
+    --mount=type=secret,id=token,target=/m2/settings --mount=type=cache,target=/m2 test -s /m2/settings && \\
     echo {mark} >>/var/cache/tool/runs && echo gone >/edition/file && echo shown $TOKEN && \\
     echo $(cat /var/cache/tool/runs /src/input) $(ls /run/secrets) $(wc -c </run/secrets/token) ${{#TOKEN}} {RANDOM} >/seen",
             image.name
@@ -185,4 +186,16 @@ async fn an_image_hands_down_its_shell_entry_point_and_triggers() {
     assert_eq!(build("cmd", rest).await, "its-shell ours app.py");
     let rest = r#"ENTRYPOINT ["sh", "-c", "echo $0 >/tmp/started; exec sleep 3000"]"#;
     assert_eq!(build("entry", rest).await, "its-shell sh");
+}
+
+#[apply(case)]
+async fn a_copy_from_a_stage_keeps_hard_links() {
+    let (gateway, image) = (gateway().await, Layout::edition("one"));
+    let dockerfile = format!(
+        "FROM {0} AS first\nRUN mkdir /tools && echo tool >/tools/a && ln /tools/a /tools/b\n\
+         FROM {0}\nCOPY --from=first /tools /copied\nRUN test /copied/a -ef /copied/b",
+        image.name
+    );
+    gateway.build("app", json!({"dockerfile": dockerfile, "no_cache": true})).await.ready();
+    assert_eq!(gateway.sh_in("app", "cat /copied/b").await, "tool");
 }

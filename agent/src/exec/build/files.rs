@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, lchown};
 use std::path::Path;
 
+use rustix::fs::XattrFlags;
 use simmer_protocol::CopyTask;
 
 use super::find_account;
@@ -50,6 +51,14 @@ pub fn copy(task: &CopyTask) -> io::Result<()> {
         lchown(&target, Some(uid), Some(gid))?;
         if !kind.is_symlink() {
             fs::set_permissions(&target, Permissions::from_mode(mode))?;
+        }
+        // They come last, since a change of owner clears capabilities.
+        for field in entry.pax_extensions()?.into_iter().flatten().flatten() {
+            if let Some(name) = field.key_bytes().strip_prefix(b"SCHILY.xattr.") {
+                // gVisor has none.
+                let _ =
+                    rustix::fs::lsetxattr(&target, name, field.value_bytes(), XattrFlags::empty());
+            }
         }
     }
     Ok(())

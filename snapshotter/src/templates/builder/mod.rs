@@ -30,7 +30,7 @@ use crate::build::{
     MemoryBudget, OrFail, Recipe, SYSTEM, TemplateRecord, Tools, login_label, secrets_label,
 };
 use crate::oci::Credentials;
-use crate::{Catalog, HOST, Settings, check_name, context};
+use crate::{Catalog, HOST, Settings, Template, check_name, context};
 
 const MAX_TEMPLATES: usize = 200;
 const MAX_UNFINISHED: usize = 8;
@@ -107,6 +107,15 @@ impl Builder {
     pub async fn image(&self, key: &str, version: &str, resources: Resources) -> Result<Image> {
         self.distribution.fetch(key, version).await?;
         Ok(self.tools.catalog.pinned(key, version, resources)?)
+    }
+
+    /// Gives the version that an existing sandbox was made from, which need not be current.
+    pub async fn version(&self, key: &str, version: &str) -> Result<Arc<Template>> {
+        if let Some(current) = self.index.current(key).filter(|it| it.version == version) {
+            return Ok(current);
+        }
+        self.distribution.fetch(key, version).await?;
+        Ok(self.tools.catalog.load(key, version)?.into())
     }
 
     /// Makes sure that a build's log is on this host.
@@ -281,6 +290,7 @@ impl Builder {
             (builds.len() > KEPT_BUILDS).then(|| builds.remove(0))
         };
         self.tools.tasks.spawn(self.clone().run(Job {
+            peers: self.distribution.clone(),
             tools: self.tools.clone(),
             build: build.clone(),
             key: entry.key.clone(),
