@@ -198,7 +198,7 @@ impl Creator {
             self.registry.add_new(record, Phase::Active { machine, _ticket }, slot, attached).await;
         Ok(Created {
             sandbox,
-            activation: Some(Activation::new(source).finish(&template.image.name, arrived)),
+            activation: Some(Activation::new(source).finish(&template.tagged_key(), arrived)),
         })
     }
 

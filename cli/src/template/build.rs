@@ -88,7 +88,8 @@ pub async fn run(args: Args) -> Result<()> {
     let mut request = json!({
         "vcpu": args.vcpu, "memory_mib": args.memory_mib, "disk_mib": args.disk_mib,
         "start_cmd": args.start_cmd, "ready_cmd": args.ready_cmd, "claim_cmd": args.claim_cmd,
-        "tags": args.tags, "preload": args.preload, "build_spec": args.from.as_ref().map(|from| json!({"from": from})),
+        "tags": args.tags, "no_cache": args.no_cache,
+        "preload": args.preload, "build_spec": args.from.as_ref().map(|from| json!({"from": from})),
     });
     let arguments: BTreeMap<_, _> = args.build_arg.iter().filter_map(|it| argument(it)).collect();
     let secrets = args.secret.iter().map(|it| secret(it)).collect::<Result<BTreeMap<_, _>>>()?;
@@ -118,11 +119,13 @@ pub async fn run(args: Args) -> Result<()> {
         Err(error) if !has_source => return Err(error.context("name a folder, --file or --from")),
         Err(_) => false,
     };
-    let (path, field, value, id) = match is_known {
-        true => (format!("{}/builds", route(name)), "no_cache", json!(args.no_cache), "id"),
-        false => ("/templates".into(), "name", json!(name), "build_id"),
+    let (path, id) = match is_known {
+        true => (format!("{}/builds", route(name)), "id"),
+        false => {
+            request["name"] = json!(name);
+            ("/templates".into(), "build_id")
+        }
     };
-    request[field] = value;
     let started: Value = gateway.call(Method::POST, &path, Some(request)).await?.json().await?;
     follow(gateway, name, started[id].as_str().context("the gateway named no build")?).await
 }

@@ -101,7 +101,7 @@ struct PoolClaims {
 
 impl PoolClaims {
     fn new(samples: &[Sample], pool: PoolStatus) -> Self {
-        let name = pool.template.image.name.as_str();
+        let name = &*pool.template.tagged_key();
         let [warm, cold] = [Source::Warm, Source::Cold].map(|wanted| {
             sum(samples, |template, source| (template, source) == (name, wanted.name())).count()
         });

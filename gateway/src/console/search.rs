@@ -53,10 +53,9 @@ fn has(record: &Record, word: &str) -> bool {
     }
     // Only the start of an id, or a few digits would be found in every other one.
     let word = word.to_lowercase();
-    let mut texts = [&record.name, &record.template.key]
-        .into_iter()
-        .chain(&record.tenant)
-        .chain(record.metadata.values());
+    let template = simmer_snapshotter::shown_name(&record.template.tagged_key()).to_owned();
+    let mut texts =
+        [&record.name, &template].into_iter().chain(&record.tenant).chain(record.metadata.values());
     record.id.starts_with(&word) || texts.any(|text| text.to_lowercase().contains(&word))
 }
 

@@ -187,6 +187,16 @@ impl ExecRequest {
         }
     }
 
+    /// A call that waits for a build's turn holds its body meanwhile.
+    fn share(&self, call: &Call, source: &Source) -> Result<simmer_judge::Share> {
+        let files = source.files.iter().map(|file| file.content.len());
+        let variables = self.env.iter().flatten().map(|(name, value)| name.len() + value.len());
+        let input = self.stdin.as_ref().map_or(0, |it| it.bytes().len());
+        let mut share = call.app.runner.intake.admit(&call.owner.team_id)?;
+        share.cover(source.code.len() + input + files.chain(variables).sum::<usize>())?;
+        Ok(share)
+    }
+
     /// Builds first, so that no sandbox is held meanwhile. There is none after a failed build.
     async fn prepare_fresh(
         &mut self,
@@ -200,7 +210,11 @@ impl ExecRequest {
             .plan(&caller.owner.team_id, &Mount::all(None, self.mounts.as_ref()))
             .await?;
         let build = match self.source(&caller.template.settings.languages)? {
-            Some(source) => app.runner.builds.build(&caller, source).await?,
+            Some(source) => {
+                let waits = source.language.interpreter.is_none() && !how.is_job;
+                let _share = waits.then(|| self.share(call, &source)).transpose()?;
+                app.runner.builds.build(&caller, source).await?
+            }
             None => self.shell()?,
         };
         let Build::Ready(program, compile) = &build else { return Ok((build, None)) };
@@ -227,7 +241,12 @@ impl ExecRequest {
         let templates = &call.app.templates;
         // An unknown language must not wake a sandbox, or create a tenant.
         let template = match call.sandbox() {
-            Ok(sandbox) => sandbox.read(|record| templates.current(&record.template.key)),
+            _ if self.language.is_none() => None,
+            Ok(sandbox) => {
+                let (key, version) =
+                    sandbox.read(|it| (it.template.key.clone(), it.template.version.clone()));
+                Some(call.app.builder.version(&key, &version).await?)
+            }
             Err(_) => templates
                 .ready(&call.owner.team_id, &templates.name_or_default(self.template.as_deref())),
         };

@@ -284,7 +284,7 @@ impl Pools {
             ran.map_err(|failure| Error::SandboxFailed(failure.to_string()))?;
         }
         Ok(Session {
-            activation: Activation::new(source).finish(&image.name, arrived),
+            activation: Activation::new(source).finish(&member.template.tagged_key(), arrived),
             resources: image.resources,
             template: image.name.clone(),
             defaults,

@@ -105,7 +105,16 @@ impl Tagger {
         let assign = async move {
             let _in_use = this.catalog.in_use(&entry.key, &version);
             this.distribution.fetch(&entry.key, &version).await?;
-            this.point(this.catalog.load(&entry.key, &version)?.into(), build_id, &tags).await
+            let tag = this
+                .point(this.catalog.load(&entry.key, &version)?.into(), build_id, &tags)
+                .await?;
+            // A template that was deleted meanwhile must not be left with a current version.
+            let _changing = this.index.changing.lock().await;
+            if this.index.entry_by_key(&entry.key).is_none() {
+                this.distribution.withdraw(&entry.key).await?;
+                return Err(Error::no_such("template", &entry.key));
+            }
+            Ok(tag)
         };
         self.tasks.finish(assign).await
     }

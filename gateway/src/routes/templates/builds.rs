@@ -11,7 +11,7 @@ use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serde_json::json;
 use simmer_common::Error;
-use simmer_snapshotter::{Build, BuildRecord, BuildRequest, BuildStatus, LogStream};
+use simmer_snapshotter::{Build, BuildRecord, BuildStatus, LogStream};
 use utoipa::ToSchema;
 
 use super::request::Rebuild;
@@ -80,10 +80,7 @@ async fn start(mut call: Call) -> Result<(StatusCode, Json<BuildReply>)> {
     let (app, team_id, name) = (&call.app, &call.owner.team_id, call.subject());
     let imported = || Error::Conflict(format!("the template {name:?} was imported, not built"));
     let stored = app.templates.get(team_id, name)?.recipe.ok_or_else(imported)?;
-    let request = BuildRequest {
-        no_cache: request.no_cache.unwrap_or(false),
-        ..request.for_build(&call, stored)?
-    };
+    let request = request.for_build(&call, stored)?;
     let (build, is_new) = app.builder.build(team_id, name, request).await?;
     Ok((if is_new { StatusCode::CREATED } else { StatusCode::OK }, Json(build.view().into())))
 }

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use serde::Serialize;
-use simmer_snapshotter::{BuildStatus, Recipe, TemplateView};
+use simmer_snapshotter::{BuildStatus, Dockerfile, Recipe, TemplateView};
 use utoipa::ToSchema;
 
 use self::request::CreateTemplate;
@@ -90,6 +90,7 @@ struct Source {
     dockerfile: String,
     build_args: BTreeMap<String, String>,
     target: Option<String>,
+    start_cmd: Option<String>,
 }
 
 impl TemplateReply {
@@ -150,9 +151,15 @@ async fn list(call: Call) -> Result<Json<Vec<TemplateReply>>> {
 
 async fn get(call: Call) -> Result<Json<TemplateReply>> {
     let mut view = call.app.templates.get(&call.owner.team_id, call.subject())?;
-    let file = view.recipe.take().and_then(|recipe| recipe.dockerfile);
-    let source =
-        file.map(|it| Source { dockerfile: it.text, build_args: it.arguments, target: it.target });
+    let source = view.recipe.take().and_then(|Recipe { dockerfile, settings, .. }| {
+        let Dockerfile { text, arguments, target } = dockerfile?;
+        Some(Source {
+            dockerfile: text,
+            build_args: arguments,
+            target,
+            start_cmd: settings.start_cmd,
+        })
+    });
     Ok(Json(TemplateReply { source, ..TemplateReply::new(view) }))
 }
 

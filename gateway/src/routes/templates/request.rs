@@ -15,13 +15,15 @@ use crate::error::{ApiError, Result};
 
 /// Declares a request with the fields of a recipe, and `for_build` to lay those over a stored one.
 macro_rules! request_with_recipe {
-    ($(#[$outer:meta])* $name:ident { $(#[$attribute:meta])* $field:ident: $kind:ty }) => {
+    ($(#[$outer:meta])* $name:ident { $($(#[$attribute:meta])* $field:ident: $kind:ty)? }) => {
         #[derive(Deserialize, ToSchema)]
         #[serde(deny_unknown_fields)]
         $(#[$outer])*
         pub struct $name {
-            $(#[$attribute])*
-            pub $field: $kind,
+            $(
+                $(#[$attribute])*
+                pub $field: $kind,
+            )?
             /// An image, and the steps to take on it.
             build_spec: Option<BuildSpec>,
             /// A Dockerfile's text, in place of `build_spec`.
@@ -61,6 +63,8 @@ macro_rules! request_with_recipe {
             tags: Option<Vec<String>>,
             /// A login for the image's registry. It is stored encrypted, for rebuilds.
             credentials: Option<Credentials>,
+            /// Whether to run every step again. The default is false.
+            no_cache: Option<bool>,
         }
 
         impl $name {
@@ -99,6 +103,7 @@ macro_rules! request_with_recipe {
                     secrets: self.build_secrets,
                     tags: self.tags.unwrap_or_default(),
                     is_admin: call.is_admin,
+                    no_cache: self.no_cache.unwrap_or(false),
                     ..Default::default()
                 })
             }
@@ -114,12 +119,10 @@ request_with_recipe!(
     }
 );
 request_with_recipe!(
-    /// A field that is left out keeps what the last build had.
+    /// A field that is left out keeps what the last build had. But a new `dockerfile` resets `build_args` and
+    /// `target`, and `start_cmd` too if it has a `CMD` or an `ENTRYPOINT`.
     #[schema(example = json!({"no_cache": true}))]
-    Rebuild {
-        /// Whether to run every step again. The default is false.
-        no_cache: Option<bool>
-    }
+    Rebuild {}
 );
 
 fn with_spec(

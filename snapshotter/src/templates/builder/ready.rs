@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use simmer_common::{Error, Result};
+use simmer_common::{DEFAULT_TEAM, Error, Result};
 
 use super::{BuildRequest, Builder};
 use crate::Template;
@@ -31,8 +31,8 @@ impl Builder {
         wait: Duration,
     ) -> Result<Arc<Template>> {
         let (plain, tag) = split_tag(name);
-        if let Some((tag, entry)) = tag
-            .and_then(|tag| Some((tag, self.index.own_entry(team_id, self.index.alias(&plain))?)))
+        if let Some(tag) = tag
+            && let Some(entry) = self.index.taggable(team_id, &plain)
         {
             self.tagger.fetch(&entry, tag).await?;
         }
@@ -51,13 +51,16 @@ impl Builder {
         self.index.ready(team_id, name).ok_or_else(|| why_not_ready(name, entry.latest()))
     }
 
-    /// An admin may also name any team's template by its key.
+    /// An admin may also name any team's template by its key. The default team's keys take `@default`.
     pub async fn ready_for_admin(&self, team_id: &str, name: &str) -> Result<Arc<Template>> {
+        let missing = || Error::no_such("template that is ready as", name);
+        if let Some((key, DEFAULT_TEAM)) = name.split_once('@') {
+            return self.index.current(key).ok_or_else(missing);
+        }
         let fetched = self.wait_for_fetch(team_id, name, FIRST_USE_WAIT).await;
         // The team's own template is meant even if it has no version.
         let is_own = self.index.own_entry(team_id, name).is_some();
         let by_key = || self.index.current(name).filter(|_| !is_own);
-        let missing = || Error::no_such("template that is ready as", name);
         self.index
             .ready(team_id, name)
             .or_else(by_key)

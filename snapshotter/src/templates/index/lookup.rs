@@ -32,6 +32,11 @@ impl TemplateIndex {
         own.get(name).or_else(|| own.values().find(|entry| entry.record.lock().id == name)).cloned()
     }
 
+    /// Only a team's own templates have tags, and their names come before the operator's aliases.
+    pub(in crate::templates) fn taggable(&self, team_id: &str, name: &str) -> Option<Arc<Entry>> {
+        self.own_entry(team_id, name).or_else(|| self.own_entry(team_id, self.alias(name)))
+    }
+
     fn system_entry(&self, name: &str) -> Option<Arc<Entry>> {
         self.own_entry(SYSTEM, name)
             .or_else(|| self.own_entry(SYSTEM, &format!("{SYSTEM_PREFIX}{name}")))
@@ -66,7 +71,7 @@ impl TemplateIndex {
         let (name, tag) = split_tag(name);
         let name = &*name;
         if tag.is_some() {
-            let entry = self.own_entry(team_id, self.alias(name)).ok_or(None)?;
+            let entry = self.taggable(team_id, name).ok_or(None)?;
             return self.current(&with_tag(&entry.key, tag)).ok_or(None);
         }
         let current = |entry: Arc<Entry>| self.current(&entry.key).ok_or(Some(entry));

@@ -178,7 +178,7 @@ impl TemplateIndex {
 
     /// Gives a team's own template's tags, `default` among them.
     pub fn tags(&self, team_id: &str, name: &str) -> Result<BTreeMap<String, Tag>> {
-        match self.own_entry(team_id, name) {
+        match self.own_entry(team_id, &split_tag(name).0) {
             Some(entry) => Ok(self.tags_of(&entry)),
             None => self.get(team_id, name).map(|_| BTreeMap::new()),
         }
