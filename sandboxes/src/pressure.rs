@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use simmer_common::{Result, Tasks};
-use simmer_pool::{Admission, Reclaim};
-use simmer_runtime::Machine;
+use simmer_pool::{Admission, Holder, Reclaim};
 use tokio::time::Instant;
 
 use crate::lifecycle::{Event, Lifecycle};
@@ -109,9 +108,12 @@ impl Reclaim for Pressure {
         false
     }
 
-    fn kept_for_teams(&self) -> Vec<(String, Arc<dyn Machine>)> {
+    fn kept_for_teams(&self) -> Vec<(String, Holder)> {
         let with_team = |sandbox: Arc<Sandbox>| {
-            Some((sandbox.team_id.clone(), sandbox.state().machine.clone()?))
+            let state = sandbox.state();
+            let limit = state.record.template.resources.memory_mib;
+            let awake_mib = if state.stage == Stage::Active { limit } else { 0 };
+            Some((sandbox.team_id.clone(), Holder { machine: state.machine.clone()?, awake_mib }))
         };
         self.registry.resident().into_iter().filter_map(with_team).collect()
     }

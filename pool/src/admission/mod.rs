@@ -20,11 +20,13 @@ use simmer_runtime::{Backend, Machine, Resources, blocking, cores};
 use simmer_snapshotter::MemoryBudget;
 
 use self::queue::{StartPermit, StartQueue};
-pub use self::shares::Claimant;
 use self::shares::Holdings;
+pub use self::shares::{Claimant, Holder};
 
 /// With less than this to spare, a sample that is a second old will not do.
 const TIGHT: u64 = 4 << 30;
+/// Each round frees one sandbox, and a large one may need the room of many.
+const MAX_ROUNDS: usize = 64;
 const FRESH: Duration = Duration::from_millis(20);
 /// Adding up each team's memory reads every sandbox's cgroup.
 const HOLDINGS_FRESH: Duration = Duration::from_millis(250);
@@ -51,7 +53,7 @@ pub trait Reclaim: Send + Sync {
     async fn free_some(&self) -> bool;
 
     /// Gives the machines that it keeps for teams, each with its team's id.
-    fn kept_for_teams(&self) -> Vec<(String, Arc<dyn Machine>)> {
+    fn kept_for_teams(&self) -> Vec<(String, Holder)> {
         Vec::new()
     }
 }
@@ -68,8 +70,9 @@ pub struct Admission {
     host_is_short: AtomicBool,
     sampled_at: Mutex<Instant>,
     /// The sandboxes that calls have claimed.
-    calls: Mutex<Vec<Weak<dyn Machine>>>,
-    holdings: tokio::sync::Mutex<Option<(Holdings, Instant)>>,
+    calls: Mutex<Vec<Holder<Weak<dyn Machine>>>>,
+    /// What is in use, and what is promised.
+    holdings: tokio::sync::Mutex<Option<([Holdings; 2], Instant)>>,
     starts: StartQueue,
 }
 
@@ -83,6 +86,10 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         self.promised.fetch_sub(self.share, Relaxed);
     }
+}
+
+fn promise(memory_mib: u32, overcommit: f64) -> u64 {
+    (f64::from(memory_mib) * f64::from(1 << 20) / overcommit) as u64
 }
 
 /// The host's total and available bytes.
@@ -164,7 +171,7 @@ impl Admission {
     }
 
     fn share(&self, resources: &Resources) -> u64 {
-        (f64::from(resources.memory_mib) * f64::from(1 << 20) / self.overcommit) as u64
+        promise(resources.memory_mib, self.overcommit)
     }
 
     pub fn try_admit(&self, resources: &Resources) -> Option<Ticket> {
@@ -200,7 +207,7 @@ impl Admission {
     /// Admits a sandbox that a request needs, at the expense of those that nobody is using.
     pub async fn admit(&self, resources: &Resources, claimant: Claimant<'_>) -> Result<Ticket> {
         self.sample_if_tight();
-        for _ in 0..8 {
+        for _ in 0..MAX_ROUNDS {
             if let Some(ticket) = self.try_admit(resources) {
                 return Ok(ticket);
             }
@@ -210,10 +217,16 @@ impl Admission {
             }
             self.sample();
         }
-        if let Some(ticket) = self.try_promise(resources)
-            && self.is_under_share(claimant).await?
-        {
-            return Ok(ticket);
+        if !self.host_is_short.load(Relaxed) {
+            // Each sum that is spent refuses only those who have had their share of it.
+            let [to_use, to_promise] = self.room_for(claimant).await?;
+            let beyond =
+                || (self.share(resources) <= to_promise).then(|| self.admit_anyway(resources));
+            if (self.used.load(Relaxed) < self.budget || to_use > 0)
+                && let Some(ticket) = self.try_promise(resources).or_else(beyond)
+            {
+                return Ok(ticket);
+            }
         }
         Err(Error::Overloaded("the host has no memory for another sandbox").refused("memory"))
     }
@@ -251,24 +264,41 @@ impl Admission {
     }
 
     /// Counts a sandbox's memory toward the share of calls, for as long as it exists.
-    pub fn charge_to_calls(&self, machine: &Arc<dyn Machine>) {
+    pub fn charge_to_calls(&self, machine: &Arc<dyn Machine>, resources: &Resources) {
         let mut calls = self.calls.lock();
         if calls.len() == calls.capacity() {
-            calls.retain(|it| it.strong_count() > 0);
+            calls.retain(|it| it.machine.strong_count() > 0);
         }
-        calls.push(Arc::downgrade(machine));
+        calls.push(Holder { machine: Arc::downgrade(machine), awake_mib: resources.memory_mib });
     }
 
-    async fn is_under_share(&self, claimant: Claimant<'_>) -> Result<bool> {
+    async fn room_for(&self, claimant: Claimant<'_>) -> Result<[u64; 2]> {
         let mut known = self.holdings.lock().await;
-        known.take_if(|(_, at)| at.elapsed() > HOLDINGS_FRESH);
-        if known.is_none() {
-            let calls: Vec<_> = self.calls.lock().iter().filter_map(Weak::upgrade).collect();
-            let lasting = self.reclaimers().iter().flat_map(|it| it.kept_for_teams()).collect();
-            let add_up = move || Ok(Holdings::read(&calls, lasting));
-            *known = Some((blocking(add_up).await?, Instant::now()));
-        }
-        Ok(known.as_ref().is_some_and(|(all, _)| all.is_under_share(claimant, self.budget)))
+        let (all, at) = match known.take().filter(|(_, at)| at.elapsed() <= HOLDINGS_FRESH) {
+            Some(fresh) => fresh,
+            None => (self.read_holdings().await?, Instant::now()),
+        };
+        let room = all.each_ref().map(|it| it.room_for(claimant, self.budget));
+        *known = Some((all, at));
+        Ok(room)
+    }
+
+    async fn read_holdings(&self) -> Result<[Holdings; 2]> {
+        let alive = |it: &Holder<Weak<_>>| {
+            Some(Holder { machine: it.machine.upgrade()?, awake_mib: it.awake_mib })
+        };
+        let calls: Vec<_> = self.calls.lock().iter().filter_map(alive).collect();
+        let lasting: Vec<_> = self.reclaimers().iter().flat_map(|it| it.kept_for_teams()).collect();
+        let overcommit = self.overcommit;
+        let add_up = move || {
+            let used = |it: &Holder| it.machine.memory().map_or(0, |(used, _)| used);
+            let promised = |it: &Holder| promise(it.awake_mib, overcommit);
+            Ok([
+                Holdings::add_up(&calls, &lasting, used),
+                Holdings::add_up(&calls, &lasting, promised),
+            ])
+        };
+        Ok(blocking(add_up).await?)
     }
 
     async fn make_room(&self) -> bool {

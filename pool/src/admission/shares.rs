@@ -20,6 +20,13 @@ pub enum Claimant<'a> {
     Team(&'a str),
 }
 
+/// A sandbox, as the budget sees it.
+pub struct Holder<M = Arc<dyn Machine>> {
+    pub machine: M,
+    /// This is its limit while it is awake, and zero otherwise.
+    pub awake_mib: u32,
+}
+
 /// The bytes that calls hold, and that each team's lasting sandboxes do.
 ///
 /// Each is read from its own sandboxes. What is left of the host's total would also count a
@@ -30,22 +37,27 @@ pub struct Holdings {
 }
 
 impl Holdings {
-    pub fn read(calls: &[Arc<dyn Machine>], lasting: Vec<(String, Arc<dyn Machine>)>) -> Self {
-        let held = |machine: &Arc<dyn Machine>| machine.memory().map_or(0, |(used, _)| used);
+    pub fn add_up(
+        calls: &[Holder],
+        lasting: &[(String, Holder)],
+        held: impl Fn(&Holder) -> u64,
+    ) -> Self {
         let mut teams = HashMap::new();
-        for (team_id, machine) in lasting {
-            *teams.entry(team_id).or_default() += held(&machine);
+        for (team_id, holder) in lasting {
+            *teams.entry(team_id.clone()).or_default() += held(holder);
         }
         Self { calls: calls.iter().map(held).sum(), teams }
     }
 
-    pub fn is_under_share(&self, claimant: Claimant, budget: u64) -> bool {
+    /// Gives the bytes that are left of the claimant's share.
+    pub fn room_for(&self, claimant: Claimant, budget: u64) -> u64 {
         let for_calls = budget / FOR_CALLS;
         match claimant {
-            Claimant::Call => self.calls < for_calls,
+            Claimant::Call => for_calls.saturating_sub(self.calls),
             Claimant::Team(id) => {
                 let teams = self.teams.len() + usize::from(!self.teams.contains_key(id));
-                self.teams.get(id).copied().unwrap_or(0) < (budget - for_calls) / teams as u64
+                let own = self.teams.get(id).copied().unwrap_or(0);
+                ((budget - for_calls) / teams as u64).saturating_sub(own)
             }
         }
     }
@@ -59,7 +71,7 @@ mod tests {
     fn only_those_who_spent_the_budget_are_over_their_share() {
         let is_under = |claimant, calls| {
             let teams = [("hog".into(), 1400), ("small".into(), 100)].into();
-            Holdings { calls, teams }.is_under_share(claimant, 1024)
+            Holdings { calls, teams }.room_for(claimant, 1024) > 0
         };
         assert!(!is_under(Claimant::Team("hog"), 0));
         assert!(is_under(Claimant::Team("small"), 0) && is_under(Claimant::Team("new"), 0));

@@ -138,7 +138,9 @@ impl Pool {
             None => (self.queue_to_start(team_id, wants).await?, Source::Cold),
         };
         if !wants.durable {
-            self.starter.admission.charge_to_calls(&member.machine);
+            self.starter
+                .admission
+                .charge_to_calls(&member.machine, &member.template.image.resources);
         }
         Ok((member, source))
     }

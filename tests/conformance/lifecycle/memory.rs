@@ -94,3 +94,14 @@ async fn a_restart_keeps_files_and_ends_processes_wherever_they_are() {
         assert_eq!(sandbox.sh("cat /home/user/unflushed").await, is_paused.to_string());
     }
 }
+
+#[apply(case)]
+async fn a_team_that_was_promised_everything_shuts_out_nobody_else() {
+    let settings = "memory = { budget_mib = 1024, overcommit = 1 }";
+    let gateway = crate::customers::support::small().config(settings).start().await;
+    let awake = json!({"idle_pause_seconds": 0});
+    gateway.create(json!({"idle_pause_seconds": 0, "memory_mib": 1024})).await;
+    gateway.post("/sandboxes", awake.clone()).await.error(429, "overloaded");
+    gateway.run(json!({"command": "true"})).await.success();
+    team(&gateway, json!({"name": "other"})).await.1.create(awake).await;
+}
