@@ -11,6 +11,8 @@ use crate::secrets::{Error, Secret, Variables, Vault, is_settable};
 
 const MAX_HOSTS: usize = 64;
 const MAX_BYTES: usize = 64 << 10;
+/// Each may stand for 8 KiB, in every request.
+const MAX_REFERENCES: usize = 16;
 const REFERENCE: &str = "${e2b.secrets.";
 
 pub type Headers = BTreeMap<String, String>;
@@ -40,6 +42,11 @@ impl HeaderRules {
             .collect();
         if texts.len() > MAX_HOSTS || texts.values().map(String::len).sum::<usize>() > MAX_BYTES {
             return Err(Error::Invalid("rules may name 64 hosts, and hold 64 KiB".into()));
+        }
+        if texts.values().any(|text| text.matches(REFERENCE).count() > MAX_REFERENCES) {
+            return Err(Error::Invalid(format!(
+                "a host's rules may name secrets {MAX_REFERENCES} times"
+            )));
         }
         let mut headers = Variables::Plain(texts);
         vault.seal_variables(team_id, &mut headers).await?;

@@ -18,6 +18,7 @@ use simmer_judge::Share;
 use simmer_pool::Owner;
 use simmer_sandboxes::Sandbox;
 use tokio::sync::OwnedRwLockReadGuard;
+use tokio_util::sync::CancellationToken;
 
 use crate::App;
 use crate::error::{ApiError, Code, Result, require};
@@ -65,6 +66,8 @@ pub struct Call {
     pub query: Vec<(String, String)>,
     /// This keeps the owner's team from being deleted while the call may still make something.
     pub team_hold: Option<OwnedRwLockReadGuard<()>>,
+    /// This is cancelled when the caller's key is revoked. What outlasts the reply must then end.
+    pub revoked: CancellationToken,
 }
 
 impl Call {
@@ -83,6 +86,7 @@ impl Call {
             params,
             query,
             team_hold: None,
+            revoked: CancellationToken::new(),
         }
     }
 
@@ -93,6 +97,14 @@ impl Call {
 
     pub fn team_id(&self) -> String {
         self.owner.team_id.clone()
+    }
+
+    pub async fn until_revoked<T, E: From<ApiError>>(
+        &self,
+        work: impl Future<Output = std::result::Result<T, E>>,
+    ) -> std::result::Result<T, E> {
+        let done = self.revoked.run_until_cancelled(work).await;
+        done.unwrap_or_else(|| Err(ApiError::auth_failed("the API key has been revoked").into()))
     }
 
     /// An admin may ask about another team.

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::http::request::Parts;
 use axum::response::Response;
+use futures_util::{StreamExt, stream};
 use simmer_pool::Owner;
 use simmer_sandboxes::{Record, Sandbox};
 use simmer_store::{AuditEntry, AuditLog, SandboxNames};
+use tokio_util::sync::CancellationToken;
 
 use crate::App;
 use crate::access::{Key, VolumeToken};
@@ -30,6 +32,14 @@ struct Caller {
     team_id: String,
     actor: String,
     is_admin: bool,
+    revoked: CancellationToken,
+}
+
+impl Caller {
+    fn with_key(app: &App, key: Key) -> Self {
+        let revoked = app.access.revocation(&key);
+        Self { team_id: key.team_id, actor: key.id, is_admin: key.admin, revoked }
+    }
 }
 
 /// Reaches the audit log even if the client hangs up, since the work may go on without it.
@@ -66,7 +76,8 @@ pub async fn handle(
                 entry.request_id.clone_from(&request_id);
                 entry.sandbox = names_of_target(app, route.about, entry);
             }
-            (route.handler)(call).await
+            let revoked = call.revoked.clone();
+            (route.handler)(call).await.map(|response| response.map(|body| until(revoked, body)))
         }
         Err(refusal) => Err(refusal),
     };
@@ -112,6 +123,22 @@ pub async fn handle(
     answered
 }
 
+/// Cuts a stream off with an error, so that its client cannot take it for whole.
+fn until(revoked: CancellationToken, body: Body) -> Body {
+    if body.size_hint().exact().is_some() {
+        return body;
+    }
+    let pieces = body.into_data_stream().take_until(revoked.clone().cancelled_owned());
+    let cut = move || revoked.is_cancelled().then(|| Err(axum::Error::new("the key is revoked")));
+    Body::from_stream(pieces.chain(stream::iter(std::iter::once_with(cut).flatten())))
+}
+
+/// A proxy on this host makes anybody look local.
+fn is_local(app: &App, head: &Parts) -> bool {
+    let marks = ["forwarded", "via", "x-forwarded-for", "x-forwarded-proto", "x-real-ip"];
+    app.on_loopback && !marks.into_iter().any(|name| head.headers.contains_key(name))
+}
+
 /// This is asked before a call, which may delete the sandbox, and after one that may have made it.
 fn names_of_target(app: &App, about: About, entry: &AuditEntry) -> Option<SandboxNames> {
     let target = entry.target.as_ref()?;
@@ -132,11 +159,15 @@ fn admit(
     pending: &mut Pending,
 ) -> Result<Call> {
     check_declared_length(&head, MAX_UPLOAD, "4 GiB")?;
-    let is_open = route.who == Who::Anyone || (route.who == Who::Monitor && app.on_loopback);
-    let (owner, is_admin) = if is_open {
-        (Owner { team_id: String::new(), quotas: Default::default() }, false)
+    let is_open = route.who == Who::Anyone || (route.who == Who::Monitor && is_local(app, &head));
+    let (owner, is_admin, revoked) = if is_open {
+        (
+            Owner { team_id: String::new(), quotas: Default::default() },
+            false,
+            CancellationToken::new(),
+        )
     } else {
-        let Caller { team_id, actor, is_admin } =
+        let Caller { team_id, actor, is_admin, revoked } =
             authenticate(app, route.who, &head, params.first(), proven)?;
         mark_trusted(&head.extensions);
         // An admin must be able to lift a rate that is too low for their own team.
@@ -161,7 +192,7 @@ fn admit(
         if matches!(route.who, Who::Admin | Who::Monitor) && !is_admin {
             return Err(ApiError::forbidden());
         }
-        (owner, is_admin)
+        (owner, is_admin, revoked)
     };
     require(!is_malformed, "the path is not percent-encoded UTF-8")?;
     let query = pairs(head.uri.query().unwrap_or_default());
@@ -180,6 +211,7 @@ fn admit(
         app: app.clone(),
         owner,
         is_admin,
+        revoked,
         arrived,
         head,
         body: body.into(),
@@ -213,17 +245,18 @@ fn authenticate(
         && let Some(VolumeToken { key, workspace_id }) = volume_token(app, head)
     {
         return match app.workspaces.view(&key.team_id, name)?.record.id == workspace_id {
-            true => Ok(Caller { team_id: key.team_id, actor: key.id, is_admin: false }),
+            true => Ok(Caller { is_admin: false, ..Caller::with_key(app, key) }),
             false => Err(ApiError::auth_failed("the token does not open this volume")),
         };
     }
     if let Some(key) = key_of(app, head)? {
-        return Ok(Caller { team_id: key.team_id, actor: key.id, is_admin: key.admin });
+        return Ok(Caller::with_key(app, key));
     }
     let by_token = |sandbox: Arc<Sandbox>| Caller {
         team_id: sandbox.team_id.clone(),
         actor: "token".into(),
         is_admin: false,
+        revoked: CancellationToken::new(),
     };
     if let Some(sandbox) = proven {
         return Ok(by_token(sandbox));

@@ -16,7 +16,7 @@ use crate::error::{ErrorReply, Result};
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Who {
     Anyone,
-    /// Anyone on a loopback listener, else an admin.
+    /// Anyone on this host if the listener is on loopback, else an admin.
     Monitor,
     Key,
     /// A key, or the access token of the sandbox concerned.
@@ -47,6 +47,8 @@ pub struct Route {
     pub audit: Audit,
     /// The query parameters that it takes. One that ends in a dot is a prefix, and `*` is any.
     pub query: &'static [&'static str],
+    /// The optional headers that it heeds.
+    pub headers: &'static [&'static str],
     pub handler: Handler,
     /// Its part of the OpenAPI document, but for what follows from the fields above.
     pub operation: Value,
@@ -100,6 +102,7 @@ impl Table {
             operation: json!({"summary": summary}),
             schemas: Vec::new(),
             query: &[],
+            headers: &[],
             about: self.about(path),
             takes_json: false,
             deletes_subject: false,
@@ -141,6 +144,11 @@ impl Route {
 
     pub fn query(&mut self, names: &'static [&'static str]) -> &mut Self {
         self.query = names;
+        self
+    }
+
+    pub fn headers(&mut self, names: &'static [&'static str]) -> &mut Self {
+        self.headers = names;
         self
     }
 

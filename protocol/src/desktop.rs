@@ -20,10 +20,13 @@ pub enum Action {
         to: Option<Point>,
         button: u8,
         presses: Vec<bool>,
+        /// These keysyms are down meanwhile.
+        held: Vec<u32>,
     },
     Scroll {
         dx: i32,
         dy: i32,
+        held: Vec<u32>,
     },
     /// Presses these keysyms in order, and releases them in reverse.
     Chord(Vec<u32>),

@@ -62,7 +62,8 @@ pub use crate::mounter::{Mounter, Plan};
 pub use crate::ownership::{Ownership, SoleOwner};
 pub use crate::record::{
     Changes, EventKind, Expiry, ExpiryChange, Invocation, NewMount, Port, PortChange, Ports,
-    Record, Schedule, Size, Snapshot, Stored, Version, WorkspaceRecord, check_secrets, tags,
+    Record, Schedule, Size, Snapshot, Stored, VIEWER_PORT, Version, WorkspaceRecord, check_secrets,
+    tags,
 };
 pub use crate::recovery::{Recovery, migrate, purge};
 pub use crate::registry::Registry;

@@ -79,7 +79,8 @@ impl Recovery {
             );
             None
         });
-        let was_shut_down = record.paused.is_some_and(|paused| paused.reason == Reason::Host);
+        let was_shut_down = record.paused.is_some_and(|paused| paused.reason == Reason::Host)
+            || (machine.is_none() && record.has_worker());
         let is_missing = record.stored.is_some() && !backend.dir(&record.id).exists();
         let phase = match machine {
             _ if record.is_archived || is_missing => {

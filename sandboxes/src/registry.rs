@@ -127,8 +127,9 @@ impl Registry {
 
     /// Takes in a sandbox whose files are in object storage. None are fetched until it is woken.
     pub async fn add_archived(&self, mut record: Record) -> Result<()> {
+        let wakes = record.has_worker();
         record.paused.get_or_insert(Paused::now(Reason::Host));
-        self.add_existing(record, Phase::Archived, false).await
+        self.add_existing(record, Phase::Archived, wakes).await
     }
 
     async fn make(

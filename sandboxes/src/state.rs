@@ -324,7 +324,7 @@ impl Shared {
     }
 
     pub fn port(&self, number: u16) -> Option<Port> {
-        self.read(|record| record.ports.published.get(&number).copied().or(record.ports.others))
+        self.read(|record| record.port(number))
     }
 
     /// Resolves once the port is no longer published as `was`.

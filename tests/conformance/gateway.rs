@@ -15,6 +15,8 @@ async fn only_a_valid_key_opens_the_api_and_none_is_stored() {
     for open in ["/health", "/ready", "/metrics", "/openapi.json"] {
         Reply::of(gateway.anonymous(Method::GET, open)).await.expect(200);
     }
+    let proxied = gateway.anonymous(Method::GET, "/metrics").header("x-forwarded-for", "192.0.2.1");
+    Reply::of(proxied).await.error(401, "auth_failed");
     let key = gateway.key();
     for (method, path) in [(Method::POST, "/run"), (Method::GET, "/sandboxes")] {
         Reply::of(gateway.anonymous(method.clone(), path)).await.error(401, "auth_failed");

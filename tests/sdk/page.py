@@ -12,10 +12,12 @@ document.querySelector("textarea").onkeydown = (event) => {
 };
 onclick = (event) => {
   document.body.style.background = "#0f0";
-  tell(`click ${event.screenX} ${event.screenY}`);
+  tell(`${event.shiftKey ? "shift " : ""}click ${event.screenX} ${event.screenY}`);
 };
 onscrollend = () => tell("scrolled");
-tell("loaded");
+const viewer = new WebSocket("ws://localhost:6080/websockify");
+viewer.onmessage = () => tell("the page has reached the viewer");
+viewer.onclose = () => tell("loaded");
 </script>"""
 
 

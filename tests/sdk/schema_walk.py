@@ -112,7 +112,9 @@ def walk(operation, document):
     inputs = {"path": {}, "query": {}, "header": {}}
     for parameter in described["parameters"]:
         name, place = parameter["name"], parameter["in"]
-        inputs[place][name] = real.get(name, parameter["example"])
+        # An optional header would turn every later call into a repeat or a refusal.
+        if place != "header" or parameter["required"]:
+            inputs[place][name] = real.get(name, parameter["example"])
     names, headers = inputs["path"], inputs["header"]
 
     def send(case):

@@ -6,6 +6,7 @@ import io
 import os
 import socket
 
+import e2b
 import e2b_desktop
 import httpx
 import pytest
@@ -73,6 +74,9 @@ def test_superserves_desktop_types_clicks_and_keeps_its_windows(gateway):
     assert (step.executed, step.changed) == (1, True)
     until(lambda: picture(desktop.screenshot().data, "superserve").getpixel(BESIDE) == GREEN)
     assert until(lambda: received()[2:]) == ["click 500 560"]
+    shifted = {"action": "click", "x": 600, "y": 600, "modifiers": ["shift"]}
+    gateway.call("POST", f"/sandboxes/{box.id}/desktop/pointer", shifted, 204)
+    assert until(lambda: received()[3:]) == ["shift click 600 600"] and received()[0] == "loaded"
 
     box.pause()
     assert picture(desktop.screenshot().data).getpixel(BESIDE) == GREEN
@@ -103,18 +107,22 @@ def test_the_viewer_is_private_unless_asked_otherwise(gateway):
     with socket.create_connection(("127.0.0.1", url.port)) as connection:
         connection.sendall(
             f"GET /websockify HTTP/1.1\r\nHost: {url.netloc.decode()}\r\nCookie: {cookie}\r\n"
+            f"Origin: http://{url.netloc.decode()}\r\n"
             "Connection: upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"
             "Sec-WebSocket-Key: c2l4dGVlbiBieXRlcyBoZQ==\r\n\r\n".encode()
         )
         assert any(b"RFB 003" in line for line in connection.makefile("rb"))
     viewer = f"/sandboxes/{box.id}/desktop/viewer"
     assert fetch(gateway.call("POST", viewer, {})["url"]).status_code == 302
-    assert "noVNC" in fetch(gateway.call("POST", viewer, {"public": True})["url"]).text
+    public = gateway.call("POST", viewer, {"public": True})["url"]
+    assert gateway.call("POST", viewer, {})["url"] == public and "noVNC" in fetch(public).text
 
 
 def test_e2bs_desktop_starts_its_own(gateway):
     box = e2b_desktop.Sandbox.create(timeout=1800)
     assert box.get_screen_size() == (1024, 768)
+    listed = e2b.Sandbox.list(e2b.SandboxQuery(template="desktop")).next_items()
+    assert [it.sandbox_id for it in listed] == [box.sandbox_id]
     received = serve_page(box)
     box.open("http://127.0.0.1:8000")
     until(lambda: picture(box.screenshot(), "e2b").getpixel(BESIDE) == BLUE and received())

@@ -38,7 +38,8 @@ def test_a_rule_sets_headers_from_secrets_that_the_sandbox_never_sees(internet):
 
     box.update_network({"deny_out": [API], **rules({API: exact})})
     assert box.commands.run(f"curl -s https://{API}; true").stdout == ""
-    for wrong in [{"*": {"A": "b"}}, {API: {"Host": "b"}}, {API: {"A": "b\nC: d"}}]:
+    many = {API: {"A": Secret.fill("token") * 17}}
+    for wrong in [{"*": {"A": "b"}}, {API: {"Host": "b"}}, {API: {"A": "b\nC: d"}}, many]:
         with pytest.raises(e2b.SandboxException, match="400"):
             box.update_network(rules(wrong))
 

@@ -58,5 +58,9 @@ def test_one_sandbox_at_a_time_mounts_it(volume):
     assert box.get_info().volume_mounts == [{"name": "My-data", "path": "/mnt/data"}]
     with pytest.raises(SandboxException, match=f"409.*{box.sandbox_id}"):
         Sandbox.create(volume_mounts={"/data": "My-data"})
+    for word in ["one", "two"]:
+        box.connect().files.write("/mnt/data/word", word)
+        box.pause()
+        assert [volume.read_file("/word"), volume.read_file("/word")] == [word, word]
     box.kill()
     assert Sandbox.create(volume_mounts={"/data": volume}).files.read("/data/b") == "from inside\n"

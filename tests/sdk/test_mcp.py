@@ -39,6 +39,9 @@ async def use_every_tool(client):
     assert await call("read", path="src/a b.py", limit=2) == "1\té\n2\t-2\n[more from line 3]"
     assert await call("read", path="/home/user/src/a b.py", offset=3) == "3\ttwo\n"
     assert await call("glob", pattern="**/*.py") == "/home/user/src/a b.py\n"
+    assert await call("glob", pattern="*/a b.{js,py}") == "/home/user/src/a b.py\n"
+    assert await call("grep", pattern="-2", glob="**/*.{js,py}") == "./src/a b.py:2:-2\r\n"
+    assert "as path" in await call("grep", True, pattern="-2", glob="src/*.py")
     assert await call("glob", pattern="$(touch ran)*") == "no matches"
     assert await call("grep", pattern="-[0-9]", glob="*.py") == "./src/a b.py:2:-2\r\n"
     assert await call("grep", pattern="TWO", path="src") == "no matches"

@@ -67,6 +67,18 @@ def test_an_e2b_sandbox_has_every_port_open(public):
     assert fetch(url, **token).status_code == (200 if public else 409)
 
 
+def test_no_call_opens_a_guarded_port_of_an_e2b_sandbox(gateway):
+    spec = {"from": "template:base", "steps": [{"env": {"key": "DISPLAY", "value": ":0"}}]}
+    gateway.call("POST", "/templates", {"name": "screen", "build_spec": spec}, 202)
+    until(lambda: gateway.call("GET", "/templates/screen")["status"] == "ready")
+    box = e2b.Sandbox.create("screen")
+    assert fetch(f"http://{box.get_host(6080)}/").status_code == 403
+    ports = f"/sandboxes/{box.sandbox_id}/preview-ports"
+    gateway.call("POST", f"{ports}/3000/token/rotate", None, 404)
+    gateway.call("POST", ports, {"port": 3000, "access": "private"})
+    gateway.call("DELETE", f"{ports}/3000", None, 409)
+
+
 def test_a_previews_host_can_be_masked():
     box = e2b.Sandbox.create(network={"mask_request_host": "app.test:${PORT}"})
     echo = "import socket; c = socket.create_server(('', 3000)).accept()[0]; "

@@ -10,7 +10,7 @@ from gateway import BACKEND, until
 SMALL = {"cpu_count": 1, "memory_mb": 256}
 
 
-def test_an_e2b_template_is_built_used_listed_and_deleted(tmp_path):
+def test_an_e2b_template_is_built_used_listed_and_deleted(gateway, tmp_path):
     (tmp_path / "src").mkdir()
     (tmp_path / "src/it's.txt").write_text("copied")
     (tmp_path / "tool").write_text("#!/bin/sh\necho tool")
@@ -49,6 +49,10 @@ def test_an_e2b_template_is_built_used_listed_and_deleted(tmp_path):
     assert {"app", "base"} < set(names) and len(set(names)) == len(names)
     with pytest.raises(e2b.TemplateException, match="409"):
         e2b.Template.delete("app")
+    twin = gateway.call("POST", f"/sandboxes/{box.sandbox_id}/snapshot", {"name": "app"}, 201)
+    with pytest.raises(e2b.TemplateException, match="409.*both"):
+        e2b.Template.delete("app")
+    assert e2b.Sandbox.delete_snapshot(twin["id"])
     box.kill()
     assert e2b.Template.delete("app") and not e2b.Template.delete("app")
 

@@ -91,6 +91,10 @@ impl<'a> Keyboard<'a> {
     }
 
     pub fn chord(&mut self, keysyms: &[u32]) -> Result<()> {
+        self.hold(keysyms, || Ok(()))
+    }
+
+    pub fn hold(&mut self, keysyms: &[u32], meanwhile: impl FnOnce() -> Result<()>) -> Result<()> {
         let mut codes = Vec::new();
         for keysym in keysyms {
             let (code, is_shifted) = self.key_for(*keysym)?;
@@ -100,7 +104,7 @@ impl<'a> Keyboard<'a> {
             codes.push(code);
         }
         codes.iter().try_for_each(|code| self.display.key(*code, true))?;
-        codes.iter().rev().try_for_each(|code| self.display.key(*code, false))
+        meanwhile().and(codes.iter().rev().try_for_each(|code| self.display.key(*code, false)))
     }
 
     /// Also returns whether it needs Shift.

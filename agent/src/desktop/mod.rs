@@ -64,23 +64,30 @@ fn perform(display: &Display, Task { actions, capture }: &Task) -> Result<(Outco
 
 fn act(display: &Display, action: &Action) -> Result<()> {
     match action {
-        Action::Pointer { to, button, presses } => {
+        Action::Pointer { to, button, presses, held } => holding(display, held, || {
             to.iter().try_for_each(|point| display.move_to(*point))?;
-            presses.iter().try_for_each(|is_down| display.button(*button, *is_down))?;
-        }
-        Action::Scroll { dx, dy } => {
-            // The wheel is four buttons: up, down, left and right.
-            for (notches, first) in [(dy, 4), (dx, 6)] {
-                for is_down in [true, false].repeat(notches.unsigned_abs() as usize) {
-                    display.button(first + u8::from(*notches > 0), is_down)?;
-                }
-            }
-        }
+            presses.iter().try_for_each(|is_down| display.button(*button, *is_down))
+        })?,
+        Action::Scroll { dx, dy, held } => holding(display, held, || scroll(display, *dx, *dy))?,
         Action::Chord(keysyms) => Keyboard::read(display)?.chord(keysyms)?,
         Action::Text(text) => Keyboard::read(display)?.write(text)?,
         Action::Resize(size) => display.resize(*size)?,
     }
     display.catch_up()
+}
+
+fn holding(display: &Display, keysyms: &[u32], act: impl FnOnce() -> Result<()>) -> Result<()> {
+    if keysyms.is_empty() { act() } else { Keyboard::read(display)?.hold(keysyms, act) }
+}
+
+fn scroll(display: &Display, dx: i32, dy: i32) -> Result<()> {
+    // The wheel is four buttons: up, down, left and right.
+    for (notches, first) in [(dy, 4), (dx, 6)] {
+        for is_down in [true, false].repeat(notches.unsigned_abs() as usize) {
+            display.button(first + u8::from(notches > 0), is_down)?;
+        }
+    }
+    Ok(())
 }
 
 fn settled(display: &Display, capture: &Capture, before: Option<&Picture>) -> Result<Picture> {

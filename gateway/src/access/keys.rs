@@ -6,6 +6,7 @@ use simmer_common::Error;
 use simmer_protocol::unix_ms;
 use simmer_store::Document;
 use subtle::ConstantTimeEq;
+use tokio_util::sync::CancellationToken;
 
 use super::Access;
 use super::teams::DEFAULT_TEAM;
@@ -22,6 +23,9 @@ pub struct Key {
     pub revoked: bool,
     pub created_ms: u64,
     hash: String,
+    /// Only the copy that `Access` holds is ever cancelled.
+    #[serde(skip)]
+    revocation: CancellationToken,
 }
 
 impl Document for Key {
@@ -46,7 +50,8 @@ pub fn generate_key() -> String {
 
 impl Key {
     fn new(id: String, team_id: String, name: String, admin: bool, secret: &str) -> Self {
-        Self { id, team_id, name, admin, revoked: false, created_ms: unix_ms(), hash: hash(secret) }
+        let (hash, revocation) = (hash(secret), CancellationToken::new());
+        Self { id, team_id, name, admin, revoked: false, created_ms: unix_ms(), hash, revocation }
     }
 
     pub(super) fn lookup(&self) -> String {
@@ -67,6 +72,17 @@ impl Access {
         self.keys.read().get(&key.lookup()).is_some_and(|key| !key.revoked)
     }
 
+    /// Gives a token that is cancelled once the key is revoked.
+    pub fn revocation(&self, key: &Key) -> CancellationToken {
+        self.keys.read().get(&key.lookup()).unwrap_or(key).revocation.clone()
+    }
+
+    /// Some versions of E2B's SDKs insist on a key that is `e2b_` and hexadecimal digits.
+    pub fn decode_e2b_key(&self, text: &str) -> Option<String> {
+        let secret = String::from_utf8(hex::decode(text.strip_prefix("e2b_")?).ok()?).ok()?;
+        self.find_key(&secret).map(|_| secret)
+    }
+
     /// The oldest is first.
     pub fn keys(&self) -> Vec<Key> {
         let mut keys: Vec<_> = self.keys.read().values().cloned().collect();
@@ -79,9 +95,18 @@ impl Access {
     }
 
     pub(super) fn index_key(&self, key: &Key) {
-        let mut keys = self.keys.write();
-        keys.retain(|_, other| other.id != key.id);
-        keys.insert(key.lookup(), key.clone());
+        let (mut keys, mut key) = (self.keys.write(), key.clone());
+        let id = key.id.clone();
+        for (_, old) in keys.extract_if(|_, other| other.id == id) {
+            match old.hash == key.hash {
+                true => key.revocation = old.revocation,
+                false => old.revocation.cancel(),
+            }
+        }
+        if key.revoked {
+            key.revocation.cancel();
+        }
+        keys.insert(key.lookup(), key);
     }
 
     /// A key that is known already stays as it is, revoked or not.

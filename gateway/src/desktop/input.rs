@@ -54,6 +54,8 @@ pub struct Pointer {
     pub button: Option<Button>,
     /// What it does there. The default is `move`.
     pub action: Option<Gesture>,
+    /// Up to 8 keys to hold meanwhile, such as `ctrl` and `shift`. The default is none.
+    pub modifiers: Option<Vec<String>>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -76,6 +78,8 @@ pub struct Scroll {
     pub dx: Option<i32>,
     /// Notches down, from -1,000 to 1,000. The default is 0.
     pub dy: Option<i32>,
+    /// Up to 8 keys to hold meanwhile, such as `ctrl` and `shift`. The default is none.
+    pub modifiers: Option<Vec<String>>,
 }
 
 /// It has one of `pointer`, `key` and `scroll`, which take what the routes of those names do.
@@ -140,6 +144,12 @@ pub struct Step {
     pub format: Option<Format>,
 }
 
+fn keysyms<'a>(names: impl Iterator<Item = &'a str> + Clone) -> Result<Vec<u32>> {
+    require(names.clone().count() <= 8, "at most 8 keys can be held at once")?;
+    let unknown = |name| ApiError::bad_request(format!("there is no key {name:?}"));
+    names.map(|name| keysym(name).ok_or_else(|| unknown(name))).collect()
+}
+
 impl Pointer {
     fn checked(self) -> Result<desktop::Action> {
         require(self.x.is_some() == self.y.is_some(), "give both x and y, or neither")?;
@@ -152,7 +162,8 @@ impl Pointer {
             Gesture::TripleClick => [true, false].repeat(3),
         };
         let button = self.button.unwrap_or_default() as u8;
-        Ok(desktop::Action::Pointer { to: self.x.zip(self.y), button, presses })
+        let held = keysyms(self.modifiers.iter().flatten().map(String::as_str))?;
+        Ok(desktop::Action::Pointer { to: self.x.zip(self.y), button, presses, held })
     }
 }
 
@@ -178,10 +189,7 @@ impl Keys {
                     .map(String::as_str)
                     .chain(before.split_terminator('+'))
                     .chain([last]);
-                require(names.clone().count() <= 8, "at most 8 keys can be held at once")?;
-                let unknown = |name| ApiError::bad_request(format!("there is no key {name:?}"));
-                let keysyms = names.map(|name| keysym(name).ok_or_else(|| unknown(name)));
-                keysyms.collect::<Result<_>>().map(desktop::Action::Chord)
+                keysyms(names).map(desktop::Action::Chord)
             }
             _ => Err(ApiError::bad_request("give either text, or a key with any modifiers")),
         }
@@ -195,7 +203,8 @@ impl Scroll {
             dx.unsigned_abs().max(dy.unsigned_abs()) <= MAX_NOTCHES,
             "dx and dy must be -1000 to 1000",
         )?;
-        Ok(desktop::Action::Scroll { dx, dy })
+        let held = keysyms(self.modifiers.iter().flatten().map(String::as_str))?;
+        Ok(desktop::Action::Scroll { dx, dy, held })
     }
 }
 

@@ -20,6 +20,8 @@ use crate::error::{ApiError, Result};
 use crate::table::Table;
 
 const WITHIN: Duration = Duration::from_secs(120);
+/// A character that the layout lacks waits for a spare key, which can take this long.
+const FOR_A_CHARACTER: Duration = Duration::from_millis(25);
 /// As base64, this is as much as Superserve's SDK reads.
 const MAX_IMAGE: usize = 35 << 20;
 
@@ -48,8 +50,12 @@ impl Done {
 pub async fn perform(session: Session, task: Task) -> Result<Done> {
     let (program, context) =
         (Program::Desktop(task.clone()), session.context(Overrides::default()));
-    let command =
-        Command { timeout: Some(WITHIN), is_internal: true, ..Command::new(program, context) };
+    let foreign = |action: &Action| match action {
+        Action::Text(text) => text.chars().filter(|it| !it.is_ascii()).count() as u32,
+        _ => 0,
+    };
+    let timeout = Some(WITHIN + FOR_A_CHARACTER * task.actions.iter().map(foreign).sum());
+    let command = Command { timeout, is_internal: true, ..Command::new(program, context) };
     let (mut execution, mut output) = (Arc::new(session).exec(command, None).await?, Vec::new());
     while output.len() <= MAX_IMAGE {
         match execution.next().await? {
@@ -58,7 +64,10 @@ pub async fn perform(session: Session, task: Task) -> Result<Done> {
             Event::Exit(_) => return read(output.into(), &task),
         }
     }
-    Err(Error::Conflict("the screenshot is larger than 35 MiB: ask for a JPEG".into()).into())
+    // The actions have been done, which a step must still report.
+    let capture_error = Some("the screenshot is larger than 35 MiB: ask for a JPEG".into());
+    let report = Report { capture_error, ..read(output.into(), &task)?.report };
+    Ok(Done { report, image: Bytes::new() })
 }
 
 fn read(output: Bytes, task: &Task) -> Result<Done> {

@@ -7,15 +7,16 @@ use base64::prelude::*;
 use serde::{Deserialize, Serialize};
 use simmer_protocol::desktop::{Report, Task};
 use simmer_protocol::unix_ms;
+use simmer_sandboxes::VIEWER_PORT;
 use utoipa::ToSchema;
 
 use super::input::{Action, Batch, Format, Keys, Pointer, ScreenSize, Scroll, Step};
 use super::{Done, perform};
 use crate::call::Call;
 use crate::error::Result;
-use crate::ops::open_existing;
+use crate::ops::{WAKE, open_existing};
 use crate::preview::{self, TOKEN_PARAMETER};
-use crate::routes::{LASTING, VIEWER_PORT, publish_port};
+use crate::routes::{LASTING, publish_port};
 use crate::table::{Table, Who};
 
 const VIEWER_FOR_MS: u64 = 12 * 3_600_000;
@@ -26,6 +27,7 @@ pub fn routes(table: &mut Table) {
         table
             .add(&format!("GET {prefix}/desktop/screenshot"), who, "Take a screenshot", screenshot)
             .query(&["format"])
+            .headers(&[WAKE])
             .gives_media("image/*");
         let pointer = |call| one(call, Action::Pointer);
         table
@@ -90,7 +92,8 @@ struct Stepped {
 #[serde(deny_unknown_fields)]
 #[schema(example = json!({}))]
 struct OpenViewer {
-    /// Whether anybody who has the address may use the desktop. By default it has a token for 12 hours.
+    /// Whether anybody who has the address may use the desktop. By default a port that is open stays as
+    /// it is, and any other is private, with a token for 12 hours.
     public: Option<bool>,
 }
 
@@ -140,7 +143,11 @@ async fn step(mut call: Call) -> Result<Json<Stepped>> {
 
 async fn viewer(mut call: Call) -> Result<Json<Viewer>> {
     let (sandbox, OpenViewer { public }) = (call.sandbox()?, call.json().await?);
-    let port = publish_port(&call, VIEWER_PORT, Some(public != Some(true))).await?;
+    let port = match sandbox.port(VIEWER_PORT).filter(|_| public.is_none()) {
+        // Others may be watching.
+        Some(open) => open,
+        None => publish_port(&call, VIEWER_PORT, Some(public != Some(true))).await?,
+    };
     let origin = preview::url(&call.app, &call.head.headers, VIEWER_PORT, &sandbox.id);
     let mut url = format!("{origin}/vnc.html?autoconnect=1&resize=scale");
     if port.is_private {

@@ -111,14 +111,9 @@ pub fn takes_port(app: &App, port: u16, id: &str) -> bool {
     port == ENVD_PORT || (port == INTERPRETER_PORT && !is_published())
 }
 
-/// Some versions of the SDKs insist on a key that is `e2b_` and hexadecimal digits.
 fn decode_key(app: &App, head: &mut Parts) {
-    let decoded = || {
-        let digits = header_text(head, "x-api-key")?.strip_prefix("e2b_")?;
-        let key = String::from_utf8(hex::decode(digits).ok()?).ok()?;
-        app.access.find_key(&key).and_then(|_| HeaderValue::try_from(key).ok())
-    };
-    if let Some(key) = decoded() {
+    let decoded = header_text(head, "x-api-key").and_then(|it| app.access.decode_e2b_key(it));
+    if let Some(Ok(key)) = decoded.map(HeaderValue::try_from) {
         head.headers.insert("x-api-key", key);
     }
 }

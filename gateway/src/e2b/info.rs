@@ -11,7 +11,7 @@ use simmer_snapshotter::{SYSTEM_PREFIX, shown_name};
 
 use super::ENVD_VERSION;
 use super::network::{self, NetworkReply};
-use super::sandboxes::template_name;
+use super::sandboxes::origin_name;
 use crate::call::{Call, timestamp};
 use crate::error::{ApiError, Result, require};
 use crate::table::{Table, Who};
@@ -171,7 +171,7 @@ async fn list(call: Call) -> Result<Page<SandboxReply>> {
     require(order == "asc" || order == "desc", "order must be asc or desc")?;
     let after_us = call.query::<jiff::Timestamp>("startedAfter")?.map(|at| at.as_microsecond());
     let template = call.query::<String>("template")?;
-    let template = template.as_deref().map(template_name);
+    let template = template.as_deref().map(|id| origin_name(&call, id));
     let metadata = metadata_filter(&call.query::<String>("metadata")?.unwrap_or_default())?;
 
     let test = |record: &Record| {

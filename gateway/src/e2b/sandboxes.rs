@@ -98,11 +98,7 @@ async fn create(mut call: Call) -> Result<Created<SandboxReply>> {
     let idempotency = idempotency(&call, &request)?;
     let mut network = request.network.unwrap_or_default();
     network.allow_internet_access = network.allow_internet_access.or(request.allow_internet_access);
-    let (app, mut name) = (&call.app, template_name(&request.template));
-    // This SDK starts the desktop itself.
-    if name == "desktop" && app.templates.is_system(&call.owner.team_id, name) {
-        name = "e2b-desktop";
-    }
+    let (app, name) = (&call.app, origin_name(&call, &request.template));
     let (origin, resources) = match app.builder.ready(&call.owner.team_id, Some(name)).await {
         Ok(template) => (Origin::Template(Some(name.into())), template.image.resources),
         Err(no_template @ Error::NotFound(_)) => {
@@ -139,6 +135,16 @@ async fn create(mut call: Call) -> Result<Created<SandboxReply>> {
     let new = NewSandbox { settings, mounts, idempotency, language, ..NewSandbox::new(origin) };
     let made = app.creator.create(&call.owner, new, call.arrived).await?;
     Ok(created(made.sandbox.id.clone(), opened(&call, &made.sandbox)))
+}
+
+/// This is `template_name` for what a sandbox or a build starts from. E2B's SDK starts a desktop itself.
+pub fn origin_name<'a>(call: &Call, id: &'a str) -> &'a str {
+    match template_name(id) {
+        name @ "desktop" if call.app.templates.is_system(&call.owner.team_id, name) => {
+            "e2b-desktop"
+        }
+        name => name,
+    }
 }
 
 /// Gives Simmer's name for what the SDKs call a template or a snapshot.

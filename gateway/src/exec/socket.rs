@@ -40,7 +40,8 @@ pub async fn connect(mut call: Call) -> Result<Response> {
     };
     Ok(upgrade.on_upgrade(move |socket| async move {
         let (mut outgoing, mut incoming) = socket.split();
-        let outcome = run_exec(&call, session, &mut outgoing, &mut incoming).await;
+        let outcome =
+            call.until_revoked(run_exec(&call, session, &mut outgoing, &mut incoming)).await;
         say_last(outgoing, finished(outcome)).await;
     }))
 }

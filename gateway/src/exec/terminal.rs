@@ -40,9 +40,11 @@ pub async fn connect(mut call: Call) -> Result<Response> {
         rows: call.query("rows")?.unwrap_or(24),
     };
     let session = Arc::new(open_existing(&call).await?);
+    call.team_hold = None;
     Ok(upgrade.on_upgrade(move |socket| async move {
         let (mut outgoing, mut incoming) = socket.split();
-        let outcome = attend(&session, tag, size, &mut outgoing, &mut incoming).await;
+        let outcome =
+            call.until_revoked(attend(&session, tag, size, &mut outgoing, &mut incoming)).await;
         drop(session);
         say_last(outgoing, finished(outcome)).await;
     }))

@@ -41,7 +41,8 @@ pub struct Computer {
     coordinate: Option<[u16; 2]>,
     /// Where `left_click_drag` starts.
     start_coordinate: Option<[u16; 2]>,
-    /// For `type`, the text. For `key`, a name such as `Return` or `ctrl+l`.
+    /// For `type`, the text. For `key`, a name such as `Return` or `ctrl+l`. For a click or a scroll, keys to
+    /// hold meanwhile, such as `shift`.
     text: Option<String>,
     /// `up`, `down` (the default), `left` or `right`.
     scroll_direction: Option<String>,
@@ -51,9 +52,17 @@ pub struct Computer {
 
 impl Computer {
     fn actions(self) -> Result<Vec<Action>> {
+        let held = self.text.clone().filter(|text| !text.is_empty());
+        let held = || held.as_ref().map(|keys| keys.split('+').map(String::from).collect());
         let pointer = |at: Option<[u16; 2]>, button, gesture| {
             let (x, y) = at.map(|[x, y]| (x, y)).unzip();
-            Action::Pointer(Pointer { x, y, button: Some(button), action: Some(gesture) })
+            Action::Pointer(Pointer {
+                x,
+                y,
+                button: Some(button),
+                action: Some(gesture),
+                modifiers: held(),
+            })
         };
         let left = |gesture| pointer(self.coordinate, Button::Left, gesture);
         let keys = |text, key| Action::Key(Keys { text, key, modifiers: None });
@@ -85,7 +94,10 @@ impl Computer {
                         ));
                     }
                 };
-                vec![left(Gesture::Move), Action::Scroll(Scroll { dx: Some(dx), dy: Some(dy) })]
+                vec![
+                    left(Gesture::Move),
+                    Action::Scroll(Scroll { dx: Some(dx), dy: Some(dy), modifiers: held() }),
+                ]
             }
         })
     }

@@ -2,6 +2,7 @@
 //!
 //! The gateway serves them over HTTP and keeps no session. The stdio server passes each call on.
 
+mod braces;
 mod computer;
 mod files;
 mod tools;

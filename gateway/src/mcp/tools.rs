@@ -9,12 +9,11 @@ use simmer_pool::{Overrides, Session};
 use simmer_protocol::{Exit, Language, Program};
 use simmer_runtime::agent::Command;
 
-use super::{computer, files};
+use super::{braces, computer, files};
 use crate::call::Call;
-use crate::error::{ApiError, Result};
+use crate::error::{ApiError, Result, require};
 use crate::exec::{Encoding, Run};
-use crate::interpreter::Code;
-use crate::interpreter::LanguageName;
+use crate::interpreter::{Code, LanguageName};
 use crate::ops::{check_argument, check_timeout, open_for_cells};
 
 /// The most text that one part of an answer puts before a model.
@@ -165,18 +164,25 @@ async fn search(call: &Call, argv: &[&str]) -> Result<CallToolResult> {
 
 async fn glob(call: &Call, Glob { pattern, path }: Glob) -> Result<CallToolResult> {
     // An unquoted variable is matched against paths, and is never run.
-    let script = r#"cd -- "$1" || exit 2; shopt -s globstar nullglob; IFS=
-        for f in $2; do [[ $f == /* ]] || f=${PWD%/}/$f; [[ ! -e $f && ! -L $f ]] || printf '%s\n' "$f"; done"#;
-    search(call, &["bash", "-c", script, "glob", path.as_deref().unwrap_or("."), &pattern]).await
+    let script = r#"cd -- "$1" || exit 2; shift; shopt -s globstar nullglob; IFS=
+        for f in $@; do [[ $f == /* ]] || f=${PWD%/}/$f; [[ ! -e $f && ! -L $f ]] || printf '%s\n' "$f"; done"#;
+    let (patterns, folder) = (braces::expand(&pattern)?, path.as_deref().unwrap_or("."));
+    let argv = ["bash", "-c", script, "glob", folder].into_iter();
+    search(call, &argv.chain(patterns.iter().map(String::as_str)).collect::<Vec<_>>()).await
 }
 
 async fn grep(
     call: &Call,
     Grep { pattern, path, glob, ignore_case }: Grep,
 ) -> Result<CallToolResult> {
-    let include = glob.map(|glob| format!("--include={glob}"));
+    let mut include = Vec::new();
+    for glob in glob.as_deref().map(braces::expand).transpose()?.unwrap_or_default() {
+        let name = glob.trim_start_matches("**/");
+        require(!name.contains('/'), "glob matches a file's own name: give its folder as path")?;
+        include.push(format!("--include={name}"));
+    }
     let mut argv = vec!["grep", if ignore_case { "-rnHIEi" } else { "-rnHIE" }];
-    argv.extend(include.as_deref());
+    argv.extend(include.iter().map(String::as_str));
     argv.extend(["-e", &pattern, "--", path.as_deref().unwrap_or(".")]);
     search(call, &argv).await
 }

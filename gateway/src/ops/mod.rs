@@ -8,6 +8,6 @@ mod templates;
 pub use self::limits::{
     DEFAULT_TIMEOUT, check_argument, check_code, check_source, check_timeout, resolve,
 };
-pub use self::sessions::{caller, open_existing, open_for_cells, open_session};
+pub use self::sessions::{WAKE, caller, open_existing, open_for_cells, open_session};
 pub use self::teams::delete_team;
 pub use self::templates::delete_template;

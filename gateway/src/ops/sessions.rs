@@ -8,7 +8,7 @@ use simmer_sandboxes::{NewSandbox, Origin};
 use crate::call::{About, Call, check_key};
 use crate::error::{Result, require};
 
-const WAKE: &str = "x-simmer-wake";
+pub const WAKE: &str = "X-Simmer-Wake";
 
 /// Gives whom fresh sandboxes of a template are for.
 pub async fn caller(call: &Call, template: Option<&str>) -> Result<Caller> {

@@ -63,6 +63,7 @@ fn remove_keys(app: &App, sandbox: &Sandbox, headers: &mut HeaderMap) {
         words.map(|word| word.strip_prefix("token.").unwrap_or(word)).any(|word| {
             word.starts_with("simmer_")
                 || app.access.find_key(word).is_some()
+                || app.access.decode_e2b_key(word).is_some()
                 || app.access.token_opens(word, sandbox)
         })
     };

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::{HeaderValue, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
@@ -43,6 +43,17 @@ impl LocalServers {
         }
         all.insert(host.into());
     }
+}
+
+/// Gives a request for the front page, which has nothing of a visitor's but the name that they used.
+pub fn probe(headers: &HeaderMap) -> Request {
+    let mut request = Request::default();
+    for name in ["host", "x-forwarded-host", "x-forwarded-proto"] {
+        if let Some(value) = headers.get(name) {
+            request.headers_mut().insert(name, value.clone());
+        }
+    }
+    request
 }
 
 /// Gives the response back as it was, and whether it refuses the host's name.

@@ -152,8 +152,11 @@ async fn pass_to_sandbox(
     if !app.local_servers.has(&name) {
         let (head, body) = request.into_parts();
         let again = (head.method == Method::GET && body.is_end_stream()).then(|| head.clone());
-        let (response, is_refusal) =
+        let probe = local::probe(&head.headers);
+        let (response, seems_refused) =
             local::is_refusal(pass_on(Request::from_parts(head, body)).await?).await;
+        // The reply may only have quoted a visitor's text.
+        let is_refusal = seems_refused && local::is_refusal(pass_on(probe).await?).await.1;
         if is_refusal {
             app.local_servers.add(&name);
         }

@@ -86,6 +86,10 @@ const IN_QUERY: &[Row] = &[
 #[rustfmt::skip]
 const IN_HEADER: &[Row] = &[
     ("X-Superserve-Sandbox-Id", "", ID, "The sandbox's id."),
+    ("Idempotency-Key", "", "order-42", "Up to 256 bytes. A repeat of the call with the same key and body gives the same sandbox. The default is none."),
+    ("If-None-Match", "/files", "*", "With `*`, a file that exists is not replaced, and the call fails. By default it is replaced."),
+    ("If-None-Match", "", "*", "With `*`, one that exists is not changed, and the call fails. By default it is changed."),
+    ("X-Simmer-Wake", "", "never", "With `never`, a paused sandbox stays paused, and the call gets a 409. By default it is woken."),
 ];
 
 pub fn of(route: &Route) -> Vec<Value> {
@@ -120,5 +124,6 @@ pub fn of(route: &Route) -> Vec<Value> {
         .map(|name| describe(name, "path", IN_PATH, true))
         .chain(in_query)
         .chain(in_header)
+        .chain(route.headers.iter().map(|name| describe(name, "header", IN_HEADER, false)))
         .collect()
 }

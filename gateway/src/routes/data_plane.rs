@@ -15,7 +15,7 @@ use super::archive::{is_folder, zipped};
 use crate::call::Call;
 use crate::error::{ApiError, Result, require};
 use crate::exec::{self, ExecRequest, ExecResult};
-use crate::ops::{open_existing, open_session};
+use crate::ops::{WAKE, open_existing, open_session};
 use crate::table::{Table, Who};
 
 const EXEC_EVENTS: &str = "Each event is `{stdout}` or `{stderr}`. The last has `finished: true` and the rest of an exec's \
@@ -34,6 +34,7 @@ pub fn routes(table: &mut Table) {
             .add(&line, who, "Open or rejoin a shell over a WebSocket", exec::terminal::connect)
             .audited_soon()
             .query(&["cols", "rows"])
+            .headers(&[WAKE])
             .upgrades(TERMINAL_MESSAGES);
     }
     add_execs(table, "/run", Who::Key, "Run code in a fresh sandbox");
@@ -58,26 +59,30 @@ pub fn routes(table: &mut Table) {
                 exec::connect,
             )
             .audited_soon()
+            .headers(&[WAKE])
             .upgrades(EXEC_MESSAGES);
         table
             .add(&format!("POST {prefix}/files"), who, "Write a file", upload)
             .audited_soon()
             .query(&["path"])
+            .headers(&["If-None-Match", WAKE])
             .takes_bytes()
             .gives::<Uploaded>("200");
         table
             .add(&format!("GET {prefix}/files"), who, "Read a file", download)
             .audited_soon()
             .query(&["path", "format"])
+            .headers(&[WAKE])
             .gives_media("application/octet-stream");
     }
 }
 
 fn add_execs(table: &mut Table, path: &str, who: Who, summary: &str) {
+    let headers: &[_] = if path == "/run" { &[] } else { &[WAKE] };
     let buffered = table.add(&format!("POST {path}"), who, summary, exec::buffered);
-    buffered.audited_soon().takes::<ExecRequest>().gives::<ExecResult>("200");
+    buffered.audited_soon().headers(headers).takes::<ExecRequest>().gives::<ExecResult>("200");
     let streamed = table.add(&format!("POST {path}/stream"), who, summary, exec::streamed);
-    streamed.audited_soon().takes::<ExecRequest>().gives_events(EXEC_EVENTS);
+    streamed.audited_soon().headers(headers).takes::<ExecRequest>().gives_events(EXEC_EVENTS);
 }
 
 #[derive(Serialize, ToSchema)]

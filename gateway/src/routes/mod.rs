@@ -33,7 +33,7 @@ use axum::{Extension, Json};
 
 pub use self::data_plane::file_reply;
 pub use self::pools::Pool as PoolReply;
-pub use self::previews::{VIEWER_PORT, publish_port};
+pub use self::previews::publish_port;
 pub use self::sandboxes::{SandboxReply, idempotency};
 pub use self::settings::checked;
 pub use self::workspaces::DEFAULT_SIZE_MIB;

@@ -17,9 +17,6 @@ use crate::table::{Table, Who};
 /// Hosted sandboxes keep their agent there, and clients take it for ours.
 const RESERVED: u16 = 49983;
 
-/// A desktop's viewer listens here.
-pub const VIEWER_PORT: u16 = 6080;
-
 pub fn routes(table: &mut Table) {
     for prefix in LASTING {
         let line = |method, rest| format!("{method} {prefix}/preview-ports{rest}");
@@ -127,7 +124,8 @@ struct PortToken {
 
 fn published(call: &Call, number: &str) -> Result<(u16, Port)> {
     let sandbox = call.sandbox()?;
-    let found = number.parse().ok().and_then(|number| Some((number, sandbox.port(number)?)));
+    let own = |number| sandbox.read(|record| record.ports.published.get(&number).copied());
+    let found = number.parse().ok().and_then(|number| Some((number, own(number)?)));
     Ok(found.ok_or_else(|| Error::no_such("published port", number))?)
 }
 
@@ -151,12 +149,8 @@ async fn list(call: Call) -> Result<Json<PortList>> {
 }
 
 pub async fn publish_port(call: &Call, number: u16, is_private: Option<bool>) -> Result<Port> {
-    // The viewer has no password, and gives the whole desktop away.
-    let is_new_viewer = |it: &Record| {
-        number == VIEWER_PORT
-            && it.template.context.env.contains_key("DISPLAY")
-            && !it.ports.published.contains_key(&number)
-    };
+    let is_new_viewer =
+        |it: &Record| it.is_viewer(number) && !it.ports.published.contains_key(&number);
     let is_private = is_private.or(call.sandbox()?.read(is_new_viewer).then_some(true));
     change(call, number, PortChange::Publish { is_private }).await?;
     Ok(published(call, &number.to_string())?.1)
@@ -170,7 +164,14 @@ async fn publish(mut call: Call) -> Result<Json<PortReply>> {
 }
 
 async fn unpublish(call: Call) -> Result<StatusCode> {
-    let (number, _) = published(&call, &call.params[1])?;
+    let (number, port) = published(&call, &call.params[1])?;
+    let is_open_anyway = |it: &Record| {
+        it.ports.others.is_some_and(|others| !others.is_private) && !it.is_viewer(number)
+    };
+    if port.is_private && call.sandbox()?.read(is_open_anyway) {
+        let why = "that would make the port public, as all others of this sandbox are: rotate its tokens instead";
+        return Err(Error::Conflict(why.into()).into());
+    }
     change(&call, number, PortChange::Unpublish).await.map(|()| StatusCode::NO_CONTENT)
 }
 

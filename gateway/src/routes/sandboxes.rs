@@ -28,6 +28,7 @@ use crate::table::{Table, Who};
 pub fn routes(table: &mut Table) {
     table
         .add("POST /sandboxes", Who::Key, "Create a sandbox", create)
+        .headers(&["Idempotency-Key"])
         .takes::<CreateSandbox>()
         .gives::<SandboxReply>("201");
     table

@@ -26,6 +26,7 @@ pub fn routes(table: &mut Table) {
             .gives_list::<ScheduleReply>("200");
         table
             .add(&format!("PUT {one}"), Who::Key, "Set a schedule", put)
+            .headers(&["If-None-Match"])
             .takes::<PutSchedule>()
             .gives::<ScheduleReply>("200");
         table
@@ -116,7 +117,10 @@ async fn describe(sandbox: &Sandbox, name: &str) -> Result<ScheduleReply> {
 }
 
 async fn put(mut call: Call) -> Result<Json<ScheduleReply>> {
-    let sandbox = call.sandbox()?;
+    let (sandbox, name) = (call.sandbox()?, call.params[1].clone());
+    if call.is_only_for_new()? && cron::get(&sandbox, &name).is_ok() {
+        return Err(simmer_common::Error::Exists(format!("the schedule {name:?} exists")).into());
+    }
     let PutSchedule { cron, timezone, command, env, working_dir, user, timeout_s } =
         call.json().await?;
     let (timezone, timeout_s) =
@@ -126,12 +130,8 @@ async fn put(mut call: Call) -> Result<Json<ScheduleReply>> {
     check_timeout(Some(timeout_s))?;
     require(!command.trim().is_empty(), "give a command")?;
     let invocation = invocation(command, env, working_dir, user)?;
-    cron::put(
-        &sandbox,
-        call.params[1].clone(),
-        Schedule { cron, timezone, invocation, timeout_s, next_ms: None },
-    )
-    .await?;
+    cron::put(&sandbox, name, Schedule { cron, timezone, invocation, timeout_s, next_ms: None })
+        .await?;
     get(call).await
 }
 

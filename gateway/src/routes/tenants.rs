@@ -21,6 +21,7 @@ pub fn routes(table: &mut Table) {
         .gives::<TenantPage>("200");
     table
         .add("PUT /tenants/{key}", Who::Key, "Create or change a tenant", put)
+        .headers(&["If-None-Match"])
         .takes::<PutTenant>()
         .gives::<Tenant>("200");
     table.add("GET /tenants/{key}", Who::Key, "Get a tenant", get).gives::<Tenant>("200");

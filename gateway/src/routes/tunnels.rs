@@ -29,6 +29,7 @@ async fn connect(mut call: Call) -> Result<impl IntoResponse> {
     let upgrade = upgrade.ok_or_else(|| ApiError::bad_request("send the header Upgrade: tcp"))?;
     let session = call.app.sandboxes.enter(&sandbox, call.arrived).await?;
     let mut server = session.dial(port).await?;
+    let revoked = call.revoked.clone();
     tokio::spawn(async move {
         let carry = async {
             tokio::io::copy_bidirectional(&mut TokioIo::new(upgrade.await.ok()?), &mut server)
@@ -38,6 +39,7 @@ async fn connect(mut call: Call) -> Result<impl IntoResponse> {
         tokio::select! {
             _ = carry => {}
             () = session.interrupted() => {}
+            () = revoked.cancelled() => {}
         }
     });
     Ok((

@@ -17,7 +17,7 @@ pub use self::changes::Changes;
 pub use self::event::EventKind;
 pub use self::expiry::{Expiry, ExpiryChange};
 pub use self::mounts::{Mounts, NewMount, VersionMount};
-pub use self::ports::{Port, PortChange, Ports};
+pub use self::ports::{Port, PortChange, Ports, VIEWER_PORT};
 pub use self::sandbox::{Paused, Reason, Record, Stored, TemplateRef, Upgrade, check_secrets};
 pub use self::schedule::Schedule;
 pub use self::service::{Invocation, Service, Services};

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 pub const MAX_PORTS: usize = 64;
+/// A desktop's viewer listens here.
+pub const VIEWER_PORT: u16 = 6080;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Ports {

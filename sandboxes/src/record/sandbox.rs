@@ -14,7 +14,7 @@ use simmer_snapshotter::{Blob, Catalog, HOST, InUse, Template, with_tag};
 use simmer_store::{AuditEntry, Document, Event, Listing, Owned, SandboxNames};
 
 use super::expiry::Expiry;
-use super::ports::{MAX_PORTS, Ports};
+use super::ports::{MAX_PORTS, Port, Ports, VIEWER_PORT};
 use super::{EventKind, Mounts, Schedule, Services, Size, Snapshot, tags};
 use crate::clock::unix_ms;
 
@@ -246,6 +246,16 @@ impl OomKills {
 }
 
 impl Record {
+    /// Whether the port may be a desktop's viewer, which has no password and gives the whole desktop away.
+    pub fn is_viewer(&self, port: u16) -> bool {
+        port == VIEWER_PORT && self.template.context.env.contains_key("DISPLAY")
+    }
+
+    pub(crate) fn port(&self, number: u16) -> Option<Port> {
+        let guard = |it: Port| Port { is_private: it.is_private || self.is_viewer(number), ..it };
+        self.ports.published.get(&number).copied().or(self.ports.others.map(guard))
+    }
+
     pub fn names(&self) -> SandboxNames {
         let name = Some(self.name.clone()).filter(|name| !name.is_empty());
         SandboxNames { id: self.id.clone(), tenant: self.tenant.clone(), name }
@@ -347,6 +357,11 @@ impl Record {
         Some(Expiry { wakes_on_call: expiry.wakes_on_call && !self.was_shut_off, ..expiry })
     }
 
+    /// Whether it was running a service that must not wait for a call.
+    pub(crate) fn has_worker(&self) -> bool {
+        self.paused.is_none() && self.services.all.values().any(|service| service.keep_awake)
+    }
+
     pub(crate) fn was_moved(&self) -> bool {
         self.paused.is_some_and(|paused| paused.reason == Reason::Moved)
     }
@@ -410,7 +425,12 @@ impl Owned for Record {
         tags.extend(self.metadata.iter().map(|(key, value)| tags::metadata(key, value)));
         let expiry = self.running_expiry().map(|expiry| expiry.until_ms);
         let schedule = self.schedules.values().filter_map(|it| it.next_ms).min();
-        let due = [expiry, schedule, self.auto_delete_at_ms(), self.was_moved().then_some(0)];
+        let due = [
+            expiry,
+            schedule,
+            self.auto_delete_at_ms(),
+            (self.was_moved() || self.has_worker()).then_some(0),
+        ];
         Listing {
             created_us: self.created_us,
             once: self.idempotency.as_ref().map(|(key, _)| key.clone()),

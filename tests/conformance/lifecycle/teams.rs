@@ -7,7 +7,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::support::{column, gateway, listed, team, tenant, text};
-use crate::harness::{Backend, Gateway, Seed, eventually, only_on};
+use crate::harness::{Backend, Gateway, Seed, Socket, eventually, only_on};
 
 #[apply(case)]
 async fn ordinary_keys_cannot_administer_and_revoked_keys_stay_dead() {
@@ -39,7 +39,18 @@ async fn ordinary_keys_cannot_administer_and_revoked_keys_stay_dead() {
 
     let deputy = gateway.post("/keys", json!({"name": "deputy", "admin": true})).await.expect(201);
     let deputy = gateway.with_key(&text(&deputy, "key"));
+    let (acme, waiting) =
+        (tenant(&app, "acme"), json!({"command": "echo up; sleep 6000", "timeout_s": 6000}));
+    let (mut stream, mut socket) =
+        (acme.stream(waiting.clone()).await, acme.connect(waiting).await);
+    stream.wait_for("up").await;
+    socket.wait_for("up").await;
+    let (mut terminal, _) = Socket::terminal(&app, &acme.route("terminals/a/connect")).await;
     deputy.delete(&format!("/keys/{id}")).await.expect(204);
+    assert_eq!(stream.next().await, None);
+    for last in [socket.finish().await, terminal.finish().await] {
+        assert!(last.to_string().contains("revoked"), "{last}");
+    }
     app.get("/sandboxes").await.error(401, "auth_failed");
     gateway.kill();
     gateway.restart().await;

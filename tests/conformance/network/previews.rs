@@ -127,6 +127,8 @@ async fn a_published_port_serves_http_events_and_websockets_and_wakes_its_tenant
     let page = visitor.get("/", &keys).await;
     assert_eq!(page.status, 200, "{page}");
     assert!(!page.text().contains(gateway.key()) && !page.text().contains(&token), "{page}");
+    let as_e2b = format!("e2b_{}", hex::encode(gateway.key()));
+    assert!(!visitor.get("/", &[("x-api-key", &as_e2b)]).await.text().contains(&as_e2b));
     let cookies = format!("{:?}", Vec::from_iter(page.headers.get_all("set-cookie")));
     assert!(cookies.contains("own=1") && !cookies.contains("preview.test"), "{cookies}");
 
@@ -264,9 +266,10 @@ async fn only_a_server_that_refuses_the_name_is_asked_as_localhost() {
     start_app(&sandbox).await;
     let url = text(&publish(&sandbox, json!({"port": 3000})).await, "url");
     let visitor = Visitor::new(&gateway, &url);
-    assert_eq!(visitor.get("/dev", &[]).await.text(), "Admins only.");
+    assert_eq!(visitor.get("/quote?DisallowedHost", &[]).await.status, 400);
     assert!(visitor.get("/", &[]).await.text().contains(&format!("\nhost: {}", visitor.host)));
 
+    sandbox.sh("touch /picky").await;
     visitor.get("/dev/page", &[]).await.expect(200);
     for (origin, seen) in
         [(&*url, "http://localhost:3000"), ("http://other.test", "http://other.test")]

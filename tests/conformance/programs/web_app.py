@@ -24,12 +24,10 @@ def serve(client: socket.socket) -> None:
                 masked = reader.read(start[1] & 127)
                 text = bytes(byte ^ start[2 + n % 4] for n, byte in enumerate(masked))
                 client.sendall(bytes([start[0], len(text)]) + text)
-        elif b" /dev" in head and not fields[b"host"].startswith(b"localhost:"):
-            why = (
-                b"Blocked request. This host is not allowed."
-                if b"/dev/" in head
-                else b"Admins only."
-            )
+        elif b" /quote" in head:
+            client.sendall(b"HTTP/1.0 400 Bad Request\r\n\r\n" + head)
+        elif os.path.exists("/picky") and not fields[b"host"].startswith(b"localhost:"):
+            why = b"Blocked request. This host is not allowed."
             client.sendall(b"HTTP/1.0 403 Forbidden\r\n\r\n" + why)
         elif head.startswith(b"GET /events"):
             client.sendall(b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")

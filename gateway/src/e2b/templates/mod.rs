@@ -8,6 +8,8 @@ use axum::Json;
 use axum::http::StatusCode;
 use futures_util::{FutureExt, StreamExt};
 use serde::Serialize;
+use simmer_common::Error;
+use simmer_sandboxes::Snapshot;
 use simmer_snapshotter::{BuildRecord, BuildStatus, LogLine, TemplateView, shown_name};
 
 use super::info::{Page, page};
@@ -186,7 +188,13 @@ async fn get(call: Call) -> Result<Json<TemplateReply>> {
 
 async fn delete(call: Call) -> Result<StatusCode> {
     let (app, name) = (&call.app, template_name(call.subject()));
+    let is_own_template = find(&call).is_ok_and(|it| it.team_id == Some(call.team_id()));
     match snapshots::find(&call, name) {
+        Some(Snapshot { id, .. }) if is_own_template => {
+            let why =
+                format!("{name:?} is both a template and the snapshot {id}: delete one by its id");
+            return Err(Error::Conflict(why).into());
+        }
         Some(snapshot) => app.snapshots.delete(call.team_id(), snapshot.id).await?,
         None => crate::ops::delete_template(&call, name).await?,
     }

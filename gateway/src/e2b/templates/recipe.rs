@@ -6,7 +6,7 @@ use simmer_snapshotter::{BuildRequest, BuildSpec, Recipe, Settings, Step};
 
 use crate::call::Call;
 use crate::e2b::refuse;
-use crate::e2b::sandboxes::template_name;
+use crate::e2b::sandboxes::origin_name;
 use crate::error::{ApiError, Result};
 
 /// The image that the SDKs build on unless they are told otherwise.
@@ -105,7 +105,7 @@ impl Plan {
         )?;
         let parent = match (&self.from_image, &self.from_template) {
             (Some(image), None) => (image == BASE_IMAGE).then_some("base"),
-            (None, Some(name)) => Some(template_name(name)),
+            (None, Some(name)) => Some(origin_name(call, name)),
             _ => return Err(ApiError::bad_request("give either fromImage or fromTemplate")),
         };
         let inherited =

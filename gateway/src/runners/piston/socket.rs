@@ -55,7 +55,7 @@ pub async fn connect(mut call: Call) -> Result<Response, ApiError> {
     Ok(upgrade.max_message_size(MAX_JSON).max_frame_size(MAX_JSON).on_upgrade(
         move |socket| async move {
             let (mut outgoing, mut incoming) = socket.split();
-            let Err(ending) = serve(&call, &mut outgoing, &mut incoming).await;
+            let Err(ending) = call.until_revoked(serve(&call, &mut outgoing, &mut incoming)).await;
             let (code, reason) = match ending {
                 Ending::Closed(code, reason) => (code, reason),
                 Ending::Failed(error) => {
