@@ -58,5 +58,6 @@ fn copy_at_rest(from: &Path, image: &Path, to: &Path) -> anyhow::Result<()> {
     // A mount that is still flushing holds this lock.
     File::open(image)?.lock()?;
     fs::create_dir(to).context("cannot create a folder")?;
-    saved::snapshot_stopped(from, to)
+    // Its memory may not fit the template, the size or the mounts that the sandbox has by now.
+    saved::snapshot_files(from, to)
 }

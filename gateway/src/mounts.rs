@@ -70,6 +70,7 @@ pub async fn reshape(
     if let Some((cluster, mount)) = app.cluster.as_ref().zip(writable) {
         cluster.fetch_workspace(team_id, &mount.workspace).await?;
     }
+    app.mounter.check(sandbox, &plan).await?;
     app.resizer.resize(&call.owner, sandbox, size).await?;
     Ok(app.mounter.set(sandbox, plan).await?)
 }

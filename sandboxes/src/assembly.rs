@@ -153,7 +153,6 @@ pub fn assemble(
         launcher: launcher.clone(),
         snapshots: snapshots.clone(),
         quotas: quotas.clone(),
-        halted: Default::default(),
         tasks: tasks.clone(),
     });
     let resizer = Arc::new(Resizer {

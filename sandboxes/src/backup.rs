@@ -3,7 +3,7 @@
 //! The archive is made in parts, so that only one sandbox's copy takes room at a time. Each sandbox is copied
 //! with its record of that moment. The database comes last, and is given exactly those records.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::fs;
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
@@ -19,7 +19,7 @@ use simmer_store::{DATABASE_FILE, Store};
 use tokio::sync::{Semaphore, mpsc};
 
 use crate::launcher::Launcher;
-use crate::record::{IMAGE, Record, Snapshot, WorkspaceRecord};
+use crate::record::{IMAGE, Record, Snapshot, WorkspaceRecord, version_file};
 use crate::registry::Registry;
 use crate::sandbox::Sandbox;
 use crate::snapshots::Snapshots;
@@ -50,7 +50,8 @@ pub struct Backups {
 struct Written {
     sandboxes: Vec<Record>,
     workspaces: Vec<WorkspaceRecord>,
-    workspace_ids: HashSet<String>,
+    /// This has the place in `workspaces` of each team's name.
+    places: HashMap<(String, String), usize>,
     snapshots: Vec<Snapshot>,
 }
 
@@ -148,18 +149,6 @@ impl Backups {
             }
             self.send_staged(staged, sink).await?;
         }
-        for workspace in self.registry.all_workspaces() {
-            let staged = self.stage()?;
-            if let Some(locked) =
-                workspace.lock().await.filter(|it| !written.workspace_ids.contains(&it.record().id))
-            {
-                let is_here = locked.image().exists();
-                let image =
-                    if is_here { Some(self.workspaces.copy(&locked, None).await?) } else { None };
-                written.add_workspace(&locked, image.as_deref(), &staged)?;
-            }
-            self.send_staged(staged, sink).await?;
-        }
         for Snapshot { team_id, id, .. } in self.snapshots.index.filter(|_| true) {
             let Ok((snapshot, reading)) = self.snapshots.read(&team_id, &id).await else {
                 continue;
@@ -175,6 +164,26 @@ impl Backups {
             }
             drop(reading);
             written.snapshots.push(snapshot);
+            self.send_staged(staged, sink).await?;
+        }
+        // They come last, since a sandbox or a snapshot may mount a version that is newer than the backup's start.
+        for workspace in self.registry.all_workspaces() {
+            let staged = self.stage()?;
+            match workspace.lock().await {
+                Some(locked) if written.place_of(&locked).is_some() => {
+                    written.add_versions(&locked, &staged)?
+                }
+                Some(locked) => {
+                    let is_here = locked.image().exists();
+                    let image = if is_here {
+                        Some(self.workspaces.copy(&locked, None).await?)
+                    } else {
+                        None
+                    };
+                    written.add_workspace(&locked, image.as_deref(), &staged)?;
+                }
+                None => {}
+            }
             self.send_staged(staged, sink).await?;
         }
         self.write_the_rest(&written, sink).await
@@ -204,10 +213,8 @@ impl Backups {
         }
         let mut record = sandbox.record();
         match workspace {
-            // It has changed hands since an earlier sandbox's copy, so this one keeps a copy of its own.
-            Some(locked) if written.workspace_ids.contains(&locked.record().id) => {
-                record.workspace = None
-            }
+            // It or its name has changed hands since an earlier sandbox's copy, so this one keeps a copy of its own.
+            Some(locked) if written.place_of(&locked).is_some() => record.workspace = None,
             Some(locked) => {
                 written.add_workspace(&locked, Some(&*image).filter(|it| it.exists()), staged)?
             }
@@ -246,6 +253,27 @@ impl Backups {
 }
 
 impl Written {
+    fn place_of(&self, workspace: &Locked) -> Option<usize> {
+        let WorkspaceRecord { team_id, name, .. } = workspace.record();
+        self.places.get(&(team_id, name)).copied()
+    }
+
+    /// Adds those that it has gained since its copy. A later workspace of the same name is left out.
+    fn add_versions(&mut self, workspace: &Locked, staged: &Path) -> anyhow::Result<()> {
+        let (now, place) = (workspace.record(), self.place_of(workspace));
+        let Some(then) = place.map(|at| &mut self.workspaces[at]).filter(|it| it.id == now.id)
+        else {
+            return Ok(());
+        };
+        for version in now.versions.into_iter().filter(|it| it.number > then.last_version) {
+            let to = staged.join("workspaces").join(&now.id);
+            link_all(&workspace.dir, &to, [&*version_file(version.number)])?;
+            then.versions.push(version);
+        }
+        then.last_version = now.last_version;
+        Ok(())
+    }
+
     fn add_workspace(
         &mut self,
         workspace: &Locked,
@@ -262,7 +290,7 @@ impl Written {
             )?;
             fs::hard_link(image, to.join(IMAGE))?;
         }
-        self.workspace_ids.insert(record.id.clone());
+        self.places.insert((record.team_id.clone(), record.name.clone()), self.workspaces.len());
         self.workspaces.push(record);
         Ok(())
     }

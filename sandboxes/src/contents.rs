@@ -27,13 +27,15 @@ use crate::workspace::Locked;
 use crate::workspaces::Workspaces;
 
 const WITHIN: Duration = Duration::from_secs(3600);
+/// A copy costs as much as the whole workspace, so it waits this long for the next read.
+const COPY_KEPT: Duration = Duration::from_secs(5);
 
 pub struct Contents {
     pub(crate) registry: Arc<Registry>,
     pub(crate) sandboxes: Arc<Sandboxes>,
     pub(crate) workspaces: Arc<Workspaces>,
     pub(crate) uploader: Arc<Uploader>,
-    /// They are kept by the workspace's id, which is locked while one is opened.
+    /// They are kept by the workspace's id, which is locked while one is opened. A copy's key also says of when it is.
     pub(crate) visits: Mutex<HashMap<String, Weak<Visit>>>,
     pub(crate) opening: KeyedLocks,
     pub(crate) tasks: Tasks,
@@ -91,16 +93,12 @@ impl Contents {
     async fn visit(&self, team_id: &str, name: &str, writes: bool) -> Result<Arc<Visit>> {
         let id = self.workspaces.view(team_id, name)?.record.id;
         let _opening = self.opening.lock(&id).await;
-        if let Some(visit) = self.visits.lock().get(&id).and_then(Weak::upgrade) {
+        if let Some(visit) = self.find(&id) {
             return Ok(visit);
         }
         let workspace = self.registry.lock_workspace(team_id, name).await?;
         let Some(holder) = workspace.attached_to() else {
-            let visit = self.mount(team_id, workspace).await?;
-            let mut visits = self.visits.lock();
-            visits.retain(|_, other| other.strong_count() > 0);
-            visits.insert(id, Arc::downgrade(&visit));
-            return Ok(visit);
+            return Ok(self.share(id, self.mount(team_id, workspace).await?));
         };
         let sandbox = self.registry.sandbox(team_id, &holder).map_err(|_| Error::Interrupted)?;
         if !sandbox.read(Record::is_held) {
@@ -114,9 +112,33 @@ impl Contents {
                 "the paused sandbox {holder} has it mounted: resume or delete that"
             )));
         }
-        let copy = self.workspaces.copy(&workspace, None).await?;
-        let session = self.workspaces.mount(team_id.into(), &copy).await?.into();
-        Ok(Visit { session, root: WORKSPACE.into(), _leave: None }.into())
+        // Nothing can be written before the sandbox next wakes.
+        let key = format!("{id} {holder} {:?}", sandbox.read(|record| record.woke_ms));
+        let visit = match self.find(&key) {
+            Some(visit) => visit,
+            None => {
+                let copy = self.workspaces.copy(&workspace, None).await?;
+                let session = self.workspaces.mount(team_id.into(), &copy).await?.into();
+                self.share(key, Visit { session, root: WORKSPACE.into(), _leave: None }.into())
+            }
+        };
+        let (kept, closing) = (visit.clone(), self.tasks.closing().clone());
+        self.tasks.spawn(async move {
+            closing.run_until_cancelled(tokio::time::sleep(COPY_KEPT)).await;
+            drop(kept);
+        });
+        Ok(visit)
+    }
+
+    fn find(&self, key: &str) -> Option<Arc<Visit>> {
+        self.visits.lock().get(key).and_then(Weak::upgrade)
+    }
+
+    fn share(&self, key: String, visit: Arc<Visit>) -> Arc<Visit> {
+        let mut visits = self.visits.lock();
+        visits.retain(|_, other| other.strong_count() > 0);
+        visits.insert(key, Arc::downgrade(&visit));
+        visit
     }
 
     async fn mount(&self, team_id: &str, workspace: Locked) -> Result<Arc<Visit>> {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use simmer_common::Result;
-use simmer_protocol::supervision::{Call, Cursor, LOG_BYTES, LastExit, Report, Status};
+use simmer_protocol::supervision::{Call, Cursor, LOG_BYTES, LastExit, Report, State, Status};
 use simmer_runtime::Agent;
 use simmer_store::Store;
 use tokio::sync::{Mutex, watch};
@@ -109,6 +109,16 @@ impl Journal {
                 self.store.set_note(&self.sandbox_id, &note_name(name), entry).await.is_err();
         }
         entries.retain(|_, entry| entry.is_unsaved || !frees_memory);
+    }
+
+    /// Starts a service's entry over, as that of one which does not run.
+    pub async fn mark_stopped(&self, name: &str) -> Result<()> {
+        let mut entries = self.entries.lock().await;
+        entries.remove(name);
+        self.changed.send_replace(());
+        let status = Status { state: State::Stopped, ..Status::default() };
+        let entry = Entry { status, ..Entry::default() };
+        Ok(self.store.set_note(&self.sandbox_id, &note_name(name), &entry).await?)
     }
 
     pub async fn forget(&self, name: &str) -> Result<()> {

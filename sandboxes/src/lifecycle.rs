@@ -473,7 +473,10 @@ impl Lifecycle {
         let running = async {
             shared.state().backlog.mark();
             self.launcher.ownership.set_uploaded(&shared.id, false)?;
-            let Some(machine) = self.machine() else { return self.launcher.start(&shared).await };
+            let Some(machine) = self.machine() else {
+                // Every call has this future inside its own, and few need it.
+                return Box::pin(self.launcher.start(&shared)).await;
+            };
             machine.set_frozen(false)?;
             Ok((machine, true))
         };

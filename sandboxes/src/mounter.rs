@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use simmer_common::{Error, Result, Tasks};
+use simmer_protocol::services::{Entry, EntryKind, FileCall, Service};
 use simmer_runtime::{Machine, Volume};
 use simmer_store::{Key, Store};
 
@@ -52,6 +53,22 @@ pub(crate) async fn attach(machine: &dyn Machine, volume: &Volume) -> Result<()>
         .map_err(|error| refused(error).map_or_else(Error::from, Error::from))
 }
 
+/// A mount on a file would be refused at each start, and keep the sandbox from running.
+async fn check_paths(machine: &dyn Machine, plan: &Plan) -> Result<()> {
+    let writable = plan.workspace.as_ref().map(|_| plan.mounts.workspace_path());
+    for path in plan.mounts.versions.iter().map(|it| &*it.path).chain(writable) {
+        let stat = Service::Files { user: "root".into(), path: path.into(), call: FileCall::Stat };
+        match machine.agent().ask::<Entry>(stat, None).await.map_err(Error::from) {
+            Ok(Entry { kind: Some(EntryKind::Folder), .. }) | Err(Error::NotFound(_)) => {}
+            Ok(_) | Err(Error::Invalid(_)) => {
+                return Err(Error::Invalid(format!("mounts: {path:?} is a file, or is under one")));
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
 impl Mounter {
     pub async fn plan(&self, team_id: &str, wanted: &[NewMount]) -> Result<Plan> {
         let mut plan = Plan::default();
@@ -98,6 +115,26 @@ impl Mounter {
             .ok_or_else(|| Error::no_such("version", &format!("{name} {number}")))
     }
 
+    /// Refuses what [`Self::set`] would, as far as that can be told without waking the sandbox.
+    pub async fn check(&self, sandbox: &Arc<Sandbox>, plan: &Plan) -> Result<()> {
+        if sandbox.read(|record| Self::wanted(record, plan))?.is_none() {
+            return Ok(());
+        }
+        drop(self.lock_new_workspace(sandbox, plan).await?);
+        let lifecycle = sandbox.lock().await?;
+        match lifecycle.machine().filter(|_| lifecycle.stage() == Stage::Active) {
+            Some(machine) => check_paths(&*machine, plan).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn lock_new_workspace(&self, sandbox: &Sandbox, plan: &Plan) -> Result<Option<Locked>> {
+        let Some(name) = plan.workspace.as_ref().filter(|_| sandbox.workspace().is_none()) else {
+            return Ok(None);
+        };
+        self.registry.lock_free_workspace(&sandbox.team_id, name).await.map(Some)
+    }
+
     /// Replaces an existing sandbox's mounts, but never takes its workspace away. What is only added is mounted
     /// at once, and any other change waits for a start from files.
     pub async fn set(self: &Arc<Self>, sandbox: &Arc<Sandbox>, plan: Plan) -> Result<()> {
@@ -107,12 +144,7 @@ impl Mounter {
                 return Ok(());
             }
             let _uploading = sandbox.uploading.lock().await;
-            let new = match (&plan.workspace, sandbox.workspace()) {
-                (Some(name), None) => {
-                    Some(this.registry.lock_free_workspace(&sandbox.team_id, name).await?)
-                }
-                _ => None,
-            };
+            let new = this.lock_new_workspace(&sandbox, &plan).await?;
             this.change(&sandbox, &mut *sandbox.lock().await?, &plan, new).await
         };
         self.tasks.finish(set).await
@@ -161,8 +193,12 @@ impl Mounter {
         let is_addition = wanted.versions.starts_with(&record.mounts.versions)
             && (new.is_some() || wanted.workspace_path == record.mounts.workspace_path);
         let has_processes = lifecycle.machine().is_some() || launcher.has_saved_memory(&sandbox.id);
-        if is_addition && has_processes {
-            lifecycle.apply(Event::Wake).await?;
+        if is_addition
+            && has_processes
+            && lifecycle.apply(Event::Wake).await?
+            && let Some(machine) = lifecycle.machine()
+        {
+            check_paths(&*machine, plan).await?;
         }
         // It is stored as waiting first, so that a crash cannot leave a mount that the record does not know.
         let wait = |record: &mut Record| {

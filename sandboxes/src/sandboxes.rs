@@ -115,13 +115,19 @@ impl Sandboxes {
     pub async fn pause(&self, sandbox: &Arc<Sandbox>, keep: Keep) -> Result<()> {
         let paused = sandbox.pause(keep).await;
         // A caller whose first pause failed at the upload tries again, and finds it paused.
-        if self.uploader.settings.waits_for_upload
-            && matches!(paused, Ok(()) | Err(Error::Conflict(_)))
-        {
-            let (uploader, sandbox) = (self.uploader.clone(), sandbox.clone());
-            self.tasks.finish(async move { uploader.upload_if_changed(&sandbox).await }).await?;
+        if matches!(paused, Ok(()) | Err(Error::Conflict(_))) {
+            self.await_upload(sandbox).await?;
         }
         paused
+    }
+
+    /// Where another host could take the sandbox over, returns once that would get its present files.
+    pub async fn await_upload(&self, sandbox: &Arc<Sandbox>) -> Result<()> {
+        if !self.uploader.settings.waits_for_upload {
+            return Ok(());
+        }
+        let (uploader, sandbox) = (self.uploader.clone(), sandbox.clone());
+        self.tasks.finish(async move { uploader.upload_if_changed(&sandbox).await }).await.map(drop)
     }
 
     /// This never wakes the sandbox. Transitions that are waiting for it fail.

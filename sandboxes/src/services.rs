@@ -114,7 +114,11 @@ impl Services {
             {
                 supervisor::apply(&sandbox, machine.agent()).await?;
             }
-            sandbox.journal.forget(&name).await
+            // The template's own takes its place, but only at the next start from files.
+            match check_exists(&sandbox, &name) {
+                Ok(()) => sandbox.journal.mark_stopped(&name).await,
+                Err(_) => sandbox.journal.forget(&name).await,
+            }
         };
         sandbox.transition(delete).await
     }

@@ -18,7 +18,7 @@ use simmer_snapshotter::{Blob, Catalog};
 use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard};
 
 use crate::clock::unix_ms;
-use crate::lifecycle::Event;
+use crate::lifecycle::{Event, Lifecycle};
 use crate::objects::Objects;
 use crate::quotas::QuotaKeeper;
 use crate::record::{EventKind, Record, Snapshot};
@@ -291,7 +291,7 @@ impl Snapshots {
     }
 
     /// The record must name the snapshot as the one to fall back to.
-    pub(crate) async fn put_back(
+    async fn put_back(
         &self,
         sandbox: &Sandbox,
         snapshot: &Snapshot,
@@ -299,6 +299,17 @@ impl Snapshots {
     ) -> Result<()> {
         self.swap_in(&sandbox.record(), staged).await?;
         sandbox.save(|record| record.go_back_to(snapshot)).await
+    }
+
+    /// Stops the sandbox, and gives it the files of the snapshot that its record falls back to.
+    pub(crate) async fn go_back(
+        &self,
+        sandbox: &Sandbox,
+        lifecycle: &mut Lifecycle,
+        snapshot: &Snapshot,
+    ) -> Result<()> {
+        lifecycle.apply(Event::Stop).await?;
+        self.put_back(sandbox, snapshot, self.stage(snapshot).await?).await
     }
 
     /// Completes a way back that failed, perhaps for want of room. Until then its files are in doubt.
@@ -319,8 +330,7 @@ impl Snapshots {
             if due(&sandbox) != Some(id) {
                 return Ok(());
             }
-            lifecycle.apply(Event::Stop).await?;
-            this.put_back(&sandbox, &snapshot, this.stage(&snapshot).await?).await
+            this.go_back(&sandbox, &mut lifecycle, &snapshot).await
         };
         sandbox.transition(finish).await
     }

@@ -147,7 +147,11 @@ impl Timers {
     async fn fire(self: Arc<Self>, sandbox: Arc<Sandbox>, timer: Timer) {
         let wait = match self.act(&sandbox, timer).await {
             // A sandbox that waits for room, or for the store, must still be counted and paused meanwhile.
-            Err(_) if matches!(timer, Timer::StoreEvents | Timer::Cron) => {
+            Err(error) if matches!(timer, Timer::StoreEvents | Timer::Cron) => {
+                if timer == Timer::Cron && !error.is_gone() && !matches!(error, Error::ShuttingDown)
+                {
+                    sandbox.warn(format!("a schedule is late, and will be tried again: {error}"));
+                }
                 sandbox.state().chores_wait_until = Instant::now() + AFTER_FAILURE / 3;
                 LEAST_WAIT
             }
@@ -187,6 +191,9 @@ impl Timers {
             }
             _ => {
                 let (_lane, settings) = (self.lanes.acquire().await, self.settings);
+                if timer == Timer::Wake {
+                    self.sandboxes.snapshots.finish_going_back(sandbox).await?;
+                }
                 sandbox
                     .transition(move |sandbox, lifecycle| transition(sandbox, lifecycle, settings))
                     .await?;

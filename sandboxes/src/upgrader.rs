@@ -7,7 +7,6 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
-use dashmap::DashSet;
 use serde_json::json;
 use simmer_common::{Error, Result, Tasks};
 use simmer_pool::{Activation, Amount, Owner};
@@ -24,7 +23,9 @@ use crate::snapshots::Snapshots;
 use crate::state::{Stage, Status};
 
 const MAX_DROPPED: usize = 64;
+/// A record, which is written often, has this many hiding files. If there are more, a note has them all.
 const MAX_LISTED: usize = 1000;
+const HIDING_NOTE: &str = "hiding";
 /// The agent writes these in every sandbox.
 const AGENTS_OWN: [&str; 4] =
     ["/etc/hostname", "/etc/hosts", "/etc/machine-id", "/etc/resolv.conf"];
@@ -34,8 +35,6 @@ pub struct Upgrader {
     pub(crate) launcher: Arc<Launcher>,
     pub(crate) snapshots: Arc<Snapshots>,
     pub(crate) quotas: Arc<QuotaKeeper>,
-    /// After one failure, a team's sandboxes stop moving to a version as they wake.
-    pub(crate) halted: DashSet<(String, String)>,
     pub(crate) tasks: Tasks,
 }
 
@@ -67,6 +66,27 @@ fn is_current(record: &Record, new: &TemplateRef) -> bool {
         == (new.tagged_key(), &new.version, &new.context, new.resources)
 }
 
+/// After one failure, a team's sandboxes stop moving to a version as they wake. This setting names that version.
+fn halt_setting(sandbox: &Sandbox, template: &Template) -> String {
+    format!("halted_rollout {} {}", sandbox.team_id, template.tagged_key())
+}
+
+async fn is_halted(sandbox: &Sandbox, template: &Template) -> anyhow::Result<bool> {
+    let halted = sandbox.records.store.setting(&halt_setting(sandbox, template)).await?;
+    Ok(halted.as_ref() == Some(&template.version))
+}
+
+async fn all_hiding(sandbox: &Sandbox, record: &Record) -> Result<Vec<String>> {
+    if record.hiding.len() == MAX_LISTED {
+        let (version, all): (String, Vec<String>) =
+            sandbox.records.store.note(&sandbox.id, HIDING_NOTE).await?;
+        if version == record.template.version {
+            return Ok(all);
+        }
+    }
+    Ok(record.hiding.clone())
+}
+
 impl Upgrader {
     /// With no name, it is the sandbox's own template.
     pub async fn plan(
@@ -94,7 +114,9 @@ impl Upgrader {
     /// Leaves it for the next wake.
     pub async fn put_off(&self, sandbox: &Arc<Sandbox>, upgrade: Upgrade) -> Result<()> {
         let template = self.launcher.builder.newest(&upgrade.template).await?;
-        self.halted.remove(&(sandbox.team_id.clone(), template.version.clone()));
+        if is_halted(sandbox, &template).await? {
+            sandbox.records.store.set_setting(&halt_setting(sandbox, &template), "").await?;
+        }
         let is_done =
             sandbox.read(|it| is_current(it, &fitted(it, &template))) && upgrade.drop.is_empty();
         let (sandbox, upgrade) = (sandbox.clone(), Some(upgrade).filter(|_| !is_done));
@@ -122,6 +144,9 @@ impl Upgrader {
             let done = this.run(&owner, &sandbox, &mut lifecycle, &template, &upgrade.drop).await;
             if let Some(paused) = paused.filter(|_| lifecycle.stage() == Stage::Active) {
                 lifecycle.apply(Event::Pause(paused.reason)).await?;
+                // Its owner has not used it, so the time to its deletion runs on.
+                sandbox.state().record.paused = Some(paused);
+                sandbox.store_as_it_is().await;
                 return done;
             }
             let woke =
@@ -145,8 +170,7 @@ impl Upgrader {
         let work = async move {
             let (_uploading, mut lifecycle) =
                 (sandbox.uploading.lock().await, sandbox.lock().await?);
-            let rollout = (sandbox.team_id.clone(), template.version.clone());
-            if due(&sandbox).is_none() || this.halted.contains(&rollout) {
+            if due(&sandbox).is_none() || is_halted(&sandbox, &template).await.unwrap_or(true) {
                 return Ok(());
             }
             // The call knows nothing of the upgrade, so no quota may refuse it for that.
@@ -155,7 +179,9 @@ impl Upgrader {
                 this.run(&owner, &sandbox, &mut lifecycle, &template, &upgrade.drop).await
             {
                 if matches!(error, Error::Conflict(_)) {
-                    this.halted.insert(rollout);
+                    let halt = halt_setting(&sandbox, &template);
+                    // If this is lost, the next failure halts it.
+                    let _ = sandbox.records.store.set_setting(&halt, &template.version).await;
                 }
                 sandbox.warn(error.to_string());
             }
@@ -173,14 +199,16 @@ impl Upgrader {
         template: &Template,
         dropped: &[String],
     ) -> Result<Upgraded> {
-        let record = sandbox.record();
+        let mut record = sandbox.record();
+        record.hiding = all_hiding(sandbox, &record).await?;
         let (new, previous_version) = (fitted(&record, template), record.template.version.clone());
         let has_drops = record.hiding.iter().any(|path| is_under(path, dropped));
         if is_current(&record, &new) && !has_drops {
             if record.upgrade_at_wake.is_some() {
                 sandbox.save(|record| record.upgrade_at_wake = None).await?;
             }
-            let (hiding_count, hiding) = (record.hiding.len(), record.hiding);
+            let (hiding_count, mut hiding) = (record.hiding.len(), record.hiding);
+            hiding.truncate(MAX_LISTED);
             return Ok(Upgraded { previous_version, hiding, hiding_count, ..Upgraded::default() });
         }
         lifecycle.apply(Event::NeedFiles).await?;
@@ -213,7 +241,6 @@ impl Upgrader {
             }
         };
         self.registry.recount(sandbox);
-        self.halted.remove(&(sandbox.team_id.clone(), new.version));
         self.snapshots.delete_automatic(sandbox, Some(&snapshot.id));
         Ok(Upgraded { previous_version, snapshot_id: Some(snapshot.id), ..upgraded })
     }
@@ -265,6 +292,13 @@ impl Upgrader {
         }
         let mut hiding = self.hiding(&*machine, before, new).await?;
         let hiding_count = hiding.len();
+        if hiding_count >= MAX_LISTED {
+            sandbox
+                .records
+                .store
+                .set_note(&sandbox.id, HIDING_NOTE, &(&new.version, &hiding))
+                .await?;
+        }
         hiding.truncate(MAX_LISTED);
         let data = json!({"template": shown_name(&new.key), "version": new.version, "previous_version": before.template.version});
         let event = before.event(EventKind::Upgraded, data);
@@ -294,9 +328,7 @@ impl Upgrader {
             sandbox.state().record.upgrade_at_wake = None;
         }
         let restore = async {
-            lifecycle.apply(Event::Stop).await?;
-            let staged = self.snapshots.stage(snapshot).await?;
-            self.snapshots.put_back(sandbox, snapshot, staged).await?;
+            self.snapshots.go_back(sandbox, lifecycle, snapshot).await?;
             self.snapshots.delete_automatic(sandbox, Some(&snapshot.id));
             lifecycle.apply(Event::Wake).await
         };

@@ -183,5 +183,7 @@ async fn roll_back(mut call: Call) -> Result<Json<SandboxReply>> {
     let (sandbox, request) = (call.sandbox()?, call.json::<Rollback>().await?);
     let activation =
         call.app.snapshots.roll_back(&sandbox, &request.snapshot_id, call.arrived).await?;
+    // It has happened, and an error would say that it had not. The upload is tried again by itself.
+    let _ = call.app.sandboxes.await_upload(&sandbox).await;
     Ok(Json(SandboxReply::opened(&call.app, &sandbox, activation)))
 }

@@ -62,7 +62,10 @@ async fn upgrade(mut call: Call) -> Result<Json<UpgradeReply>> {
         upgrader.put_off(&sandbox, plan).await?;
         Upgraded { previous_version: sandbox.record().template.version, ..Upgraded::default() }
     } else {
-        upgrader.upgrade(&call.owner, &sandbox, plan, call.arrived).await?
+        let done = upgrader.upgrade(&call.owner, &sandbox, plan, call.arrived).await?;
+        // An older upload has the files of the version before. After a failure, the call can be repeated.
+        call.app.sandboxes.await_upload(&sandbox).await?;
+        done
     };
     let Upgraded { previous_version, snapshot_id, activation, hiding, hiding_count, dropped_count } =
         done;

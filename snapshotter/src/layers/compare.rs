@@ -2,7 +2,7 @@
 //!
 //! Layers hold whatever their builds made, so no link in them is followed.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{File, Metadata};
 use std::io::Read;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -87,6 +87,7 @@ impl Entry<'_> {
 /// that were `known` to hide one need only hide something still. Blocks.
 pub fn hiding(own: Vec<String>, known: &[String], old: &Image, new: &Image) -> Vec<String> {
     let (old, new, mut folders) = (Tree::of(old), Tree::of(new), HashMap::new());
+    let known: HashSet<_> = known.iter().collect();
     let mut hides = |path: &String| {
         let (folder, name) = path.rsplit_once('/')?;
         // Most of a sandbox's files are in folders of its own.

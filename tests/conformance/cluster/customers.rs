@@ -63,3 +63,26 @@ async fn upgrades_mounts_services_schedules_and_usage_outlive_a_lost_host() {
     let after = third.get(used).await.expect(200);
     assert!(after[0]["cpu_seconds"].as_f64() >= before[0]["cpu_seconds"].as_f64(), "{after}");
 }
+
+#[apply(case)]
+async fn a_worker_comes_back_uncalled_and_a_new_lead_builds_on_the_same_layers() {
+    let Some(mut cluster) = Cluster::start(SHORT_LEASE).await else { return };
+    let [first, _, third] = cluster.clients::<3>();
+    let recipe = |tag: &str, last: &str| {
+        let steps = json!([{"run": "head -c 16 /dev/urandom | md5sum >/lower"}, {"run": last}]);
+        json!({"build_spec": {"from": "template:test", "steps": steps}, "tags": [tag]})
+    };
+    first.build("app", recipe("v1", "true")).await.ready();
+    let acme = first.new_tenant("acme", json!({})).await.via(&third);
+    acme.set("services/worker", json!({"command": "sleep 9999", "keep_awake": true}))
+        .await
+        .expect(200);
+    acme.is_uploaded().await;
+
+    cluster.hosts[0].kill();
+    third.shows("/events?type=sandbox.recovered", |it| it[0]["tenant"] == "acme").await;
+    third.shows(&acme.route("services/worker"), |it| it["status"] == "running").await;
+    let rebuilt = third.rebuild("app", recipe("v2", "cp /lower /upper")).await;
+    assert!(rebuilt.ready().printed("system").contains("cached"));
+    third.run(json!({"template": "app:v2", "command": "cmp /lower /upper"})).await.success();
+}

@@ -1,5 +1,6 @@
 //! A backup of a gateway that goes on serving.
 
+use reqwest::Method;
 use serde_json::json;
 
 use super::support::small;
@@ -36,4 +37,28 @@ async fn a_live_backup_disturbs_no_process_and_restores_whole() {
     assert_eq!(resting.sh("cat /note").await, "after");
     gateway.post(&resting.route("rollback"), json!({"snapshot_id": snapshot})).await.expect(200);
     assert_eq!(resting.sh("cat /note").await, "before");
+}
+
+#[apply(case)]
+async fn a_version_that_is_made_during_a_backup_is_in_it() {
+    let (gateway, home) = (small().start().await, Scratch::new());
+    gateway.post("/workspaces", json!({"name": "w", "size_mib": 64})).await.expect(201);
+    let writer = gateway.new_tenant("writer", json!({"workspace": "w"})).await;
+    writer.sh("cd /workspace; echo shared >note; head -c 30000000 /dev/urandom >bulk").await;
+
+    // The writer's copy is more than the connection holds, so the backup waits for this test.
+    let mut archive = gateway.request(Method::POST, "/backup").send().await.unwrap();
+    let mut tar = archive.chunk().await.unwrap().unwrap().to_vec();
+    gateway.post("/workspaces/w/versions", json!({})).await.expect(201);
+    let mounts = json!([{"workspace": "w", "version": 1, "path": "/data"}]);
+    let snapshot = gateway.new_tenant("reader", json!({"mounts": mounts})).await.snapshot().await;
+    tar.extend(archive.bytes().await.unwrap());
+    drop(gateway);
+
+    let (file, data) = (home.join("backup.tar.zst"), home.join("data"));
+    std::fs::write(&file, zstd::encode_all(&*tar, 1).unwrap()).unwrap();
+    run(simmer().arg("restore").arg(&file).arg("--data-dir").arg(&data)).success();
+    let gateway = small().data_dir(&data).start().await;
+    let copy = gateway.create(json!({"from_snapshot": snapshot})).await;
+    assert_eq!(copy.sh("cat /data/note").await, "shared");
 }

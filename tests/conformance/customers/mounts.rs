@@ -8,12 +8,13 @@ use crate::harness::{host, run};
 #[apply(case)]
 async fn one_writes_at_any_path_and_many_read_a_version() {
     let mut gateway = small().start().await;
-    gateway.post("/workspaces", json!({"name": "set", "size_mib": 32})).await.expect(201);
+    run(gateway.cli().args(["workspace", "create", "set", "--size-mib", "32"])).success();
     let writer = gateway.new_tenant("writer", json!({})).await;
     writer.sh("sleep 999 >/dev/null 2>&1 & echo $! >/tmp/pid").await;
     run(gateway.cli().args(["tenant", "set", "writer", "--mount", "set:/srv/my data"])).success();
     writer.sh("echo one >'/srv/my data/word'; kill -0 $(cat /tmp/pid)").await;
-    gateway.post("/workspaces/set/versions", json!({})).await.expect(201);
+    run(gateway.cli().args(["workspace", "keep", "set", "--label", "first"])).success();
+    assert!(run(gateway.cli().args(["workspace", "versions", "set"])).success().contains("first"));
     writer.sh("echo two >'/srv/my data/word'").await;
 
     let at = |path: &str| json!([{"workspace": "set", "version": 1, "path": path}]);
@@ -48,6 +49,14 @@ async fn one_writes_at_any_path_and_many_read_a_version() {
     for path in ["/", "data", "/proc/x", "/a/../etc"] {
         gateway.post("/sandboxes", json!({"mounts": at(path)})).await.error(400, "bad_request");
     }
+    for path in ["/bin/sh", "/bin/sh/x"] {
+        let both = json!({"mounts": at(path), "memory_mib": 200});
+        gateway.put(&writer.path, both).await.error(400, "bad_request");
+    }
+    let taken = json!({"mounts": [{"workspace": "set"}], "memory_mib": 200});
+    gateway.put(&readers[0].path, taken).await.error(409, "conflict");
+    assert!(gateway.events("type=sandbox.resized").await.is_empty());
+    writer.act("restart").await.expect(200);
     let writable = json!({"command": "true", "mounts": [{"workspace": "set"}]});
     gateway.post("/run", writable).await.error(400, "bad_request");
     let missing = json!({"mounts": [{"workspace": "set", "version": 9}]});
@@ -58,5 +67,5 @@ async fn one_writes_at_any_path_and_many_read_a_version() {
     assert_eq!(reply["after_restart"], json!(["mounts"]));
     readers[1].act("restart").await.expect(200);
     readers[1].sh("test ! -e /data/word").await;
-    gateway.delete("/workspaces/set/versions/1").await.expect(204);
+    run(gateway.cli().args(["workspace", "forget", "set", "1"])).success();
 }

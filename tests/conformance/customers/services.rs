@@ -85,6 +85,18 @@ async fn start_cmd_is_a_service_and_can_have_the_tenants_variables() {
         log.contains("for acme.").then_some(()).ok_or(log)
     })
     .await;
+
+    let mut template = edition("two", "true");
+    template["build_spec"]["ready_cmd"].take();
+    template["build_spec"]["start_cmd"] = json!("test -z \"$WHO\" && exec sleep 999");
+    gateway.rebuild("app", template).await.ready();
+    let refusal = acme.upgrade(json!({})).await.error(409, "conflict");
+    assert!(refusal.contains("start_cmd failed"), "{refusal}");
+
+    gateway.delete(&route).await.expect(204);
+    assert_eq!(gateway.get(&route).await.expect(200)["status"], "stopped");
+    acme.act("restart").await.expect(200);
+    gateway.shows(&route, |it| it["status"] == "running").await;
 }
 
 #[apply(case)]

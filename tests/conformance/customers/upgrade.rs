@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::support::{edition, impatient};
 use crate::harness::{Sandbox, run};
-use crate::lifecycle::support::{exec_with_token, listed, text};
+use crate::lifecycle::support::{exec_with_token, text};
 
 async fn words(tenant: &Sandbox) -> String {
     tenant.sh("cd /app; echo $(cat edition config steady own) $WHO").await
@@ -39,8 +39,11 @@ async fn a_tenant_keeps_what_is_its_own_and_a_failure_changes_nothing() {
     assert_eq!(words(&acme).await, "one mine mine mine acme");
     assert_eq!(acme.info().await["template_version"], first);
     acme.upgrade(json!({"drop": ["app"]})).await.error(400, "bad_request");
+    acme.by_id().await.patch(json!({"auto_delete_seconds": 86_400})).await;
     acme.pause().await;
+    let deleted_at = text(&acme.info().await, "auto_delete_at");
     assert_eq!(acme.upgrade(json!({"drop": ["/app"]})).await.expect(200)["dropped_count"], 1);
+    assert_eq!(acme.info().await["auto_delete_at"], deleted_at);
     acme.assert_status("paused").await;
     assert_eq!(words(&acme).await, "two two mine mine acme");
 
@@ -67,6 +70,7 @@ async fn a_rollout_stops_at_a_failure_and_can_wait_for_each_wake() {
     for key in ["a", "b", "c"] {
         tenants.push(gateway.new_tenant(key, json!({"template": "app"})).await);
     }
+    tenants[0].sh("echo mine >/app/config").await;
     tenants[1].sh("touch /broken").await;
     gateway.rebuild("app", edition("two", "test ! -e /broken")).await.ready();
     let rollout =
@@ -79,7 +83,17 @@ async fn a_rollout_stops_at_a_failure_and_can_wait_for_each_wake() {
     assert!(rollout(&["--at-next-wake"]).success().contains("[2/2]"));
     assert_eq!(tenants[1].sh("cat /app/edition").await, "one", "an active tenant was disturbed");
     assert_eq!(tenants[1].info().await["upgrade_pending"], true);
+    tenants[1].sh("touch /broken").await;
     for tenant in &tenants {
+        tenant.pause().await;
+    }
+    assert_eq!(tenants[1].sh("rm /broken; cat /app/edition").await, "one");
+    gateway.terminate().await;
+    gateway.restart().await;
+    assert_eq!(tenants[2].sh("cat /app/edition").await, "one", "a restart forgot the failure");
+
+    run(gateway.cli().args(["template", "rollout", "app", "--at-next-wake"])).success();
+    for tenant in &tenants[1..] {
         tenant.pause().await;
     }
     gateway.terminate().await;
@@ -87,5 +101,22 @@ async fn a_rollout_stops_at_a_failure_and_can_wait_for_each_wake() {
     for tenant in &tenants {
         assert_eq!(tenant.sh("cat /app/edition").await, "two");
     }
-    assert_eq!(listed(&gateway, "/snapshots", "id").await.len(), 3);
+    gateway.shows("/snapshots", |all| all.as_array().is_some_and(|all| all.len() == 3)).await;
+    run(gateway.cli().args(["template", "rollout", "app", "--drop", "/app"])).success();
+    assert_eq!(tenants[0].sh("cat /app/config").await, "two");
+}
+
+#[apply(case)]
+async fn files_that_hide_others_can_be_dropped_later_however_many() {
+    let gateway = impatient().start().await;
+    let write =
+        |word| format!("mkdir -p /many; for n in $(seq 1010); do echo {word} >/many/$n; done");
+    let recipe =
+        |word| json!({"build_spec": {"from": "template:test", "steps": [{"run": write(word)}]}});
+    gateway.build("app", recipe("one")).await.ready();
+    let acme = gateway.new_tenant("acme", json!({"template": "app"})).await;
+    acme.sh(&write("mine")).await;
+    gateway.rebuild("app", recipe("second")).await.ready();
+    assert_eq!(acme.upgrade(json!({})).await.expect(200)["hiding_count"], 1010);
+    assert_eq!(acme.upgrade(json!({"drop": ["/many"]})).await.expect(200)["dropped_count"], 1010);
 }
