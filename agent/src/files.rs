@@ -146,10 +146,9 @@ impl Draft {
     fn followable(&self) -> Option<(File, Vec<u8>)> {
         let is_small =
             |found: &fs::Metadata| found.len() <= MAX_FOLLOWED && found.mode() & 0o111 == 0;
-        fs::metadata(&self.target)
-            .ok()
-            .filter(is_small)
-            .and(self.file.metadata().ok().filter(is_small))?;
+        let old = fs::metadata(&self.target).ok().filter(is_small)?;
+        // Whoever has the old file open must not read what is meant for fewer.
+        self.file.metadata().ok().filter(|new| is_small(new) && new.mode() == old.mode())?;
         let (mut file, mut text) =
             (open_regular(&self.target, File::options().read(true).write(true)).ok()?, Vec::new());
         file.read_to_end(&mut text).ok()?;

@@ -31,7 +31,7 @@
 
   const importer = "globalThis[Symbol.for('simmer.import')]";
   globalThis[Symbol.for("simmer.import")] = (name) => import(name);
-  const IMPORT = /\bimport\s*(?:([\w$*{][^;'"`()]*?)\s*from\s*)?(['"][^'"\n]*['"])|(?<![.\w$])import(?=\s*\()|\bexport\s+(?:default\s+|(?=const|let|var|class|function|async))/g;
+  const IMPORT = /\bimport\b\s*(?:(?!import\b)([\w$*{](?:(?!\bimport\b)[^;'"`()])*?)\s*from\s*)?(['"][^'"\n]*['"])|(?<![.\w$])import(?=\s*\()|\bexport\s+(?:default\s+|(?=const|let|var|class|function|async))/g;
 
   function complaint(code) {
     try {
