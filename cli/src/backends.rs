@@ -42,6 +42,10 @@ pub async fn choose(config: &Config, earlier: Option<String>) -> Result<Choice> 
         return Ok(Choice::Namespace);
     } else if earlier.as_deref() == Some("gvisor") {
         return Ok(Choice::Gvisor(gvisor_tools(config).context("this data folder uses gvisor")?));
+    } else if earlier.as_deref() == Some("firecracker") {
+        // A fault of the host must not quietly weaken its sandboxes.
+        let advice = "this data folder uses firecracker: mend that, or name another with --backend";
+        return Ok(Choice::Firecracker(firecracker_tools(config).context(advice)?));
     }
     match firecracker_tools(config) {
         Ok(tools) => return Ok(Choice::Firecracker(tools)),
@@ -110,4 +114,17 @@ pub async fn convert(location: Location) -> Result<()> {
         dir.path()
     );
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_folder_that_had_microvms_never_falls_back() {
+        let mut config = Config::default();
+        config.firecracker.binary = Some("/nowhere".into());
+        let refusal = choose(&config, Some("firecracker".into())).await.err().unwrap();
+        assert!(refusal.to_string().contains("--backend"), "{refusal}");
+    }
 }

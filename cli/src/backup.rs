@@ -27,7 +27,9 @@ pub struct Args {
     pub location: Location,
 }
 
+// A shell that has SIMMER_URL set must still back up the data folder that is here.
 #[derive(clap::Args)]
+#[command(mut_arg("url", |url| url.env(None).help("Another host's gateway [default: SIMMER_URL, if there is no data folder here]")))]
 pub struct Backup {
     /// A tar archive, compressed with zstd
     file: PathBuf,
@@ -45,15 +47,15 @@ fn beside(path: &Path) -> Result<PathBuf> {
     Ok(std::path::absolute(path)?.parent().context("it has no folder")?.into())
 }
 
-pub async fn backup(Backup { file, gateway }: Backup) -> Result<()> {
+pub async fn backup(Backup { file, mut gateway }: Backup) -> Result<()> {
     ensure!(!file.exists(), "{file:?} exists: name another file");
     let config = gateway.location.load()?;
-    let is_remote = gateway.url.is_some() && gateway.location.data_dir.is_none();
-    ensure!(
-        is_remote || config.data_dir.join("format").exists(),
-        "{:?} is not a data folder",
-        config.data_dir
-    );
+    let is_here = config.data_dir.join("format").exists();
+    if !is_here && gateway.location.data_dir.is_none() {
+        gateway.url = gateway.url.or(std::env::var("SIMMER_URL").ok());
+    }
+    let is_remote = gateway.url.is_some();
+    ensure!(is_remote || is_here, "{:?} is not a data folder", config.data_dir);
     match if is_remote { None } else { DataDir::try_open(&config.data_dir)? } {
         Some(dir) => of_stopped(dir, &config, &file).await?,
         None => of_running(&gateway, &file).await?,
@@ -92,7 +94,12 @@ async fn of_stopped(dir: DataDir, config: &Config, file: &Path) -> Result<()> {
     }
     let earlier = store.setting(backends::SETTING).await?;
     store.close().await;
-    let opened = host::open(&dir, config, backends::choose(config, earlier).await?)?;
+    let choice = match earlier.as_deref() {
+        // Its sandboxes are these, whatever a new start would pick.
+        Some("namespace") => simmer_runtime::Choice::Namespace,
+        _ => backends::choose(config, earlier).await?,
+    };
+    let opened = host::open(&dir, config, choice)?;
     // A gateway that was killed has left its sandboxes running.
     let mut running = Vec::new();
     let written = async {

@@ -107,7 +107,19 @@ async fn answer(request: RequestBuilder) -> Result<Response> {
         Some("template_building") => "; `simmer template logs NAME` follows it",
         _ => "",
     };
-    bail!("{}{advice}", reply["error"]["message"].as_str().unwrap_or(status.as_str()))
+    let message = reply["error"]["message"].as_str().unwrap_or(status.as_str());
+    Err(Refusal { status, message: format!("{message}{advice}") }.into())
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+struct Refusal {
+    status: StatusCode,
+    message: String,
+}
+
+pub fn is_not_found(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(|it: &Refusal| it.status == StatusCode::NOT_FOUND)
 }
 
 /// Escapes one part of a path or a query.

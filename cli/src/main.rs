@@ -57,6 +57,8 @@ enum Command {
     Service(manage::Args<services::Service>),
     /// Run commands in a sandbox at set times
     Schedule(manage::Args<services::Schedule>),
+    /// Keep files that outlive sandboxes, and versions of them
+    Workspace(manage::Args<manage::workspaces::Workspace>),
     /// Sum what sandboxes have used
     Usage(usage::Usage),
     /// List what has happened to sandboxes
@@ -69,7 +71,7 @@ enum Command {
     Secret(manage::Args<access::Secret>),
     /// Create and revoke API keys
     Key(manage::Args<access::Key>),
-    /// Create and list teams
+    /// Manage teams and their quotas
     Team(manage::Args<access::Team>),
     /// List, drain and remove a cluster's hosts
     Host(manage::Args<manage::hosts::Host>),
@@ -169,7 +171,10 @@ async fn dispatch(command: Command) -> Result<ExitCode> {
         }
         Command::Tenant(args) => args.output.show(args.command.call()?).await?,
         Command::Service(args) => services::service(args).await?,
-        Command::Schedule(args) => args.output.show(args.command.call()?).await?,
+        Command::Schedule(args) => {
+            args.output.show(args.command.call(&args.output.gateway).await?).await?
+        }
+        Command::Workspace(args) => args.output.show(args.command.call()).await?,
         Command::Usage(args) => usage::usage(args).await?,
         Command::Events(args) => usage::events(args).await?,
         Command::Webhook(args) => args.output.show(args.command.call()).await?,

@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, Command, Stdio};
 
 use rustix::process::Signal;
@@ -62,6 +63,12 @@ async fn a_tenant_is_set_up_used_and_reached_from_the_command_line() {
         assert_eq!(fs::read(home.join(copy)).unwrap(), fs::read(home.join(original)).unwrap());
     }
 
+    fs::set_permissions(home.join("page"), PermissionsExt::from_mode(0o600)).unwrap();
+    std::os::unix::fs::symlink("page", home.join("link")).unwrap();
+    cli(&["cp", "a/b:/srv/site/.env", "link"]).success();
+    assert_eq!(fs::read(home.join("page")).unwrap(), fs::read(home.join(".env")).unwrap());
+    assert_eq!(fs::metadata(home.join("page")).unwrap().permissions().mode() & 0o777, 0o600);
+
     let server = "import os, socket\ns = socket.create_server(('127.0.0.1', 900))\n\
         if not os.fork(): c = s.accept()[0]; c.sendall(b'hello\\n'); c.sendall(c.recv(9).upper())";
     cli(&["exec", id, "python3", "-c", server]).success();
@@ -104,6 +111,12 @@ async fn secrets_keys_and_pools_are_managed_from_the_command_line() {
     as_acme(&["pool", "list"]).failure("set SIMMER_API_KEY");
     run(gateway.cli().args(["key", "revoke", key["id"].as_str().unwrap()])).success();
     as_acme(&["secret", "list"]).failure("revoked");
+
+    let id = team["id"].as_str().unwrap();
+    json(gateway.cli().args(["team", "set", id, "--max-sandboxes", "3", "--max-disk-mib", "9"]));
+    let team = json(gateway.cli().args(["team", "set", id, "--max-disk-mib", "none"]));
+    assert_eq!([&team["max_sandboxes"], &team["max_disk_mib"]], [&json!(3), &json!(null)]);
+    run(gateway.cli().args(["team", "delete", id])).success();
 }
 
 #[apply(case)]
@@ -117,8 +130,10 @@ async fn a_backup_restores_tenants_into_another_folder() {
     let (file, data) = (home.join("backup.tar.zst"), home.join("data"));
     let backup = |gateway: &Gateway| {
         let mut command = gateway.cli();
+        command.env_remove("SIMMER_DATA_DIR").env("SIMMER_CONFIG", home.join("simmer.toml"));
         run(command.arg("backup").arg(&file).args(["--backend", crate::harness::backend().name()]))
     };
+    fs::write(home.join("simmer.toml"), format!("data_dir = {:?}", gateway.data())).unwrap();
     gateway.kill();
     backup(&gateway).success();
     drop(gateway);
@@ -145,6 +160,10 @@ async fn a_script_takes_arguments_and_a_sandbox_command_takes_a_tenants_key() {
         fs::write(home.join(name), code).unwrap();
         assert_eq!(cli(&["run", name, "--", "-a", "", "b=c d"]), "-a||b=c d\n", "{name}");
     }
+    let like_an_id = "7c9e6679-7425-40de-944b-e07fc1f90ae7";
+    cli(&["tenant", "set", like_an_id]);
+    assert_eq!(cli(&["exec", like_an_id, "echo in"]), "in\n");
+    cli(&["sandbox", "delete", like_an_id]);
     cli(&["tenant", "set", "acme"]);
     cli(&["sandbox", "pause", "acme"]);
     assert_eq!(gateway.get("/tenants/acme").await.expect(200)["status"], "paused");

@@ -226,6 +226,11 @@ async fn javascript_cells_have_modules_and_keep_their_own_output() {
     for (code, stdout, value) in [
         ("import {EOL} from \"node:os\"; EOL.length", "", "1"),
         (
+            "// import the library\nconst imported = 1\nimport os from 'os'\nos.EOL.length + imported",
+            "",
+            "2",
+        ),
+        (
             "import five, {\n six as b } from './own.mjs'\nimport * as all from './own.mjs'\nfive + b + all.six",
             "",
             "17",

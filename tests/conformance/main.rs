@@ -10,6 +10,9 @@
 //! | `SIMMER_TEST_SEED` | A folder that keeps the imported template between runs. Default: import afresh |
 //! | `SIMMER_TEST_SOAK` | `SANDBOXES,KILLS` for the soak. Default: its short form |
 //! | `SIMMER_TEST_OLDER_BIN` | An earlier release, for the upgrade test. Default: this binary with another agent |
+//! | `SIMMER_TEST_POSTGRES` | The folder of PostgreSQL's programs, for the cluster's tests |
+//! | `SIMMER_TEST_RANDOM_SEED` | Fixes the choices of the random tests. Default: 1 |
+//! | `SIMMER_TEST_FULL` | `1` has the long tests do all their rounds under emulation too |
 //! | `SIMMER_TEST_EMULATED` | `1` under emulation, which stretches every deadline |
 
 #[macro_use(apply)]

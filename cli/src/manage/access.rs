@@ -5,7 +5,7 @@ use std::io::{IsTerminal, Read};
 use anyhow::{Context, Result};
 use reqwest::Method;
 use rustix::termios::{self, LocalModes, OptionalActions};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Call;
 use crate::client::escaped;
@@ -123,41 +123,79 @@ impl Key {
     }
 }
 
+/// A quota, which `none` lifts.
+#[derive(Clone, serde::Serialize)]
+pub struct Quota(Option<serde_json::Number>);
+
+impl std::str::FromStr for Quota {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let number = (text != "none").then(|| text.parse()).transpose();
+        number.map(Self).map_err(|_| "give a number, or none")
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Quotas {
+    #[arg(long, value_name = "N|none")]
+    max_sandboxes: Option<Quota>,
+    #[arg(long, value_name = "N|none")]
+    max_memory_mib: Option<Quota>,
+    #[arg(long, value_name = "N|none")]
+    max_disk_mib: Option<Quota>,
+    #[arg(long, value_name = "N|none")]
+    requests_per_second: Option<Quota>,
+}
+
+impl Quotas {
+    /// It has only the fields that were given, since null would lift a quota.
+    fn body(self, name: Option<String>) -> Value {
+        let quotas = [
+            ("max_sandboxes", self.max_sandboxes),
+            ("max_memory_mib", self.max_memory_mib),
+            ("max_disk_mib", self.max_disk_mib),
+            ("requests_per_second", self.requests_per_second),
+        ];
+        let given = quotas.into_iter().filter_map(|(field, quota)| Some((field, json!(quota?))));
+        given.chain(name.map(|name| ("name", name.into()))).collect()
+    }
+}
+
 #[derive(clap::Subcommand)]
 pub enum Team {
     /// Create a team, whose sandboxes no other can see
     Create {
         name: String,
+        #[command(flatten)]
+        quotas: Quotas,
+    },
+    /// Change the quotas that are given, or the name
+    Set {
+        id: String,
         #[arg(long)]
-        max_sandboxes: Option<u32>,
-        #[arg(long)]
-        max_memory_mib: Option<u64>,
-        #[arg(long)]
-        max_disk_mib: Option<u64>,
-        #[arg(long)]
-        requests_per_second: Option<f64>,
+        name: Option<String>,
+        #[command(flatten)]
+        quotas: Quotas,
     },
     /// List the teams
     List,
+    /// Delete one that has no sandboxes, workspaces, snapshots or templates
+    Delete { id: String },
 }
 
 impl Team {
     pub fn call(self) -> Call {
+        let at = |id: String| format!("/teams/{}", escaped(&id));
         match self {
-            Self::Create {
-                name,
-                max_sandboxes,
-                max_memory_mib,
-                max_disk_mib,
-                requests_per_second,
-            } => {
-                let body = json!({
-                    "name": name, "max_sandboxes": max_sandboxes, "max_memory_mib": max_memory_mib,
-                    "max_disk_mib": max_disk_mib, "requests_per_second": requests_per_second,
-                });
-                Call::new(Method::POST, "/teams", TEAM).with(body)
+            Self::Create { name, quotas } => {
+                Call::new(Method::POST, "/teams", TEAM).with(quotas.body(Some(name)))
+            }
+            Self::Set { id, name, quotas } => {
+                Call { body: Some(quotas.body(name)), ..Call::new(Method::PATCH, at(id), TEAM) }
             }
             Self::List => Call::new(Method::GET, "/teams?limit=1000", TEAM),
+            Self::Delete { id } => Call::new(Method::DELETE, at(id), ""),
         }
     }
 }

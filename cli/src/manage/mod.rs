@@ -6,6 +6,7 @@ pub mod sandboxes;
 pub mod services;
 pub mod top;
 pub mod usage;
+pub mod workspaces;
 
 use anyhow::Result;
 use reqwest::Method;

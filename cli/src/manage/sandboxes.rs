@@ -100,6 +100,9 @@ pub enum Common {
         /// Require a token
         #[arg(long)]
         private: bool,
+        /// Require none, at a tenant's address too
+        #[arg(long, conflicts_with = "private")]
+        public: bool,
     },
     /// Take a port's preview URL away
     Unpublish { name: String, port: u16 },
@@ -125,8 +128,9 @@ impl Common {
                 at(name, "/network"),
                 "ts host dst_ip dst_port verdict match_rule bytes_recv",
             ),
-            Self::Publish { name, port, private } => {
-                let body = json!({"port": port, "access": private.then_some("private")});
+            Self::Publish { name, port, private, public } => {
+                let access = private.then_some("private").or(public.then_some("public"));
+                let body = json!({"port": port, "access": access});
                 Call::new(Method::POST, at(name, "/preview-ports"), "url access").with(body)
             }
             Self::Unpublish { name, port } => {
@@ -212,9 +216,9 @@ impl Sandbox {
                 name
             }
         };
-        if uuid::Uuid::try_parse(name).is_err() {
-            let tenant: Value =
-                gateway.call(Method::GET, &crate::remote::route(name), None).await?.json().await?;
+        let route = crate::remote::route(gateway, name).await;
+        if route.starts_with("/tenants/") {
+            let tenant: Value = gateway.call(Method::GET, &route, None).await?.json().await?;
             *name = tenant["sandbox_id"].as_str().unwrap_or_default().into();
         }
         Ok(self)

@@ -7,7 +7,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::{Args, Call};
-use crate::client::escaped;
+use crate::client::{self, escaped};
 use crate::remote::route;
 use crate::variables::Variables;
 
@@ -22,8 +22,8 @@ pub struct Named {
 }
 
 impl Named {
-    fn path(&self, kind: &str) -> String {
-        format!("{}/{kind}/{}", route(&self.sandbox), escaped(&self.name))
+    async fn path(&self, gateway: &client::Args, kind: &str) -> String {
+        format!("{}/{kind}/{}", route(gateway, &self.sandbox).await, escaped(&self.name))
     }
 }
 
@@ -77,17 +77,23 @@ pub enum Service {
 }
 
 pub async fn service(Args { command, output }: Args<Service>) -> Result<()> {
+    let gateway = &output.gateway;
     let call = match command {
         Service::Set { named, command, restart, keep_awake, invocation } => {
             let body = json!({"command": command, "restart": restart, "keep_awake": keep_awake});
-            Call::new(Method::PUT, named.path("services"), SERVICE).with(invocation.body(body)?)
+            Call::new(Method::PUT, named.path(gateway, "services").await, SERVICE)
+                .with(invocation.body(body)?)
         }
-        Service::List { sandbox } => Call::new(Method::GET, route(&sandbox) + "/services", SERVICE),
-        Service::Delete(named) => Call::new(Method::DELETE, named.path("services"), ""),
+        Service::List { sandbox } => {
+            Call::new(Method::GET, route(gateway, &sandbox).await + "/services", SERVICE)
+        }
+        Service::Delete(named) => {
+            Call::new(Method::DELETE, named.path(gateway, "services").await, "")
+        }
         Service::Logs { named, follow } => {
-            let path = format!("{}/logs?follow={follow}", named.path("services"));
+            let path = format!("{}/logs?follow={follow}", named.path(gateway, "services").await);
             let (mut log, mut stdout) =
-                (output.gateway.call(Method::GET, &path, None).await?, std::io::stdout());
+                (gateway.call(Method::GET, &path, None).await?, std::io::stdout());
             while let Some(chunk) = log.chunk().await? {
                 stdout.write_all(&chunk).and_then(|()| stdout.flush())?;
             }
@@ -125,21 +131,24 @@ pub enum Schedule {
 }
 
 impl Schedule {
-    pub fn call(self) -> Result<Call> {
+    pub async fn call(self, gateway: &client::Args) -> Result<Call> {
         Ok(match self {
             Self::Set { named, cron, command, timezone, timeout, invocation } => {
                 let body = json!({"cron": cron, "command": command, "timezone": timezone, "timeout_s": timeout});
-                Call::new(Method::PUT, named.path("schedules"), SCHEDULE)
+                Call::new(Method::PUT, named.path(gateway, "schedules").await, SCHEDULE)
                     .with(invocation.body(body)?)
             }
             Self::List { sandbox } => {
-                Call::new(Method::GET, route(&sandbox) + "/schedules", SCHEDULE)
+                Call::new(Method::GET, route(gateway, &sandbox).await + "/schedules", SCHEDULE)
             }
             Self::Runs(named) => {
                 let columns = "due_at finished_at exit_code error stdout stderr";
-                Call::new(Method::GET, named.path("schedules"), columns).listing("runs")
+                Call::new(Method::GET, named.path(gateway, "schedules").await, columns)
+                    .listing("runs")
             }
-            Self::Delete(named) => Call::new(Method::DELETE, named.path("schedules"), ""),
+            Self::Delete(named) => {
+                Call::new(Method::DELETE, named.path(gateway, "schedules").await, "")
+            }
         })
     }
 }

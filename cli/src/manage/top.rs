@@ -29,9 +29,8 @@ fn page(overview: &Value) -> String {
         }
     }
     format!(
-        "Sandboxes  {}\nTenants    {}\nMiB        {}\n\nIn the last minute, with {} requests refused:\n\n{}\n{}",
+        "Sandboxes  {}\nMiB        {}\n\nIn the last minute, with {} requests refused:\n\n{}\n{}",
         counts("sandboxes", 1),
-        counts("tenants", 1),
         counts("memory", 1 << 20),
         overview["refused"],
         table(&sources, "source count p50_ms p90_ms p99_ms"),

@@ -26,14 +26,14 @@ pub struct Args {
 }
 
 /// The sandbox's route, and the path in it.
-fn remote(text: &str) -> Option<(String, &str)> {
+async fn remote<'a>(gateway: &client::Args, text: &'a str) -> Option<(String, &'a str)> {
     let (name, _) = text.split_once(":/").filter(|_| !text.starts_with(['.', '/']))?;
-    Some((route(name), &text[name.len() + 1..]))
+    Some((route(gateway, name).await, &text[name.len() + 1..]))
 }
 
 pub async fn run(args: Args) -> Result<()> {
     let Args { from, to, recursive, gateway } = &args;
-    match (remote(from), remote(to), recursive) {
+    match (remote(gateway, from).await, remote(gateway, to).await, recursive) {
         (None, Some((sandbox, path)), false) => {
             upload(gateway, from.as_ref(), &sandbox, path).await
         }
@@ -62,21 +62,35 @@ async fn download(
     from: &str,
     mut to: PathBuf,
 ) -> Result<()> {
-    let mut response =
+    let response =
         gateway.call(Method::GET, &format!("{sandbox}/files?path={}", escaped(from)), None).await?;
     if to.is_dir() {
         to.push(Path::new(from).file_name().unwrap_or_default());
     }
-    // What is there stays until its replacement is whole.
-    let folder = to.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-    let mut draft = tempfile::Builder::new()
-        .make_in(folder, |path| File::create_new(path))
-        .with_context(|| format!("cannot write {to:?}"))?;
-    let bar = progress::bytes(None);
-    while let Some(chunk) = response.chunk().await.context("the download was cut off")? {
-        bar.wrap_write(&mut draft).write_all(&chunk)?;
+    let cannot = format!("cannot write {to:?}");
+    let old = fs::metadata(&to).ok();
+    // A device or a pipe must not be replaced.
+    if old.as_ref().is_some_and(|it| !it.is_file()) {
+        return save(response, File::options().write(true).open(&to).context(cannot)?).await;
     }
-    draft.persist(&to).map(drop).with_context(|| format!("cannot write {to:?}"))
+    // What is there stays until its replacement is whole, which gets its place and its permissions.
+    let to = to.canonicalize().or_else(|_| std::path::absolute(&to))?;
+    let mut draft = tempfile::Builder::new()
+        .make_in(to.with_file_name(""), |path| File::create_new(path))
+        .context(cannot.clone())?;
+    if let Some(old) = old {
+        draft.as_file().set_permissions(old.permissions())?;
+    }
+    save(response, &mut draft).await?;
+    draft.persist(&to).map(drop).context(cannot)
+}
+
+async fn save(mut response: reqwest::Response, to: impl Write) -> Result<()> {
+    let mut to = progress::bytes(None).wrap_write(to);
+    while let Some(chunk) = response.chunk().await.context("the download was cut off")? {
+        to.write_all(&chunk)?;
+    }
+    Ok(())
 }
 
 async fn tar(

@@ -87,8 +87,10 @@ impl Options {
         request["timeout_s"] = json!(self.timeout.map(|limit| limit.as_secs_f64()));
         request["template"] = json!(self.template);
         request["pty"] = json!(has_terminal.then(attach::window_size));
-        let path =
-            name.map_or("/run/connect".into(), |name| format!("{}/exec/connect", route(name)));
+        let path = match name {
+            Some(name) => route(&self.gateway, name).await + "/exec/connect",
+            None => "/run/connect".into(),
+        };
         attach::run(&self.gateway, &path, request, attach::own_input(), &mut std::io::stdout())
             .await
     }

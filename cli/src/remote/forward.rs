@@ -28,13 +28,14 @@ fn parse_ports(text: &str) -> Result<(u16, u16), std::num::ParseIntError> {
 }
 
 pub async fn run(Args { name, ports: (local, remote), gateway }: Args) -> Result<()> {
-    gateway.call(Method::GET, &route(&name), None).await?;
+    let sandbox = route(&gateway, &name).await;
+    gateway.call(Method::GET, &sandbox, None).await?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local)).await;
     let listener = listener.with_context(|| {
         format!("cannot listen on port {local}: name another, as in 8080:{remote}")
     })?;
     println!("{} leads to port {remote}. Ctrl-C stops it.", listener.local_addr()?);
-    let path = format!("{}/ports/{remote}/connect", route(&name));
+    let path = format!("{sandbox}/ports/{remote}/connect");
     let carry = async |mut near: TcpStream| match gateway.upgrade(&path, "tcp").await {
         Ok(mut far) => drop(tokio::io::copy_bidirectional(&mut near, &mut far).await),
         Err(error) => eprintln!("simmer: {error:#}"),

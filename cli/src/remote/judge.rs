@@ -37,7 +37,7 @@ pub struct Args {
     /// How far a number may be off
     #[arg(long)]
     tolerance: Option<f64>,
-    /// A program that is given the input, the output and the answer, and exits 0 to accept
+    /// A program that is given the input, the output and the answer, and exits 0 to accept. Headers beside it go along
     #[arg(long, value_name = "FILE", conflicts_with_all = ["compare", "tolerance"])]
     checker: Option<PathBuf>,
     /// Skip the cases after the first that fails
@@ -96,7 +96,7 @@ pub async fn run(args: Args) -> Result<u8> {
         json!({"cpu_time_s": seconds(args.cpu_time), "memory_mib": args.memory_mib});
     request["compare"] = json!(args.compare);
     request["tolerance"] = json!(args.tolerance);
-    request["checker"] = json!(args.checker.map(|path| source::read(&path, None)).transpose()?);
+    request["checker"] = json!(args.checker.map(|path| source::read_checker(&path)).transpose()?);
     request["stop_on_failure"] = args.stop_on_failure.into();
     let response = args.gateway.call(Method::POST, "/judge/stream", Some(request)).await?;
     client::events(response, |event| {

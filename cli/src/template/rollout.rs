@@ -37,7 +37,7 @@ impl Args {
         Ok(self.gateway.call(Method::GET, path, None).await?.json().await?)
     }
 
-    /// Gives the keys of the tenants that do not have this version.
+    /// Gives the keys of the tenants that do not have this version, or that may have files to drop.
     async fn behind(&self, template: &Value) -> Result<Vec<String>> {
         let (mut keys, mut after) = (Vec::new(), Some(String::new()));
         let own = with_tag(template["name"].as_str().unwrap_or_default(), split_tag(&self.name).1);
@@ -46,7 +46,9 @@ impl Args {
             let page = self.get(&format!("/tenants?limit=1000&after={}", escaped(&key))).await?;
             let is_behind = |it: &&Value| {
                 it["template"] == name
-                    && (name != own || it["template_version"] != template["version"])
+                    && (name != own
+                        || !self.drop.is_empty()
+                        || it["template_version"] != template["version"])
             };
             let tenants = page["tenants"].as_array().into_iter().flatten().filter(is_behind);
             keys.extend(tenants.filter_map(|it| it["key"].as_str().map(String::from)));
@@ -60,9 +62,15 @@ impl Args {
         let body =
             json!({"template": self.name, "drop": self.drop, "at_next_wake": self.at_next_wake});
         let path = format!("/tenants/{}/upgrade", escaped(key));
-        let reply: Value = self.gateway.call(Method::POST, &path, Some(body)).await?.json().await?;
+        let reply: Value = match self.gateway.call(Method::POST, &path, Some(body)).await {
+            Err(error) if client::is_not_found(&error) => {
+                return Ok(format!("skipped: {:?}", error.to_string()));
+            }
+            answer => answer?.json().await?,
+        };
         Ok(match reply["hiding_count"].as_u64() {
             _ if self.at_next_wake => "will be upgraded when it next wakes".into(),
+            _ if reply["upgraded"] == false => "needed no change".into(),
             Some(0) => "upgraded".into(),
             _ => format!(
                 "upgraded; {} of its files hide changed ones, such as {}",
@@ -77,7 +85,7 @@ pub async fn run(args: Args) -> Result<()> {
     let version = template["version"].as_str().context("the template has no successful build")?;
     let keys = args.behind(&template).await?;
     let (total, finished, failed) = (keys.len(), Cell::new(0), Cell::new(0));
-    println!("{total} tenants do not have version {version}.");
+    println!("{total} tenants are to get version {version}.");
     let (args, finished, failed) = (&args, &finished, &failed);
     let upgrade = async |key: &String| {
         if failed.get() > args.max_failures {

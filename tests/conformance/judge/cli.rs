@@ -41,6 +41,11 @@ async fn a_folder_of_cases_is_judged_as_people_save_it() {
         (Some(1), &["secret/1 wrong_answer".to_owned(), "wrong_answer".into()][..])
     );
     assert_eq!(run(gateway.cli().args(["run", "a.C"]).current_dir(&*folder)).success().trim(), "0");
+
+    fs::write(folder.join("check.c"), "#include \"kit.h\"\nint main() { return OK; }").unwrap();
+    fs::write(folder.join("kit.h"), "#define OK 0").unwrap();
+    let checked = ["judge", "a.C", "secret", "--checker", "check.c", "--timeout", "10m"];
+    run(gateway.cli().args(checked).current_dir(&*folder)).success();
 }
 
 #[apply(case)]
