@@ -26,6 +26,13 @@ inBrowser(
     await click("New schedule");
     await submit("Save", { Name: "tick", "Cron line": "* * * * * *", Command: "echo ran-$((2 * 4))" });
     await see("exit 0", row("tick"));
+    await click("New schedule");
+    await page.getByLabel("Name").fill("tick");
+    await page.getByLabel("Cron line").fill("@daily");
+    await page.getByLabel("Command").fill("true");
+    await click("Save");
+    await see("exists", page.getByRole("dialog"));
+    await click("Cancel");
     await click("Runs");
     await see("ran-8", page.getByRole("dialog"));
     await click("Done");
@@ -56,6 +63,13 @@ inBrowser(
     await see("Upgraded: 1 tenant", page);
     assert.equal(await sh(tenant, "cat /edition /config"), "three\nthree\n");
 
+    await follow("Workspaces");
+    await click("Versions", row("stock"));
+    await submit("Keep a version", { "Label of a new one": "opening" });
+    await click("Versions", row("stock"));
+    await see("opening", page.getByRole("dialog"));
+    await click("Cancel");
+
     await click("Add or move a tag");
     await submit("Save", { Tag: "stable" });
     await row("stable").waitFor();
@@ -82,4 +96,5 @@ inBrowser(
     await see("No webhooks");
     for (const path of ["tenants/grocer", "templates/shop", "workspaces/stock"]) await api(`DELETE /${path}`);
   },
+  { refusals: [412] },
 );

@@ -51,8 +51,17 @@ export interface Sandbox {
   host: string | null;
   uploaded_at: string | null;
   recovered_from: string | null;
+  rescued_snapshot_id: string | null;
+  oom_kills: number;
   warning: string | null;
   activation?: Activation;
+}
+
+export interface WorkspaceVersion {
+  version: number;
+  label: string | null;
+  size_bytes: number;
+  created_at: string;
 }
 
 export interface Mount {

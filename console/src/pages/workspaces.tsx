@@ -1,7 +1,7 @@
 import type { VNode } from "preact";
 import { call, path, query } from "../api/client";
 import { download } from "../api/transfer";
-import type { Workspace } from "../api/types";
+import type { Workspace, WorkspaceVersion } from "../api/types";
 import { mebibytes, shortId } from "../lib/format";
 import { useLoad } from "../lib/load";
 import { Button } from "../ui/button";
@@ -29,6 +29,33 @@ function NewWorkspace(): VNode {
   );
 }
 
+function Versions({ name }: { name: string }): VNode {
+  const api = path`/workspaces/${name}/versions`;
+  const loaded = useLoad<WorkspaceVersion[]>(`${api}?limit=1000`);
+  const act = (fields: Fields): Promise<void> => call("POST", api, { label: fields("label") || undefined });
+  return (
+    <FormDialog title={`The versions of ${name}`} verb="Keep a version" act={act}>
+      <Await loaded={loaded}>
+        {(versions) => (
+          <Table
+            rows={versions}
+            id={({ version }) => String(version)}
+            empty={<p class="muted">It has none. Many sandboxes can mount a version, read-only.</p>}
+            columns={[
+              ["Version", ({ version }) => version],
+              ["Label", ({ label }) => <span class="clip">{label}</span>, "wide"],
+              ["Kept", (version) => <When time={version.created_at} />, "number"],
+            ]}
+          />
+        )}
+      </Await>
+      <Field label="Label of a new one">
+        <input name="label" maxLength={64} />
+      </Field>
+    </FormDialog>
+  );
+}
+
 function Actions({ workspace: { name, attached_to: holder } }: { workspace: Workspace }): VNode {
   const api = path`/workspaces/${name}`;
   const remove = (): void =>
@@ -42,6 +69,7 @@ function Actions({ workspace: { name, attached_to: holder } }: { workspace: Work
         disabled={!!holder}
         onClick={() => enterNew({ workspace: name, name })}
       />
+      <Button label="Versions" icon="list" look="bare" onClick={() => openDialog(<Versions name={name} />)} />
       <Button
         label="Download"
         icon="download"

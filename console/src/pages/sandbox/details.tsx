@@ -1,7 +1,7 @@
 import type { VNode } from "preact";
 import { call, path } from "../../api/client";
 import type { Sandbox, Secret } from "../../api/types";
-import { duration } from "../../lib/format";
+import { duration, plural, shortId } from "../../lib/format";
 import { useLoad } from "../../lib/load";
 import { Button } from "../../ui/button";
 import { type Fields, FormDialog, openDialog } from "../../ui/dialog";
@@ -83,7 +83,7 @@ function Recovered({ time }: { time: string }): VNode {
 
 export function Details({ sandbox }: { sandbox: Sandbox }): VNode {
   const { idle_pause_seconds: idle, timeout_seconds: timeout, auto_delete_at: deletion } = sandbox;
-  const metadata = metadataOf(sandbox.metadata);
+  const [metadata, rescued] = [metadataOf(sandbox.metadata), sandbox.rescued_snapshot_id];
   const facts = {
     Name: sandbox.name || null,
     Tenant: sandbox.tenant,
@@ -92,6 +92,8 @@ export function Details({ sandbox }: { sandbox: Sandbox }): VNode {
     Created: new Date(sandbox.created_at).toLocaleString(),
     Uploaded: sandbox.uploaded_at && <When time={sandbox.uploaded_at} />,
     Recovered: sandbox.recovered_from && <Recovered time={sandbox.recovered_from} />,
+    "Rescued files": rescued && <a href="#/snapshots">In the snapshot {shortId(rescued)}</a>,
+    "Killed for memory": sandbox.oom_kills ? plural(sandbox.oom_kills, "time") : null,
     "Idle pause": idle === null ? "The gateway’s setting" : idle ? `After ${duration(idle * 1000)}` : "Never",
     Timeout: timeout && duration(timeout * 1000),
     "To be deleted": deletion && new Date(deletion).toLocaleString(),

@@ -58,8 +58,15 @@ function Resize({ sandbox }: { sandbox: Sandbox }): VNode {
     ["memory_mib", "Memory (MiB)", sandbox.memory_mib, 1],
     ["disk_mib", "Disk (MiB)", sandbox.disk_mib, sandbox.disk_mib],
   ] as const;
-  const act = (fields: Fields): Promise<void> =>
-    call("PATCH", apiOf(sandbox), Object.fromEntries(sizes.map(([name]) => [name, Number(fields(name))])));
+  const act = (fields: Fields): Promise<void> => {
+    // A size that is sent no longer follows the template's.
+    const changed = sizes.filter(([name, , now]) => Number(fields(name)) !== now);
+    return call(
+      "PATCH",
+      apiOf(sandbox),
+      Object.fromEntries(changed.map(([name]) => [name, Number(fields(name))])),
+    );
+  };
   return (
     <FormDialog title={`Resize ${nameOf(sandbox)}`} verb="Save" act={act}>
       {sizes.map(([name, label, now, min]) => (

@@ -38,11 +38,10 @@ function Rules({ sandbox }: { sandbox: Sandbox }): VNode {
       </Field>
     </FormDialog>
   );
+  const isClosed = deny.includes("0.0.0.0/0") || (allow.length > 0 && !deny.length);
+  const whenClosed = allow.length ? "Only what is allowed" : "Nothing";
   const facts = {
-    Reaches:
-      allow.length && !deny.length
-        ? "Only what is allowed"
-        : `The public internet${deny.length ? ", less what is denied" : ""}`,
+    Reaches: isClosed ? whenClosed : `The public internet${deny.length ? ", less what is denied" : ""}`,
     Allowed: allow.length ? <Chips texts={allow} /> : null,
     Denied: deny.length ? <Chips texts={deny} /> : null,
   };

@@ -1,5 +1,5 @@
 import type { VNode } from "preact";
-import { call, path } from "../../api/client";
+import { call, path, putNew } from "../../api/client";
 import type { Sandbox, Schedule, ScheduledRun } from "../../api/types";
 import { ending } from "../../lib/format";
 import { useLoad } from "../../lib/load";
@@ -14,7 +14,7 @@ import { apiOf } from "../sandboxes/actions";
 
 function NewSchedule({ api }: { api: string }): VNode {
   const act = (fields: Fields): Promise<void> =>
-    call("PUT", api + path`/${fields("name")}`, {
+    putNew(api + path`/${fields("name")}`, {
       cron: fields("cron"),
       timezone: fields("timezone"),
       command: fields("command"),

@@ -2,6 +2,7 @@ import { FitAddon } from "@xterm/addon-fit";
 import { Terminal as Xterm } from "@xterm/xterm";
 import type { VNode } from "preact";
 import { useEffect, useRef, useState } from "preact/hooks";
+import { call } from "../../api/client";
 import type { Sandbox } from "../../api/types";
 import { token } from "../../lib/theme";
 import { Button } from "../../ui/button";
@@ -48,23 +49,24 @@ function open(element: HTMLElement): [Xterm, () => void] {
 export function Terminal({ sandbox, isShown }: { sandbox: Sandbox; isShown: boolean }): VNode {
   const holder = useRef<HTMLDivElement>(null);
   const [terminal, setTerminal] = useState<Xterm | null>(null);
-  const [hasFont, setHasFont] = useState(false);
+  const [isReady, setIsReady] = useState(false);
   // Looking at a paused sandbox does not wake it.
   const [ended, setEnded] = useState(sandbox.status === "active" ? "" : "No shell is open.");
-  // Its cells are measured once, so the font must be there first.
-  useEffect(
-    () =>
-      void Promise.allSettled([document.fonts.load(`${FONT_SIZE}px ${token("mono")}`)]).then(() =>
-        setHasFont(true),
-      ),
-    [],
-  );
   useEffect(() => {
-    if (!hasFont || !holder.current) return;
+    // Its cells are measured once, so the font must be there first.
+    const font = document.fonts.load(`${FONT_SIZE}px ${token("mono")}`);
+    // The status on the page is old if the browser's tab was hidden.
+    const status = call<Sandbox>("GET", apiOf(sandbox)).then(
+      (now) => now.status !== "active" && setEnded("No shell is open."),
+    );
+    void Promise.allSettled([font, status]).then(() => setIsReady(true));
+  }, []);
+  useEffect(() => {
+    if (!isReady || !holder.current) return;
     const [made, close] = open(holder.current);
     setTerminal(made);
     return close;
-  }, [hasFont]);
+  }, [isReady]);
   useEffect(
     () => (terminal && !ended ? connect(terminal, apiOf(sandbox), setEnded) : undefined),
     [terminal, ended],

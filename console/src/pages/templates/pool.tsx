@@ -39,8 +39,10 @@ export function Depth({ pool: { ready, starting, target, min, max, error } }: { 
 }
 
 export function ResizeButton({ pool }: { pool: Pool }): VNode {
+  // A bare name would mean the template of one's own team.
+  const key = pool.template.includes("@") ? pool.template : `${pool.template}@default`;
   const act = (fields: Fields): Promise<void> =>
-    call("PUT", path`/pools/${pool.template}`, { min: Number(fields("min")), max: Number(fields("max")) });
+    call("PUT", path`/pools/${key}`, { min: Number(fields("min")), max: Number(fields("max")) });
   const dialog = (
     <FormDialog title={`The ${pool.template} pool`} verb="Save" act={act}>
       <p class="muted">

@@ -1,7 +1,7 @@
 import type { VNode } from "preact";
 import { useEffect, useRef, useState } from "preact/hooks";
-import { call, explain, path, query } from "../../api/client";
-import type { Template } from "../../api/types";
+import { ApiError, call, explain, path, query } from "../../api/client";
+import type { Template, Upgraded } from "../../api/types";
 import { count, plural } from "../../lib/format";
 import { type Fields, FormDialog } from "../../ui/dialog";
 import { Field, lines } from "../../ui/fields";
@@ -15,14 +15,17 @@ interface Tenant {
   template_version: string;
 }
 
-async function behind({ name, version }: Template): Promise<Tenant[]> {
+/** With files to drop, a tenant that has the version may still have some. */
+async function behind({ name, version }: Template, drops: boolean): Promise<Tenant[]> {
   const found: Tenant[] = [];
   for (let after: string | null = ""; after !== null;) {
     const page: { tenants: Tenant[]; next: string | null } = await call(
       "GET",
       `/tenants${query({ after, limit: 1000 })}`,
     );
-    found.push(...page.tenants.filter((it) => it.template === name && it.template_version !== version));
+    found.push(
+      ...page.tenants.filter((it) => it.template === name && (drops || it.template_version !== version)),
+    );
     after = page.next;
   }
   return found;
@@ -32,18 +35,26 @@ export function Rollout({ template }: { template: Template }): VNode {
   const [[progress, setProgress], isOpen] = [useState(""), useRef(true)];
   useEffect(() => () => (isOpen.current = false), []);
   const act = async (fields: Fields): Promise<void> => {
-    const [tenants, waits] = [await behind(template), fields("when") === "wake"];
+    const [drop, waits] = [lines(fields("drop")), fields("when") === "wake"];
+    const tenants = await behind(template, drop.length > 0);
+    let [done, hiding] = [0, 0];
     for (const [index, { key, sandbox_id: id }] of tenants.entries()) {
       if (!isOpen.current) return;
       setProgress(`${count(index)} of ${count(tenants.length)} are done.`);
-      await call("POST", path`/sandboxes/${id}/upgrade`, {
-        drop: lines(fields("drop")),
-        at_next_wake: waits,
-      }).catch((error: unknown) => {
-        throw new Error(`It stopped at ${key}. ${explain(error)}`);
-      });
+      try {
+        const reply = await call<Upgraded>("POST", path`/sandboxes/${id}/upgrade`, {
+          drop,
+          at_next_wake: waits,
+        });
+        done += Number(waits || reply.upgraded);
+        hiding += Number(reply.hiding_count > 0);
+      } catch (error) {
+        const isDeleted = error instanceof ApiError && error.status === 404;
+        if (!isDeleted) throw new Error(`It stopped at ${key}. ${explain(error)}`, { cause: error });
+      }
     }
-    toast(`${waits ? "To be upgraded" : "Upgraded"}: ${plural(tenants.length, "tenant")}`);
+    const note = hiding ? `. In ${count(hiding)}, their own files hide changed ones` : "";
+    toast(`${waits ? "To be upgraded" : "Upgraded"}: ${plural(done, "tenant")}${note}`);
   };
   return (
     <FormDialog title={`Upgrade the tenants of ${template.name}`} verb="Roll out" act={act}>
