@@ -84,3 +84,6 @@ priorityClassName: ""
 podAnnotations: {}
 # More variables, such as SIMMER_LOG, as in a container's `env`.
 extraEnv: []
+# More files, such as the certificate of a database's private authority, as in a pod's `volumes` and `volumeMounts`.
+extraVolumes: []
+extraVolumeMounts: []

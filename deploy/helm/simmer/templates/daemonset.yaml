@@ -109,6 +109,9 @@ spec:
             - {name: ids, mountPath: /run/simmer}
             - {name: cgroups, mountPath: /sys/fs/cgroup}
             - {name: devices, mountPath: /dev}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
         - name: settings
           configMap: {name: {{ include "simmer.name" . }}}
@@ -122,3 +125,6 @@ spec:
         # A container's own /dev lacks the loop devices that are made after it starts.
         - name: devices
           hostPath: {path: /dev, type: Directory}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
