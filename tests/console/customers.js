@@ -56,19 +56,19 @@ inBrowser(
     await click("Done");
     assert.equal(await sh(tenant, "cat /edition /config"), "two\nmine\n");
 
-    await build("POST /templates/shop/builds", "three");
-    await visit("#/templates/shop");
-    await click("Roll out");
-    await submit("Roll out", { Drop: "/config" });
-    await see("Upgraded: 1 tenant", page);
-    assert.equal(await sh(tenant, "cat /edition /config"), "three\nthree\n");
-
     await follow("Workspaces");
     await click("Versions", row("stock"));
     await submit("Keep a version", { "Label of a new one": "opening" });
     await click("Versions", row("stock"));
     await see("opening", page.getByRole("dialog"));
     await click("Cancel");
+
+    await build("POST /templates/shop/builds", "three");
+    await visit("#/templates/shop");
+    await click("Roll out");
+    await submit("Roll out", { Drop: "/config" });
+    await see("Upgraded: 1 tenant", page);
+    assert.equal(await sh(tenant, "cat /edition /config"), "three\nthree\n");
 
     await click("Add or move a tag");
     await submit("Save", { Tag: "stable" });
