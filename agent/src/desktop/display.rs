@@ -2,12 +2,13 @@
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use simmer_protocol::desktop::Point;
 use x11rb::connection::Connection;
 use x11rb::protocol::randr::{ConnectionExt as _, ModeInfo, Rotation};
-use x11rb::protocol::xproto::{self, Atom, ConnectionExt as _, Window};
+use x11rb::protocol::xproto::{self, Atom, ConnectionExt as _, KeyButMask, Window};
 use x11rb::protocol::{Event, xtest};
 use x11rb::reexports::x11rb_protocol::parse_display::parse_display;
 use x11rb::rust_connection::{DefaultStream, RustConnection};
@@ -70,6 +71,20 @@ impl Display {
             if let Event::Error(error) = event {
                 anyhow::bail!("the X server refused it: {:?}", error.error_kind);
             }
+        }
+        Ok(())
+    }
+
+    /// A window manager holds the pointer's events back while it looks at a click, and keys overtake them.
+    pub fn await_buttons_up(&self) -> Result<()> {
+        use KeyButMask as Mask;
+        let any = Mask::BUTTON1 | Mask::BUTTON2 | Mask::BUTTON3 | Mask::BUTTON4 | Mask::BUTTON5;
+        let began = Instant::now();
+        // One may have been left down on purpose.
+        while self.x.query_pointer(self.root)?.reply()?.mask.intersects(any)
+            && began.elapsed() < Duration::from_millis(500)
+        {
+            std::thread::sleep(Duration::from_millis(2));
         }
         Ok(())
     }

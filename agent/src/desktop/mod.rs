@@ -77,7 +77,10 @@ fn act(display: &Display, action: &Action) -> Result<()> {
 }
 
 fn holding(display: &Display, keysyms: &[u32], act: impl FnOnce() -> Result<()>) -> Result<()> {
-    if keysyms.is_empty() { act() } else { Keyboard::read(display)?.hold(keysyms, act) }
+    if keysyms.is_empty() {
+        return act();
+    }
+    Keyboard::read(display)?.hold(keysyms, || act().and_then(|()| display.await_buttons_up()))
 }
 
 fn scroll(display: &Display, dx: i32, dy: i32) -> Result<()> {
