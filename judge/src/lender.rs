@@ -95,6 +95,7 @@ impl Lender {
                 language,
                 network: network.clone(),
                 needs_lasting: false,
+                is_internal: false,
                 arrived: std::time::Instant::now(),
             };
             let refusal = match self.pools.run(&caller.owner, &caller.template, run).await {

@@ -27,7 +27,7 @@ pub struct Runner {
     pub template: Option<String>,
     pub lender: Arc<Lender>,
     pub builds: Builds,
-    pub toolchains: Arc<Toolchains>,
+    pub toolchains: Toolchains,
     pub intake: Intake,
     pub jobs: Arc<Jobs>,
     tasks: Tasks,
@@ -42,16 +42,10 @@ impl Runner {
         tasks: Tasks,
     ) -> Self {
         let lender = Lender::new(pools, settings.parallel);
-        let toolchains = Arc::new(Toolchains::new(lender.clone()));
         Self {
             template: settings.template,
-            builds: Builds::new(
-                lender.clone(),
-                toolchains.clone(),
-                settings.cache_bytes,
-                settings.build_timeout,
-            ),
-            toolchains,
+            builds: Builds::new(lender.clone(), settings.cache_bytes, settings.build_timeout),
+            toolchains: Toolchains::new(lender.clone()),
             intake: Intake::default(),
             jobs: Jobs::new(store, egress, settings.job_retention),
             lender,

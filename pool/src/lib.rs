@@ -10,7 +10,7 @@ mod warm;
 
 pub use crate::activation::{Activation, Place, Source};
 pub use crate::admission::{
-    Admission, Claimant, Holder, MemorySettings, Reclaim, Ticket, hard_limit, host_memory,
+    Admission, Claimant, MemorySettings, Reclaim, Ticket, hard_limit, host_memory,
 };
 pub use crate::feed::{CellRun, Feed};
 pub use crate::meter::Reading;

@@ -190,9 +190,9 @@ impl Creator {
             ownership.unregister(&record.id);
             return Err(error);
         }
-        let _ticket = member
-            .keep()
-            .unwrap_or_else(|| self.launcher.admission.admit_anyway(&record.template.resources));
+        let _ticket = member.keep().unwrap_or_else(|| {
+            self.launcher.admission.admit_anyway(&record.template.resources, &record.team_id)
+        });
         let attached = workspace.as_ref().map(|locked| locked.workspace.clone());
         let sandbox =
             self.registry.add_new(record, Phase::Active { machine, _ticket }, slot, attached).await;

@@ -271,7 +271,9 @@ impl Lifecycle {
             return Ok(());
         }
         if let Phase::Active { _ticket, .. } = &mut self.phase {
-            *_ticket = ticket.unwrap_or_else(|| self.launcher.admission.admit_anyway(&resized));
+            *_ticket = ticket.unwrap_or_else(|| {
+                self.launcher.admission.admit_anyway(&resized, &self.shared.team_id)
+            });
             // A waiting interpreter has counted the CPUs.
             machine.agent().drop_spares().await;
         }

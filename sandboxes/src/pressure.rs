@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use simmer_common::{Result, Tasks};
-use simmer_pool::{Admission, Holder, Reclaim};
+use simmer_pool::{Admission, Reclaim};
+use simmer_runtime::Machine;
 use tokio::time::Instant;
 
 use crate::lifecycle::{Event, Lifecycle};
@@ -108,12 +109,9 @@ impl Reclaim for Pressure {
         false
     }
 
-    fn kept_for_teams(&self) -> Vec<(String, Holder)> {
+    fn kept_for_teams(&self) -> Vec<(String, Arc<dyn Machine>)> {
         let with_team = |sandbox: Arc<Sandbox>| {
-            let state = sandbox.state();
-            let limit = state.record.template.resources.memory_mib;
-            let awake_mib = if state.stage == Stage::Active { limit } else { 0 };
-            Some((sandbox.team_id.clone(), Holder { machine: state.machine.clone()?, awake_mib }))
+            Some((sandbox.team_id.clone(), sandbox.state().machine.clone()?))
         };
         self.registry.resident().into_iter().filter_map(with_team).collect()
     }

@@ -101,7 +101,7 @@ impl Recovery {
                 }
                 Phase::Active {
                     machine,
-                    _ticket: admission.admit_anyway(&record.template.resources),
+                    _ticket: admission.admit_anyway(&record.template.resources, &record.team_id),
                 }
             }
             None => {

@@ -226,6 +226,7 @@ impl Workspaces {
             language: None,
             network: Default::default(),
             needs_lasting: true,
+            is_internal: true,
             arrived: Instant::now(),
         };
         let session = self.pools.run(&owner, &template, run).await?;

@@ -224,7 +224,13 @@ impl ExecRequest {
         let session = match how.is_job && !needs_lasting {
             true => app.runner.lender.lend(&caller, language, network).await?,
             false => {
-                let run = simmer_pool::Run { language, network, needs_lasting, arrived };
+                let run = simmer_pool::Run {
+                    language,
+                    network,
+                    needs_lasting,
+                    is_internal: false,
+                    arrived,
+                };
                 app.pools.run(&caller.owner, &caller.template, run).await?.into()
             }
         };
@@ -240,18 +246,20 @@ impl ExecRequest {
         self.check(call.about, how.live_input.is_some())?;
         let templates = &call.app.templates;
         // An unknown language must not wake a sandbox, or create a tenant.
-        let template = match call.sandbox() {
-            _ if self.language.is_none() => None,
+        let languages = match call.sandbox() {
+            _ if self.language.is_none() => Arc::default(),
             Ok(sandbox) => {
                 let (key, version) =
                     sandbox.read(|it| (it.template.key.clone(), it.template.version.clone()));
-                Some(call.app.builder.version(&key, &version).await?)
+                call.app.builder.languages(key, version).await?
             }
-            Err(_) => templates
-                .ready(&call.owner.team_id, &templates.name_or_default(self.template.as_deref())),
+            Err(_) => {
+                let name = templates.name_or_default(self.template.as_deref());
+                let template = templates.ready(&call.owner.team_id, &name);
+                template.map(|it| it.settings.languages.clone()).unwrap_or_default().into()
+            }
         };
-        let source =
-            self.source(template.as_ref().map_or(&Languages::new(), |it| &it.settings.languages))?;
+        let source = self.source(&languages)?;
         let session = Arc::new(match how.session.take() {
             Some(session) => session,
             None => {

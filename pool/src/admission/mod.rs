@@ -4,6 +4,7 @@
 //! lags a burst. The other is what the awake ones were promised: each one's limit, divided by
 //! the overcommit.
 
+mod promises;
 mod queue;
 mod shares;
 
@@ -19,14 +20,18 @@ use simmer_common::{Error, Result};
 use simmer_runtime::{Backend, Machine, Resources, blocking, cores};
 use simmer_snapshotter::MemoryBudget;
 
+use self::promises::Promises;
+pub use self::promises::Ticket;
 use self::queue::{StartPermit, StartQueue};
+pub use self::shares::Claimant;
 use self::shares::Holdings;
-pub use self::shares::{Claimant, Holder};
 
 /// With less than this to spare, a sample that is a second old will not do.
 const TIGHT: u64 = 4 << 30;
 /// Each round frees one sandbox, and a large one may need the room of many.
 const MAX_ROUNDS: usize = 64;
+/// A claimant that is under its share waits for no more rounds than this.
+const FEW_ROUNDS: usize = 8;
 const FRESH: Duration = Duration::from_millis(20);
 /// Adding up each team's memory reads every sandbox's cgroup.
 const HOLDINGS_FRESH: Duration = Duration::from_millis(250);
@@ -53,7 +58,7 @@ pub trait Reclaim: Send + Sync {
     async fn free_some(&self) -> bool;
 
     /// Gives the machines that it keeps for teams, each with its team's id.
-    fn kept_for_teams(&self) -> Vec<(String, Holder)> {
+    fn kept_for_teams(&self) -> Vec<(String, Arc<dyn Machine>)> {
         Vec::new()
     }
 }
@@ -64,32 +69,15 @@ pub struct Admission {
     reclaimers: Mutex<Vec<Weak<dyn Reclaim>>>,
     budget: u64,
     overcommit: f64,
-    promised: Arc<AtomicU64>,
+    promised: Promises,
     used: AtomicU64,
     /// Whether the host as a whole is short of memory, whoever uses it.
     host_is_short: AtomicBool,
     sampled_at: Mutex<Instant>,
     /// The sandboxes that calls have claimed.
-    calls: Mutex<Vec<Holder<Weak<dyn Machine>>>>,
-    /// What is in use, and what is promised.
-    holdings: tokio::sync::Mutex<Option<([Holdings; 2], Instant)>>,
+    calls: Mutex<Vec<Weak<dyn Machine>>>,
+    holdings: tokio::sync::Mutex<Option<(Holdings, Instant)>>,
     starts: StartQueue,
-}
-
-/// An awake sandbox's share of the budget.
-pub struct Ticket {
-    share: u64,
-    promised: Arc<AtomicU64>,
-}
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        self.promised.fetch_sub(self.share, Relaxed);
-    }
-}
-
-fn promise(memory_mib: u32, overcommit: f64) -> u64 {
-    (f64::from(memory_mib) * f64::from(1 << 20) / overcommit) as u64
 }
 
 /// The host's total and available bytes.
@@ -117,7 +105,7 @@ impl Admission {
             backend,
             reclaimers: Mutex::default(),
             overcommit: settings.overcommit,
-            promised: Arc::default(),
+            promised: Promises::default(),
             used: AtomicU64::new(0),
             host_is_short: AtomicBool::new(false),
             sampled_at: Instant::now().into(),
@@ -150,7 +138,7 @@ impl Admission {
     }
 
     pub fn report(&self) {
-        let (used, promised) = (self.used.load(Relaxed), self.promised.load(Relaxed));
+        let (used, promised) = (self.used.load(Relaxed), self.promised.sum());
         for (kind, bytes) in [("budget", self.budget), ("used", used), ("promised", promised)] {
             metrics::gauge!("simmer_memory_bytes", "kind" => kind).set(bytes as f64);
         }
@@ -162,7 +150,7 @@ impl Admission {
     }
 
     pub fn has_room(&self) -> bool {
-        !self.is_under_pressure() && self.promised.load(Relaxed) < self.budget / 10 * 9
+        !self.is_under_pressure() && self.promised.sum() < self.budget / 10 * 9
     }
 
     /// Whether paused sandboxes should give their memory back early.
@@ -171,7 +159,7 @@ impl Admission {
     }
 
     fn share(&self, resources: &Resources) -> u64 {
-        promise(resources.memory_mib, self.overcommit)
+        (f64::from(resources.memory_mib) * f64::from(1 << 20) / self.overcommit) as u64
     }
 
     pub fn try_admit(&self, resources: &Resources) -> Option<Ticket> {
@@ -183,17 +171,12 @@ impl Admission {
         if self.host_is_short.load(Relaxed) {
             return None;
         }
-        let share = self.share(resources);
-        let add = |promised: u64| Some(promised + share).filter(|sum| *sum <= self.budget);
-        self.promised.fetch_update(Relaxed, Relaxed, add).ok()?;
-        Some(Ticket { share, promised: self.promised.clone() })
+        self.promised.within(self.share(resources), self.budget)
     }
 
     /// Admits a sandbox that is running already.
-    pub fn admit_anyway(&self, resources: &Resources) -> Ticket {
-        let share = self.share(resources);
-        self.promised.fetch_add(share, Relaxed);
-        Ticket { share, promised: self.promised.clone() }
+    pub fn admit_anyway(&self, resources: &Resources, team_id: &str) -> Ticket {
+        self.promised.anyway(self.share(resources)).held_by(Claimant::Team(team_id))
     }
 
     /// Waits for leave to start a sandbox that a request needs. More at once would only be slower.
@@ -207,28 +190,36 @@ impl Admission {
     /// Admits a sandbox that a request needs, at the expense of those that nobody is using.
     pub async fn admit(&self, resources: &Resources, claimant: Claimant<'_>) -> Result<Ticket> {
         self.sample_if_tight();
-        for _ in 0..MAX_ROUNDS {
+        for round in 1..=MAX_ROUNDS {
             if let Some(ticket) = self.try_admit(resources) {
-                return Ok(ticket);
+                return Ok(ticket.held_by(claimant));
             }
-            let can_ever_fit = self.share(resources) <= self.budget;
-            if !(can_ever_fit && self.make_room().await) {
-                break;
+            let has_freed = self.share(resources) <= self.budget && self.make_room().await;
+            if has_freed {
+                self.sample();
             }
-            self.sample();
-        }
-        if !self.host_is_short.load(Relaxed) {
-            // Each sum that is spent refuses only those who have had their share of it.
-            let [to_use, to_promise] = self.room_for(claimant).await?;
-            let beyond =
-                || (self.share(resources) <= to_promise).then(|| self.admit_anyway(resources));
-            if (self.used.load(Relaxed) < self.budget || to_use > 0)
-                && let Some(ticket) = self.try_promise(resources).or_else(beyond)
+            if (!has_freed || round % FEW_ROUNDS == 0)
+                && let Some(ticket) = self.admit_by_share(resources, claimant).await?
             {
                 return Ok(ticket);
             }
+            if !has_freed {
+                break;
+            }
         }
         Err(Error::Overloaded("the host has no memory for another sandbox").refused("memory"))
+    }
+
+    /// A sum that is spent refuses only those who have had their share of it.
+    async fn admit_by_share(
+        &self,
+        resources: &Resources,
+        claimant: Claimant<'_>,
+    ) -> Result<Option<Ticket>> {
+        let has_room = !self.host_is_short.load(Relaxed)
+            && (self.used.load(Relaxed) < self.budget || self.is_under_share(claimant).await?);
+        let promise = || self.promised.within_share(self.share(resources), self.budget, claimant);
+        Ok(has_room.then(promise).flatten())
     }
 
     /// This is like `admit`, for a frozen sandbox. What it holds already does not count against it.
@@ -242,7 +233,7 @@ impl Admission {
         let (used, budget) = self.memory();
         let fits = used < budget || machine.memory().is_some_and(|(own, _)| used < budget + own);
         match fits.then(|| self.try_promise(resources)).flatten() {
-            Some(ticket) => Ok(ticket),
+            Some(ticket) => Ok(ticket.held_by(Claimant::Team(team_id))),
             None => self.admit(resources, Claimant::Team(team_id)).await,
         }
     }
@@ -260,45 +251,28 @@ impl Admission {
                 Some(self.admit(&Resources { memory_mib, ..*to }, Claimant::Team(team_id)).await?)
             }
         };
-        Ok(self.admit_anyway(to))
+        Ok(self.admit_anyway(to, team_id))
     }
 
     /// Counts a sandbox's memory toward the share of calls, for as long as it exists.
-    pub fn charge_to_calls(&self, machine: &Arc<dyn Machine>, resources: &Resources) {
+    pub fn charge_to_calls(&self, machine: &Arc<dyn Machine>) {
         let mut calls = self.calls.lock();
         if calls.len() == calls.capacity() {
-            calls.retain(|it| it.machine.strong_count() > 0);
+            calls.retain(|it| it.strong_count() > 0);
         }
-        calls.push(Holder { machine: Arc::downgrade(machine), awake_mib: resources.memory_mib });
+        calls.push(Arc::downgrade(machine));
     }
 
-    async fn room_for(&self, claimant: Claimant<'_>) -> Result<[u64; 2]> {
+    async fn is_under_share(&self, claimant: Claimant<'_>) -> Result<bool> {
         let mut known = self.holdings.lock().await;
-        let (all, at) = match known.take().filter(|(_, at)| at.elapsed() <= HOLDINGS_FRESH) {
-            Some(fresh) => fresh,
-            None => (self.read_holdings().await?, Instant::now()),
-        };
-        let room = all.each_ref().map(|it| it.room_for(claimant, self.budget));
-        *known = Some((all, at));
-        Ok(room)
-    }
-
-    async fn read_holdings(&self) -> Result<[Holdings; 2]> {
-        let alive = |it: &Holder<Weak<_>>| {
-            Some(Holder { machine: it.machine.upgrade()?, awake_mib: it.awake_mib })
-        };
-        let calls: Vec<_> = self.calls.lock().iter().filter_map(alive).collect();
-        let lasting: Vec<_> = self.reclaimers().iter().flat_map(|it| it.kept_for_teams()).collect();
-        let overcommit = self.overcommit;
-        let add_up = move || {
-            let used = |it: &Holder| it.machine.memory().map_or(0, |(used, _)| used);
-            let promised = |it: &Holder| promise(it.awake_mib, overcommit);
-            Ok([
-                Holdings::add_up(&calls, &lasting, used),
-                Holdings::add_up(&calls, &lasting, promised),
-            ])
-        };
-        Ok(blocking(add_up).await?)
+        known.take_if(|(_, at)| at.elapsed() > HOLDINGS_FRESH);
+        if known.is_none() {
+            let calls: Vec<_> = self.calls.lock().iter().filter_map(Weak::upgrade).collect();
+            let lasting = self.reclaimers().iter().flat_map(|it| it.kept_for_teams()).collect();
+            let add_up = move || Ok(Holdings::read(&calls, lasting));
+            *known = Some((blocking(add_up).await?, Instant::now()));
+        }
+        Ok(known.as_ref().is_some_and(|(all, _)| all.room_for(claimant, self.budget) > 0))
     }
 
     async fn make_room(&self) -> bool {

@@ -20,33 +20,42 @@ pub enum Claimant<'a> {
     Team(&'a str),
 }
 
-/// A sandbox, as the budget sees it.
-pub struct Holder<M = Arc<dyn Machine>> {
-    pub machine: M,
-    /// This is its limit while it is awake, and zero otherwise.
-    pub awake_mib: u32,
-}
-
 /// The bytes that calls hold, and that each team's lasting sandboxes do.
-///
-/// Each is read from its own sandboxes. What is left of the host's total would also count a
-/// tenant that has grown since, or is being made or deleted, against the calls.
+#[derive(Default)]
 pub struct Holdings {
     calls: u64,
     teams: HashMap<String, u64>,
 }
 
 impl Holdings {
-    pub fn add_up(
-        calls: &[Holder],
-        lasting: &[(String, Holder)],
-        held: impl Fn(&Holder) -> u64,
-    ) -> Self {
-        let mut teams = HashMap::new();
-        for (team_id, holder) in lasting {
-            *teams.entry(team_id.clone()).or_default() += held(holder);
+    /// Each is read from its own sandboxes. What is left of the host's total would also count a
+    /// tenant that has grown since, or is being made or deleted, against the calls.
+    pub fn read(calls: &[Arc<dyn Machine>], lasting: Vec<(String, Arc<dyn Machine>)>) -> Self {
+        let held = |machine: &Arc<dyn Machine>| machine.memory().map_or(0, |(used, _)| used);
+        let mut all = Self { calls: calls.iter().map(held).sum(), teams: HashMap::new() };
+        for (team_id, machine) in lasting {
+            all.add(Claimant::Team(&team_id), held(&machine));
         }
-        Self { calls: calls.iter().map(held).sum(), teams }
+        all
+    }
+
+    fn of(&mut self, claimant: Claimant) -> &mut u64 {
+        match claimant {
+            Claimant::Call => &mut self.calls,
+            Claimant::Team(id) => self.teams.entry(id.into()).or_default(),
+        }
+    }
+
+    pub fn add(&mut self, claimant: Claimant, bytes: u64) {
+        *self.of(claimant) += bytes;
+    }
+
+    pub fn remove(&mut self, claimant: Claimant, bytes: u64) {
+        let held = self.of(claimant);
+        *held -= bytes;
+        if let (0, Claimant::Team(id)) = (*held, claimant) {
+            self.teams.remove(id);
+        }
     }
 
     /// Gives the bytes that are left of the claimant's share.

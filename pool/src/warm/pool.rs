@@ -42,6 +42,10 @@ pub struct PoolStatus {
     pub zygote_obstacle: Option<String>,
 }
 
+fn claimant(team_id: &str, wants: Wants) -> Claimant<'_> {
+    if wants.durable { Claimant::Team(team_id) } else { Claimant::Call }
+}
+
 impl Pool {
     pub(super) fn new(
         starter: Arc<Starter>,
@@ -133,14 +137,13 @@ impl Pool {
     /// Gives a warm member if there is one, and else starts one.
     pub async fn claim(self: &Arc<Self>, team_id: &str, wants: Wants) -> Result<(Member, Source)> {
         self.note_demand(wants);
-        let (member, source) = match self.take(wants) {
+        let (mut member, source) = match self.take(wants) {
             Some(member) => (member, Source::Warm),
             None => (self.queue_to_start(team_id, wants).await?, Source::Cold),
         };
+        member.ticket = member.ticket.take().map(|it| it.held_by(claimant(team_id, wants)));
         if !wants.durable {
-            self.starter
-                .admission
-                .charge_to_calls(&member.machine, &member.template.image.resources);
+            self.starter.admission.charge_to_calls(&member.machine);
         }
         Ok((member, source))
     }
@@ -164,7 +167,7 @@ impl Pool {
             return Ok(member);
         }
         let (template, prepared) = self.prepared().await.map_err(Error::starting)?;
-        let claimant = if wants.durable { Claimant::Team(&team_id) } else { Claimant::Call };
+        let claimant = claimant(&team_id, wants);
         let ticket = self.starter.admission.admit(&template.image.resources, claimant).await?;
         let [python, javascript] =
             [Language::Python, Language::Javascript].map(|it| wants.language == Some(it));
@@ -204,9 +207,9 @@ impl Pool {
         let lifetime = order.lifetime;
         let made = self.make_member(order).await;
         let mut stock = self.stock.lock();
-        stock.deliver(lifetime, made);
-        if self.closed.is_cancelled() {
-            stock.ready.clear();
+        // A closed pool wants no member, and its closing may be why there is none.
+        if !self.closed.is_cancelled() {
+            stock.deliver(lifetime, made);
         }
         self.changed.notify_one();
     }

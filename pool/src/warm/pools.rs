@@ -57,6 +57,8 @@ pub struct Run {
     pub network: Rules,
     /// Whether it does what only a lasting sandbox can, such as mounting a workspace.
     pub needs_lasting: bool,
+    /// Whether it is for the gateway's own work, which takes none of the team's sandboxes.
+    pub is_internal: bool,
     pub arrived: Instant,
 }
 
@@ -66,7 +68,7 @@ struct OneCall {
     claimed: Reading,
     gate: Option<Arc<Gate>>,
     usage: UsageLog,
-    _slot: Slot,
+    _slot: Option<Slot>,
     _reserved: Option<Reservation>,
 }
 
@@ -252,7 +254,7 @@ impl Pools {
 
     /// Gives a sandbox that is destroyed with the session.
     pub async fn run(&self, owner: &Owner, template: &Template, run: Run) -> Result<Session> {
-        let Run { language, mut network, needs_lasting, arrived } = run;
+        let Run { language, mut network, needs_lasting, is_internal, arrived } = run;
         let wants = Wants {
             language,
             network: !network.policy.allow_out.is_empty(),
@@ -260,7 +262,8 @@ impl Pools {
             lifetime: if needs_lasting { Lifetime::Lasting } else { self.lifetime_for_call() },
             durable: false,
         };
-        let _slot = self.ledger.take_slot(&owner.team_id, owner.quotas.sandboxes)?;
+        let take_slot = || self.ledger.take_slot(&owner.team_id, owner.quotas.sandboxes);
+        let _slot = (!is_internal).then(take_slot).transpose()?;
         let _reserved = self.ledger.reserve_for_call(owner, &template.image.resources).await?;
         let (member, source) = self.of(template)?.claim(&owner.team_id, wants).await?;
         let (machine, image, egress) =

@@ -54,6 +54,7 @@ impl Rig {
             language: None,
             network: Default::default(),
             needs_lasting: false,
+            is_internal: false,
             arrived: Instant::now(),
         };
         self.pools.run(&owner, &self.pool.template(), run).await.unwrap()

@@ -11,6 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, Stream, StreamExt};
+use quick_cache::sync::Cache;
 use sha2::{Digest, Sha256};
 use simmer_common::{DEFAULT_TEAM, Error, Result, Tasks, new_id, unix_us};
 use simmer_egress::Egress;
@@ -30,7 +31,7 @@ use crate::build::{
     MemoryBudget, OrFail, Recipe, SYSTEM, TemplateRecord, Tools, login_label, secrets_label,
 };
 use crate::oci::Credentials;
-use crate::{Catalog, HOST, Settings, Template, check_name, context};
+use crate::{Catalog, HOST, Languages, Settings, check_name, context};
 
 const MAX_TEMPLATES: usize = 200;
 const MAX_UNFINISHED: usize = 8;
@@ -75,6 +76,8 @@ pub struct Builder {
     distribution: Arc<dyn Distribution>,
     store: Store,
     tools: Arc<Tools>,
+    /// Every exec of code asks for these, by a template's key and version.
+    languages: Cache<(String, String), Arc<Languages>>,
 }
 
 impl Builder {
@@ -91,7 +94,8 @@ impl Builder {
         let (lanes, making) = (Semaphore::new((cores() / 2).max(2)), Default::default());
         let tools =
             Tools { backend, catalog, egress, memory, images, data_dir, tasks, lanes, making };
-        Arc::new(Self { tagger, index, collector, distribution, store, tools: tools.into() })
+        let (tools, languages) = (tools.into(), Cache::new(1024));
+        Arc::new(Self { tagger, index, collector, distribution, store, tools, languages })
     }
 
     pub fn settings(&self) -> &ImageSettings {
@@ -109,13 +113,14 @@ impl Builder {
         Ok(self.tools.catalog.pinned(key, version, resources)?)
     }
 
-    /// Gives the version that an existing sandbox was made from, which need not be current.
-    pub async fn version(&self, key: &str, version: &str) -> Result<Arc<Template>> {
-        if let Some(current) = self.index.current(key).filter(|it| it.version == version) {
-            return Ok(current);
-        }
-        self.distribution.fetch(key, version).await?;
-        Ok(self.tools.catalog.load(key, version)?.into())
+    /// Gives those of the version that an existing sandbox was made from, which need not be current.
+    pub async fn languages(&self, key: String, version: String) -> Result<Arc<Languages>> {
+        let name = (key, version);
+        let read = async {
+            self.distribution.fetch(&name.0, &name.1).await?;
+            Ok(self.tools.catalog.load(&name.0, &name.1)?.settings.languages.into())
+        };
+        self.languages.get_or_insert_async(&name, read).await
     }
 
     /// Makes sure that a build's log is on this host.
