@@ -17,7 +17,6 @@ use crate::languages::{Language, Values};
 use crate::lender::{Caller, Lender};
 use crate::process::Output;
 use crate::program::{Form, Invocation, Place, Program};
-use crate::toolchains::Toolchains;
 
 /// It is the same each time, so that equal sources give equal programs.
 const FRESH_FOLDER: &str = "/tmp/build";
@@ -69,7 +68,6 @@ impl Weighter<blake3::Hash, Made> for BySize {
 
 pub struct Builds {
     lender: Arc<Lender>,
-    toolchains: Arc<Toolchains>,
     cache: Cache<blake3::Hash, Made, BySize>,
     timeout: Duration,
 }
@@ -153,12 +151,7 @@ impl Source {
 }
 
 impl Builds {
-    pub fn new(
-        lender: Arc<Lender>,
-        toolchains: Arc<Toolchains>,
-        cache_bytes: u64,
-        timeout: Duration,
-    ) -> Self {
+    pub fn new(lender: Arc<Lender>, cache_bytes: u64, timeout: Duration) -> Self {
         // With more shards, a large program would fit in none.
         let options = OptionsBuilder::new()
             .shards(1)
@@ -172,7 +165,7 @@ impl Builds {
             DefaultHashBuilder::default(),
             DefaultLifecycle::default(),
         );
-        Self { lender, toolchains, cache, timeout }
+        Self { lender, cache, timeout }
     }
 
     /// Builds it in a fresh sandbox, for fresh sandboxes.
@@ -182,8 +175,6 @@ impl Builds {
         }
         let (class, file) = source.saved();
         if source.language.spec.build.is_none() {
-            // A missing tool would fail as a wrong program does, and become a verdict.
-            self.toolchains.require(caller, &source.language).await?;
             return Ok(Build::Ready(source.program(class, Place::Attached(vec![file])), None));
         }
         let (key, mut is_cached) = (source.key(caller), true);

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use simmer_common::Tasks;
+use simmer_common::{Result, Tasks};
 use simmer_egress::Egress;
 use simmer_pool::Pools;
 use simmer_store::Store;
 
-use crate::builds::Builds;
+use crate::builds::{Build, Builds, Source};
 use crate::intake::Intake;
 use crate::jobs::{self, Jobs, Work};
-use crate::lender::Lender;
+use crate::lender::{Caller, Lender};
 use crate::toolchains::Toolchains;
 
 pub struct Settings {
@@ -51,6 +51,15 @@ impl Runner {
             lender,
             tasks,
         }
+    }
+
+    /// Builds a source whose run gets a verdict. A missing tool would fail there as a wrong program does.
+    pub async fn build_to_judge(&self, caller: &Caller, source: Source) -> Result<Build> {
+        let language = &source.language;
+        if language.spec.build.is_none() && language.interpreter.is_none() {
+            self.toolchains.require(caller, language).await?;
+        }
+        self.builds.build(caller, source).await
     }
 
     pub fn start_jobs(&self, work: Arc<dyn Work>) {

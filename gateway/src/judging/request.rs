@@ -142,7 +142,7 @@ impl JudgeRequest {
         let (runner, (caller, source, checker)) = (&call.app.runner, self.check(call).await?);
         let checking = async {
             let Some(checker) = checker else { return Ok(Checking::Compare(self.compare()?)) };
-            match runner.builds.build(&caller, checker).await? {
+            match runner.build_to_judge(&caller, checker).await? {
                 Build::Ready(program, _) => Ok(Checking::Checker(program)),
                 Build::Failed(compile) => {
                     let said = Encoding::Utf8.whole(&compile.output.interleaved());
@@ -150,8 +150,9 @@ impl JudgeRequest {
                 }
             }
         };
-        let (checking, build) =
-            tokio::try_join!(checking, async { Ok(runner.builds.build(&caller, source).await?) })?;
+        let (checking, build) = tokio::try_join!(checking, async {
+            Ok(runner.build_to_judge(&caller, source).await?)
+        })?;
         let encoding = self.output_encoding.unwrap_or_default();
         let (program, compile) = match build {
             Build::Ready(program, compile) => (program, compile),

@@ -173,7 +173,7 @@ async fn build_and_run(
         ..Source::new(language, request.code, files(request.files)?)
     };
     let failed = Reply { status: "Failed", ..Reply::default() };
-    let (program, compile) = match call.app.runner.builds.build(&caller, source).await? {
+    let (program, compile) = match call.app.runner.build_to_judge(&caller, source).await? {
         Build::Ready(program, compile) => (program, compile),
         Build::Failed(compile) => {
             return Ok(Json(Reply { compile_result: Some((&compile.output).into()), ..failed }));
