@@ -53,7 +53,8 @@ impl Mount {
     }
 }
 
-/// Gives an existing sandbox a size, and mounts if there are any. Both are checked before either is done.
+/// Gives an existing sandbox a size, and mounts if there are any. The mounts are checked before either is done,
+/// as far as that needs no wake.
 pub async fn reshape(
     call: &Call,
     sandbox: &Arc<Sandbox>,

@@ -17,6 +17,7 @@ use crate::sandboxes::Sandboxes;
 use crate::state::State;
 
 const MAX_SCHEDULES: usize = 16;
+const LATE: &str = "a schedule is late, since the sandbox cannot be woken";
 const KEPT_RUNS: usize = 10;
 /// The end of each stream is kept, up to this.
 const KEPT_BYTES: usize = 4096;
@@ -98,7 +99,20 @@ pub(crate) fn next(state: &State) -> Option<(u64, &String)> {
 pub(crate) async fn fire(sandboxes: &Sandboxes, sandbox: &Arc<Sandbox>) -> Result<()> {
     let due = |state: &State| Some(next(state).filter(|(at, _)| *at <= unix_ms())?.1.clone());
     let Some(name) = due(&sandbox.state()) else { return Ok(()) };
-    let session = sandboxes.enter(sandbox, Instant::now()).await?;
+    let entered = sandboxes.enter(sandbox, Instant::now()).await;
+    let has_other_warning = {
+        let warning = &mut sandbox.state().record.warning;
+        warning.take_if(|it| it.starts_with(LATE));
+        warning.is_some()
+    };
+    if let Err(error) = &entered
+        && !has_other_warning
+        && !error.is_gone()
+        && !matches!(error, Error::ShuttingDown)
+    {
+        sandbox.warn(format!("{LATE}: {error}"));
+    }
+    let session = entered?;
     let (schedule, now) = (get(sandbox, &name)?, unix_ms());
     let Some(due_ms) = schedule.next_ms.filter(|at| *at <= now) else { return Ok(()) };
     // Only the sandbox's owner can write this, so no other host runs the same time.

@@ -147,11 +147,7 @@ impl Timers {
     async fn fire(self: Arc<Self>, sandbox: Arc<Sandbox>, timer: Timer) {
         let wait = match self.act(&sandbox, timer).await {
             // A sandbox that waits for room, or for the store, must still be counted and paused meanwhile.
-            Err(error) if matches!(timer, Timer::StoreEvents | Timer::Cron) => {
-                if timer == Timer::Cron && !error.is_gone() && !matches!(error, Error::ShuttingDown)
-                {
-                    sandbox.warn(format!("a schedule is late, and will be tried again: {error}"));
-                }
+            Err(_) if matches!(timer, Timer::StoreEvents | Timer::Cron) => {
                 sandbox.state().chores_wait_until = Instant::now() + AFTER_FAILURE / 3;
                 LEAST_WAIT
             }

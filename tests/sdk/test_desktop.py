@@ -68,6 +68,7 @@ def test_superserves_desktop_types_clicks_and_keeps_its_windows(gateway):
             desktop.actions([{"type": "write", "text": "never"}, refused])
     desktop.write(TEXT)
     desktop.press("enter")
+    picture(desktop.screenshot().data, "superserve-typed")
     assert until(lambda: received()[1:]) == [TEXT]
     click = {"type": "click", "x": SPOT[0], "y": SPOT[1]}
     step = desktop.step([click], settle_ms=2000, wait_for_change=True, quiet_ms=200)

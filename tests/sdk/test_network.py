@@ -74,7 +74,9 @@ def test_no_call_opens_a_guarded_port_of_an_e2b_sandbox(gateway):
     box = e2b.Sandbox.create("screen")
     assert fetch(f"http://{box.get_host(6080)}/").status_code == 403
     ports = f"/sandboxes/{box.sandbox_id}/preview-ports"
-    gateway.call("POST", f"{ports}/3000/token/rotate", None, 404)
+    old = gateway.call("POST", f"{ports}/6080/token", {})["token"]
+    gateway.call("POST", f"{ports}/6080/token/rotate")
+    assert fetch(f"http://{box.get_host(6080)}/?superserve_preview_token={old}").status_code == 401
     gateway.call("POST", ports, {"port": 3000, "access": "private"})
     gateway.call("DELETE", f"{ports}/3000", None, 409)
 

@@ -23,7 +23,7 @@ pub struct Usage {
     /// A date, or a time in RFC 3339 [default: 31 days ago]
     #[arg(long)]
     from: Option<String>,
-    /// The first date or time that is left out [default: now]
+    /// The first date or time that is left out. Both go back to a whole hour [default: none]
     #[arg(long)]
     to: Option<String>,
     #[arg(long, value_name = "KEY")]

@@ -61,13 +61,14 @@ impl Args {
     async fn upgrade(&self, key: &str) -> Result<String> {
         let body =
             json!({"template": self.name, "drop": self.drop, "at_next_wake": self.at_next_wake});
-        let path = format!("/tenants/{}/upgrade", escaped(key));
-        let reply: Value = match self.gateway.call(Method::POST, &path, Some(body)).await {
-            Err(error) if client::is_not_found(&error) => {
-                return Ok(format!("skipped: {:?}", error.to_string()));
-            }
-            answer => answer?.json().await?,
-        };
+        let tenant = format!("/tenants/{}", escaped(key));
+        let is_deleted =
+            async || self.get(&tenant).await.is_err_and(|it| client::is_not_found(&it));
+        let reply: Value =
+            match self.gateway.call(Method::POST, &format!("{tenant}/upgrade"), Some(body)).await {
+                Err(_) if is_deleted().await => return Ok("has been deleted".into()),
+                answer => answer?.json().await?,
+            };
         Ok(match reply["hiding_count"].as_u64() {
             _ if self.at_next_wake => "will be upgraded when it next wakes".into(),
             _ if reply["upgraded"] == false => "needed no change".into(),

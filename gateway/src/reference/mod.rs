@@ -35,7 +35,10 @@ fn operation(route: &Route) -> Value {
     let key = json!({"key": []});
     let (who, security) = match route.who {
         Who::Anyone => ("It needs no key.", json!([])),
-        Who::Monitor => ("It needs an admin key, except on a loopback listener.", json!([{}, key])),
+        Who::Monitor => (
+            "It needs an admin key, except on a loopback listener with no proxy before it.",
+            json!([{}, key]),
+        ),
         Who::Key | Who::KeyOrVolume => {
             ("It needs a key, and acts for that key's team.", json!([key]))
         }

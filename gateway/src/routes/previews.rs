@@ -124,8 +124,7 @@ struct PortToken {
 
 fn published(call: &Call, number: &str) -> Result<(u16, Port)> {
     let sandbox = call.sandbox()?;
-    let own = |number| sandbox.read(|record| record.ports.published.get(&number).copied());
-    let found = number.parse().ok().and_then(|number| Some((number, own(number)?)));
+    let found = number.parse().ok().and_then(|number| Some((number, sandbox.port(number)?)));
     Ok(found.ok_or_else(|| Error::no_such("published port", number))?)
 }
 
@@ -198,7 +197,11 @@ async fn token(mut call: Call) -> Result<Json<PortToken>> {
 }
 
 async fn rotate(call: Call) -> Result<Json<PortToken>> {
-    let (number, _) = published(&call, &call.params[1])?;
+    let (number, port) = published(&call, &call.params[1])?;
+    // One that is open with all the others has no tokens of its own until it is published.
+    if !call.sandbox()?.read(|it| it.ports.published.contains_key(&number)) {
+        publish_port(&call, number, Some(port.is_private)).await?;
+    }
     change(&call, number, PortChange::RevokeTokens).await?;
     issue(&call, None)
 }

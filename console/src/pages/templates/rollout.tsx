@@ -31,6 +31,12 @@ async function behind({ name, version }: Template, drops: boolean): Promise<Tena
   return found;
 }
 
+const isDeleted = (id: string): Promise<boolean> =>
+  call("GET", path`/sandboxes/${id}`).then(
+    () => false,
+    (error: unknown) => error instanceof ApiError && error.status === 404,
+  );
+
 export function Rollout({ template }: { template: Template }): VNode {
   const [[progress, setProgress], isOpen] = [useState(""), useRef(true)];
   useEffect(() => () => (isOpen.current = false), []);
@@ -49,8 +55,8 @@ export function Rollout({ template }: { template: Template }): VNode {
         done += Number(waits || reply.upgraded);
         hiding += Number(reply.hiding_count > 0);
       } catch (error) {
-        const isDeleted = error instanceof ApiError && error.status === 404;
-        if (!isDeleted) throw new Error(`It stopped at ${key}. ${explain(error)}`, { cause: error });
+        if (!(await isDeleted(id)))
+          throw new Error(`It stopped at ${key}. ${explain(error)}`, { cause: error });
       }
     }
     const note = hiding ? `. In ${count(hiding)}, their own files hide changed ones` : "";
