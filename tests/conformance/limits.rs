@@ -91,7 +91,9 @@ while len(held) < 64:
     assert!(hog["exit_code"] == 137 && hog["out_of_memory"] == true, "{hog}");
     assert!(hog.stderr().lines().last().is_some_and(|line| line.contains("memory")), "{hog}");
     let reached: u32 = hog.stdout().lines().last().unwrap_or("0").parse().unwrap();
-    assert!((96..=256).contains(&reached), "held {reached} MiB of 256");
+    // There the agent looks now and then, and the host allows 160 MiB more.
+    let most = if backend() == Backend::Gvisor { 256 + 160 } else { 256 };
+    assert!((96..=most).contains(&reached), "held {reached} MiB of 256");
 
     let piped = sandbox.exec(json!({"command": "python3 -c \"b'x' * (900 << 20)\" | cat"})).await;
     assert!(piped["exit_code"] == 0 && piped["out_of_memory"] == true, "{piped}");
