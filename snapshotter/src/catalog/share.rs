@@ -42,8 +42,11 @@ impl Catalog {
         self.folder(name).join(version).join(SHARED).exists()
     }
 
+    /// The host that shares a version also hears of it, so two calls may overlap. An empty file needs no draft.
     pub fn mark_shared(&self, name: &str, version: &str) -> Result<()> {
-        disk::write_atomically(&self.folder(name).join(version).join(SHARED), b"")
+        let dir = self.folder(name).join(version);
+        fs::File::create(dir.join(SHARED))?.sync_all()?;
+        disk::sync(&dir)
     }
 
     /// Sends a version with its layers and the `extra` ones, less those that are `known` already.
