@@ -14,6 +14,7 @@ inBrowser(
     const [sandbox, ...others] = await api("GET /sandboxes");
     assert.equal(others.length, before);
     await follow("Templates");
+    await page.locator(".xterm").waitFor({ state: "detached" });
     await visit(`#/sandboxes/${sandbox.id}/previews`);
     await click("Publish a port");
     await submit("Publish");
