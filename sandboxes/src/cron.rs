@@ -40,16 +40,24 @@ fn note_name(schedule: &str) -> String {
 }
 
 /// With the same line and zone as before, a time that is due stays so.
-pub async fn put(sandbox: &Arc<Sandbox>, name: String, mut schedule: Schedule) -> Result<()> {
+pub async fn put(
+    sandbox: &Arc<Sandbox>,
+    name: String,
+    mut schedule: Schedule,
+    only_new: bool,
+) -> Result<()> {
     check_name(&name)?;
     schedule.next_ms = Some(schedule.next_after(unix_ms())?);
     sandbox.records.seal(&sandbox.team_id, &mut schedule.invocation.env).await?;
     sandbox
-        .transition(|this, lifecycle| async move {
+        .transition(move |this, lifecycle| async move {
             let _lifecycle = lifecycle;
-            if this
-                .read(|it| it.schedules.len() >= MAX_SCHEDULES && !it.schedules.contains_key(&name))
-            {
+            let (exists, count) =
+                this.read(|it| (it.schedules.contains_key(&name), it.schedules.len()));
+            if exists && only_new {
+                return Err(Error::Exists(format!("the schedule {name:?} exists")));
+            }
+            if !exists && count >= MAX_SCHEDULES {
                 return Err(Error::Invalid(format!(
                     "a sandbox may have {MAX_SCHEDULES} schedules"
                 )));

@@ -118,9 +118,7 @@ async fn describe(sandbox: &Sandbox, name: &str) -> Result<ScheduleReply> {
 
 async fn put(mut call: Call) -> Result<Json<ScheduleReply>> {
     let (sandbox, name) = (call.sandbox()?, call.params[1].clone());
-    if call.is_only_for_new()? && cron::get(&sandbox, &name).is_ok() {
-        return Err(simmer_common::Error::Exists(format!("the schedule {name:?} exists")).into());
-    }
+    let only_new = call.is_only_for_new()?;
     let PutSchedule { cron, timezone, command, env, working_dir, user, timeout_s } =
         call.json().await?;
     let (timezone, timeout_s) =
@@ -130,8 +128,8 @@ async fn put(mut call: Call) -> Result<Json<ScheduleReply>> {
     check_timeout(Some(timeout_s))?;
     require(!command.trim().is_empty(), "give a command")?;
     let invocation = invocation(command, env, working_dir, user)?;
-    cron::put(&sandbox, name, Schedule { cron, timezone, invocation, timeout_s, next_ms: None })
-        .await?;
+    let schedule = Schedule { cron, timezone, invocation, timeout_s, next_ms: None };
+    cron::put(&sandbox, name, schedule, only_new).await?;
     get(call).await
 }
 

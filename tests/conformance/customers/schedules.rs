@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
+use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::support::small;
-use crate::harness::run;
+use crate::harness::{Reply, run};
 use crate::lifecycle::support::text;
 
 fn runs(schedule: &Value) -> &[Value] {
@@ -47,4 +49,18 @@ async fn a_schedule_wakes_its_tenant_and_missed_times_run_once() {
     assert_eq!(runs(&later).iter().filter(was_late).count(), 1, "{later}");
     gateway.delete(&tick).await.expect(204);
     gateway.get(&tick).await.error(404, "not_found");
+}
+
+#[apply(case)]
+async fn of_calls_that_ask_for_a_new_schedule_at_once_only_one_sets_it() {
+    let gateway = small().start().await;
+    let route = gateway.new_tenant("acme", json!({})).await.route("schedules/nightly");
+    let create = |number| {
+        let body = json!({"cron": "@yearly", "command": format!("echo {number}")});
+        Reply::of(gateway.with_body(Method::PUT, &route, &body).header("If-None-Match", "*"))
+    };
+    let replies = join_all((0..16).map(create)).await;
+    let winners: Vec<_> = (0..16).filter(|number| replies[*number].status != 412).collect();
+    assert_eq!(winners.len(), 1, "{winners:?}");
+    assert_eq!(gateway.get(&route).await.expect(200)["command"], format!("echo {}", winners[0]));
 }
