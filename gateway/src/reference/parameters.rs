@@ -65,7 +65,7 @@ const IN_QUERY: &[Row] = &[
     ("actor", "", "gateway", "Only the calls of this key's id, or of `token` or `gateway`."),
     ("since", "", "2026-01-01", "Only from this time on: RFC 3339, or a day in UTC."),
     ("until", "", "2036-01-01", "Only before this time: RFC 3339, or a day in UTC."),
-    ("from", "", "2026-01-01", "The start: RFC 3339, or a day in UTC. It goes back to a whole hour. The default is 31 days before the end."),
+    ("from", "", "2026-01-01", "The start: RFC 3339, or a day in UTC. It goes back to a whole hour. The default is 31 days before `to` or now, whichever is earlier."),
     ("to", "", "2026-02-01", "The end, which is left out: RFC 3339, or a day in UTC. It goes back to a whole hour. By default there is none."),
     ("group_by", "", "tenant", "`tenant`, the default, `sandbox`, `template`, or `day` for up to 400 days."),
     ("verdict", "", "allowed", "Only connections that were `allowed`, `blocked` or `failed`."),
