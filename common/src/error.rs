@@ -122,7 +122,7 @@ impl From<anyhow::Error> for Error {
             Self::DiskFull("the host's disk is full".into())
         } else if let Some(refusal) = error.downcast_ref::<Refusal>() {
             match refusal {
-                Refusal::Taken => Self::Conflict(refusal.to_string()),
+                Refusal::Taken | Refusal::Teamless => Self::Conflict(refusal.to_string()),
                 Refusal::Unreachable(_) => Self::outage("database", &text),
                 Refusal::Quota | Refusal::Fenced => Self::Unavailable(refusal.to_string()),
             }

@@ -61,6 +61,8 @@ pub enum Refusal {
     Taken,
     #[error("the team is at its quota")]
     Quota,
+    #[error("the team was being deleted while something was made for it")]
+    Teamless,
     #[error("another host has taken it over")]
     Fenced,
     #[error("the database is out of reach: {0}")]
@@ -231,6 +233,7 @@ impl Store {
                 _ if is_full => std::io::Error::from(std::io::ErrorKind::StorageFull).into(),
                 Some(ErrorKind::UniqueViolation) => Refusal::Taken.into(),
                 Some(ErrorKind::CheckViolation) => Refusal::Quota.into(),
+                Some(ErrorKind::ForeignKeyViolation) => Refusal::Teamless.into(),
                 _ => error,
             }
         })

@@ -17,6 +17,7 @@ const POSTGRES: &[(&str, &str)] = &[
     ("jobs", include_str!("../migrations/postgres/0002_jobs.sql")),
     ("tenants", include_str!("../migrations/postgres/0003_tenants.sql")),
     ("audit", include_str!("../migrations/postgres/0004_audit.sql")),
+    ("teams", include_str!("../migrations/postgres/0005_teams.sql")),
 ];
 
 pub fn sqlite() -> Migrator {

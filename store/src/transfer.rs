@@ -50,6 +50,10 @@ impl Transfer {
             SHARED.join(", ")
         );
         transfer.write(sql!(format!("TRUNCATE {all}"))).await?;
+        // A team must be there before what it owns.
+        for table in SHARED {
+            transfer.copy(table, "id, team_id, name, record").await?;
+        }
         Ok(transfer)
     }
 
@@ -97,11 +101,8 @@ impl Transfer {
         }
     }
 
-    /// Copies all that is not owned. Returns the number of rows.
+    /// Copies the settings, queues and logs. Returns the number of rows.
     pub async fn finish(mut self) -> Result<usize> {
-        for table in SHARED {
-            self.copy(table, "id, team_id, name, record").await?;
-        }
         self.copy("settings", "name, value").await?;
         self.copy("jobs", jobs::STORED).await?;
         // Triggers have filled the first of these. Events come before webhooks, or they would be owed again.

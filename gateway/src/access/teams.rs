@@ -146,10 +146,10 @@ impl Access {
     /// Its keys stay, revoked, so that the audit log can still name them.
     pub async fn delete_team(&self, id: &str) -> Result<(), Error> {
         let _changing = self.changing.lock().await;
-        self.revoke_keys_of(id).await?;
         self.store.delete::<Team>(id).await?;
+        let revoked = self.revoke_keys_of(id).await;
         self.teams.write().remove(id);
-        Ok(())
+        Ok(revoked?)
     }
 
     /// Counts a request against the team's rate. Gives its quotas.

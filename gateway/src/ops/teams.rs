@@ -25,13 +25,15 @@ pub async fn delete_team(call: Call) -> Result<()> {
     check_is_empty(app, id).await?;
     let _closed = app.access.close_team(id).await?;
     check_is_empty(app, id).await?;
+    // The store refuses this if another host has just made something, so nothing else goes before it.
+    app.access.delete_team(id).await?;
     for secret in app.egress.vault.list(id) {
         app.egress.vault.delete(id, &secret.record.name).await?;
     }
     for webhook in app.webhooks.list(id).await? {
         app.webhooks.delete(id, &webhook.id).await?;
     }
-    Ok(app.access.delete_team(id).await?)
+    Ok(())
 }
 
 async fn check_is_empty(app: &App, id: &str) -> Result<()> {

@@ -194,6 +194,7 @@ async fn records_move_from_one_to_the_other_and_logs_go_on() {
     let folder = tempfile::tempdir().unwrap();
     let before = Store::open(folder.path()).await.unwrap();
     let (secret, sandbox): (Shared, Sandbox) = (thing("s", "s", "\0"), thing("a", HOSTILE, "x"));
+    super::add_team(&before).await;
     before.put(&secret).await.unwrap();
     before.insert(std::slice::from_ref(&sandbox), None).await.unwrap();
     let log = AuditLog::start(before.clone(), Duration::MAX);

@@ -1,5 +1,6 @@
 use super::server::Server;
 use super::{Sandbox, Shared, refusal, thing};
+use crate::sql::sql;
 use crate::{Key, NewHost, Order, Refusal, Search};
 
 #[tokio::test]
@@ -65,4 +66,17 @@ async fn quotas_searches_and_changes_span_hosts() {
     let changes = b.store.changes_after(before).await.unwrap();
     let changed: Vec<_> = changes.iter().map(|change| (&*change.kind, &*change.id)).collect();
     assert_eq!(changed, [("secrets", "kept"), ("secrets", "gone")]);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL, which `make test` gives it"]
+async fn no_sandbox_is_left_without_its_team() {
+    let server = Server::start();
+    let (a, b) = (server.host("a").await, server.host("b").await);
+    let (made, delete): ([Sandbox; 1], _) = ([thing("id", "x", "")], [sql!("DELETE FROM teams")]);
+    a.store.insert(&made, None).await.unwrap();
+    assert_eq!(refusal(b.store.run(&delete).await), Refusal::Teamless);
+    a.store.remove(&made[0]).await.unwrap();
+    b.store.run(&delete).await.unwrap();
+    assert_eq!(refusal(a.store.insert(&made, None).await), Refusal::Teamless);
 }

@@ -5,7 +5,8 @@ mod hosts;
 mod queues;
 mod server;
 
-use crate::{Document, Listing, Owned};
+use crate::sql::sql;
+use crate::{Document, Listing, Owned, Store};
 
 #[derive(Debug, Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 struct Thing<const IS_OWNED: bool> {
@@ -51,6 +52,12 @@ impl Owned for Sandbox {
     fn listing(&self) -> Listing {
         Listing { tags: vec![self.text.clone()], ..Listing::default() }
     }
+}
+
+/// Every thing belongs to this team.
+async fn add_team(store: &Store) {
+    let add = "INSERT INTO teams (id, team_id, record) VALUES ('team', 'team', '{}') ON CONFLICT DO NOTHING";
+    store.run(&[sql!(add)]).await.unwrap();
 }
 
 fn refusal<T>(outcome: anyhow::Result<T>) -> crate::Refusal {

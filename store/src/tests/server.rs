@@ -57,6 +57,7 @@ impl Server {
         let (name, place, report) = (name.into(), name.into(), String::new());
         let row = NewHost { name, place, report, lease: Some(Duration::from_secs(30)) };
         assert!(store.join(&row).await.unwrap());
+        super::add_team(&store).await;
         Host { store, row, _folder: folder }
     }
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::site::{Cluster, Network, too_much_for_the_rig};
 use crate::harness::{Api, Backend, eventually, only_on};
-use crate::lifecycle::support::{listed, team, text};
+use crate::lifecycle::support::{delete_teams_during_creates, listed, team, text};
 use crate::network::world::{ROUTER, World};
 
 #[apply(case)]
@@ -32,6 +32,8 @@ async fn keys_and_teams_change_everywhere_even_without_the_first_lead() {
     member.post("/sandboxes", json!({})).await.error(429, "too_many_sandboxes");
     b.call(Method::PATCH, &format!("/teams/{id}"), json!({"max_sandboxes": 2})).await.expect(200);
     member.create(json!({})).await;
+
+    delete_teams_during_creates(&hosts[0], c).await;
 
     // A host that was away learns what changed meanwhile.
     let key = b.post("/keys", json!({"name": "brief"})).await.expect(201);

@@ -158,3 +158,17 @@ impl Sandbox {
         .await
     }
 }
+
+/// Of a team's deletion through `admin` and its create through `host`, exactly one must succeed.
+pub async fn delete_teams_during_creates(admin: &Api, host: &Api) {
+    for round in 0..8 {
+        let (id, member) = team(admin, json!({"name": format!("brief-{round}")})).await;
+        let member = host.with_key(member.key());
+        let delete = async {
+            sleep(Duration::from_millis(2 * round)).await;
+            admin.delete(&format!("/teams/{id}")).await
+        };
+        let (made, deleted) = tokio::join!(member.post("/sandboxes", json!({})), delete);
+        assert_ne!(made.status == 201, deleted.status == 204, "{made} {deleted}");
+    }
+}

@@ -6,7 +6,7 @@ use std::time::Duration;
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::support::{column, gateway, listed, team, tenant, text};
+use super::support::{column, delete_teams_during_creates, gateway, listed, team, tenant, text};
 use crate::harness::{Backend, Gateway, Seed, Socket, eventually, only_on};
 
 #[apply(case)]
@@ -244,13 +244,5 @@ async fn a_team_is_renamed_and_is_deleted_only_once_it_has_no_data() {
 #[apply(case)]
 async fn a_team_is_never_deleted_from_under_a_create() {
     let gateway = gateway().await;
-    for round in 0..8 {
-        let (id, member) = team(&gateway, json!({"name": round.to_string()})).await;
-        let delete = async {
-            tokio::time::sleep(Duration::from_millis(2 * round)).await;
-            gateway.delete(&format!("/teams/{id}")).await
-        };
-        let (made, deleted) = tokio::join!(member.post("/sandboxes", json!({})), delete);
-        assert_ne!(made.status == 201, deleted.status == 204, "{made} {deleted}");
-    }
+    delete_teams_during_creates(&gateway, &gateway).await;
 }
