@@ -6,8 +6,8 @@ use std::{fs, io};
 
 /// CPU time that all cores have spent working since boot, kernel threads included.
 pub fn busy_time() -> io::Result<Duration> {
-    let ticks = busy_ticks(&fs::read_to_string("/proc/stat")?).ok_or(io::ErrorKind::InvalidData)?;
-    Ok(Duration::from_secs_f64(ticks as f64 / rustix::param::clock_ticks_per_second() as f64))
+    let times = CpuTimes::parse(&fs::read_to_string("/proc/stat")?);
+    Ok(Duration::from_micros(times.ok_or(io::ErrorKind::InvalidData)?.busy_us))
 }
 
 /// Counts the cores that [`busy_time`] covers, which may be more than this process may use.
@@ -16,11 +16,29 @@ pub fn cores() -> io::Result<usize> {
     Ok(stat.lines().skip(1).filter(|line| line.starts_with("cpu")).count())
 }
 
-fn busy_ticks(stat: &str) -> Option<u64> {
-    let columns = stat.lines().next()?.split_whitespace().skip(1);
-    let ticks: Vec<u64> = columns.map(|ticks| ticks.parse().ok()).collect::<Option<_>>()?;
-    let [user, nice, system, _idle, _iowait, irq, softirq, ..] = ticks[..] else { return None };
-    Some(user + nice + system + irq + softirq)
+/// What all cores together have done since boot.
+#[derive(Clone, Copy)]
+pub struct CpuTimes {
+    pub busy_us: u64,
+    /// The time for which a hypervisor kept them waiting.
+    pub stolen_us: u64,
+}
+
+impl CpuTimes {
+    /// It needs only the first line of `/proc/stat`.
+    pub fn parse(stat: &str) -> Option<Self> {
+        let columns = stat.lines().next()?.split_whitespace().skip(1);
+        let ticks: Vec<u64> = columns.map(|ticks| ticks.parse().ok()).collect::<Option<_>>()?;
+        let [user, nice, system, _idle, _iowait, irq, softirq, steal, ..] = ticks[..] else {
+            return None;
+        };
+        let busy_us = microseconds(user + nice + system + irq + softirq);
+        Some(Self { busy_us, stolen_us: microseconds(steal) })
+    }
+}
+
+fn microseconds(ticks: u64) -> u64 {
+    ticks * (1_000_000 / rustix::param::clock_ticks_per_second())
 }
 
 /// The processes that the `proc` file system in `folder` shows, in order.
@@ -76,8 +94,7 @@ impl Stat {
 
     /// Gives its own CPU time, and that of the children that it has waited for.
     pub fn cpu_us(&self) -> u64 {
-        let ticks: u64 = (14..=17).map(|number| self.field(number)).sum();
-        ticks * 1_000_000 / rustix::param::clock_ticks_per_second()
+        microseconds((14..=17).map(|number| self.field(number)).sum())
     }
 }
 
@@ -93,7 +110,8 @@ mod tests {
 
     #[test]
     fn idle_waiting_and_stolen_time_is_not_work() {
-        assert_eq!(busy_ticks("cpu  1 2 4 1000 2000 8 16 4000 0 0\ncpu0 1"), Some(31));
+        let times = CpuTimes::parse("cpu  1 2 4 1000 2000 8 16 4000 0 0\ncpu0 1").unwrap();
+        assert_eq!((times.busy_us, times.stolen_us), (310_000, 40_000_000));
     }
 
     #[test]

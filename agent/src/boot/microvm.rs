@@ -60,7 +60,7 @@ pub fn boot() -> Result<World> {
     let (folder, events) = (File::open(work)?, File::open(work.join("memory.events"))?);
     show_as_root_cgroup(work).context("cannot show programs their cgroup")?;
     let listener = simmer_sys::net::vsock_listen(VSOCK_PORT).context("cannot listen on vsock")?;
-    let groups = Groups::cgroups(folder.into(), events);
+    let groups = Groups::in_microvm(folder.into(), events, File::open("/proc/stat")?);
     Ok(World::new(Listener::Accepting(listener), groups, Kernel::MicroVm))
 }
 

@@ -144,7 +144,8 @@ impl<'a> Meter<'a> {
                 (age / 8).clamp(STEP, LONGEST_STEP)
             };
             step = wanted.max(Duration::from_micros(own_cpu_us() - began) * DUTY);
-            (last_age, last_cpu) = (age, cpu);
+            // A corrected count can step back, and that time must not be spent twice.
+            (last_age, last_cpu) = (age, cpu.max(last_cpu));
         }
     }
 
@@ -178,8 +179,9 @@ impl<'a> Meter<'a> {
             let files = all.iter().map(|it| it.files).max().unwrap_or(0);
             together = files + all.iter().map(Footprint::share).sum::<u64>();
             let Baseline { tally, memory_kib, .. } = self.baseline;
-            together =
-                tally.map_or(together, |it| together.min(memory_kib + it.memory_gained_kib()));
+            if let Some(gained) = tally.and_then(Tally::memory_gained_kib) {
+                together = together.min(memory_kib + gained);
+            }
         }
         // A child of `vfork` has its parent's memory for a moment, so a sum must be seen twice.
         self.peak_kib.set(peak.max(together.min(self.together_kib.replace(together))));

@@ -1,6 +1,9 @@
 //! What an exec used, its own limits, and bytes in and out.
 
+use std::time::Instant;
+
 use base64::prelude::*;
+use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use super::support::{number, stretched, with};
@@ -32,8 +35,8 @@ print(sum(int(open(f'/proc/{p}/stat').read().split()[n]) for p in children for n
     let result =
         python(api, route, &children, json!({"user": user, "limits": {"cpu_time_s": 600}})).await;
     let (own_count, usage) = (result.success().parse::<f64>().unwrap(), &result["usage"]);
-    // A program's own clock runs on in gVisor while it waits for a core, so it spins for less.
-    let least = if backend() == Backend::Gvisor { 50.0 } else { 560.0 };
+    // A program's own clock runs on in a guest while that waits for a core, so it spins for less.
+    let least = if backend() == Backend::Namespace { 560.0 } else { 50.0 };
     assert!((least..own_count + stretched(100.0)).contains(&number(&usage["cpu_ms"])), "{result}");
     // Each of the three holds 80 MiB or 40, and what they share counts once.
     assert!((120.0..150.0).contains(&(number(&usage["peak_memory_kib"]) / 1024.0)), "{result}");
@@ -97,6 +100,23 @@ async fn a_lasting_sandbox_charges_an_exec_nothing_of_others() {
     usage_covers_every_process(&gateway, &sandbox.route("exec"), "root").await;
     each_limit_is_named(&gateway, &sandbox.route("exec")).await;
     sandbox.until("test $(pgrep -c python3) = 1").await;
+}
+
+/// A guest's kernel takes its wait for a core of the host for work.
+#[apply(case)]
+async fn busy_sandboxes_are_charged_no_more_than_the_hosts_cores_can_give() {
+    let gateway = Gateway::start().await;
+    let sandboxes = join_all((0..4).map(|_| gateway.create(json!({})))).await;
+    let spin = json!({"command": format!("timeout {} sh -c 'while :; do :; done'", stretched(1.0).min(5.0))});
+    let (gateway, spin, began) = (&gateway, &spin, Instant::now());
+    let charge = async |route: String| {
+        number(&gateway.exec_at(&route, spin.clone()).await["usage"]["cpu_ms"])
+    };
+    let charges = join_all(sandboxes.iter().map(|it| charge(it.route("exec")))).await;
+    let available =
+        began.elapsed().as_millis() as f64 * simmer_sys::procfs::cores().unwrap() as f64;
+    assert!(charges.iter().all(|ms| *ms > 0.0), "{charges:?}");
+    assert!(charges.iter().sum::<f64>() < 1.2 * available, "{charges:?} of {available} ms");
 }
 
 #[apply(case)]

@@ -8,37 +8,6 @@ use std::os::fd::OwnedFd;
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::process::Pid;
 
-use crate::host_cpu::Reading;
-
-/// What the whole sandbox has used at one instant. It corrects what gVisor says of one exec.
-#[derive(Clone, Copy)]
-pub struct Tally {
-    charged_us: u64,
-    host: Reading,
-    memory_kib: u64,
-}
-
-fn memory_kib() -> u64 {
-    let info = rustix::system::sysinfo();
-    ((info.totalram - info.freeram) * u64::from(info.mem_unit)) >> 10
-}
-
-impl Tally {
-    /// gVisor does not say which pages processes share, but together they hold no more than this.
-    pub fn memory_gained_kib(self) -> u64 {
-        memory_kib().saturating_sub(self.memory_kib)
-    }
-
-    /// Takes the wait for a core out of time that was charged since `earlier`.
-    pub fn without_waiting(self, earlier: Self, charged_us: u64) -> u64 {
-        let all = self.charged_us.saturating_sub(earlier.charged_us).max(charged_us);
-        match self.host.since(earlier.host) {
-            Some(real) if real < all => (charged_us as f64 * real as f64 / all as f64) as u64,
-            _ => charged_us,
-        }
-    }
-}
-
 pub struct Accounts {
     root: OwnedFd,
     next: Cell<u64>,
@@ -102,14 +71,6 @@ impl Accounts {
 
     pub fn cpu_us(&self) -> u64 {
         self.usage_us("cpuacct.usage") + self.removed_us.get()
-    }
-
-    pub fn tally(&self) -> Option<Tally> {
-        Some(Tally {
-            host: Reading::take().ok()?,
-            charged_us: self.cpu_us(),
-            memory_kib: memory_kib(),
-        })
     }
 
     fn usage_us(&self, path: &str) -> u64 {

@@ -3,6 +3,7 @@
 mod accounts;
 mod cgroups;
 mod marks;
+mod tally;
 mod whole;
 
 use std::collections::BTreeSet;
@@ -14,9 +15,9 @@ use rustix::process::{Pid, Signal, kill_process};
 use rustix::time::{ClockId, clock_gettime};
 
 use self::accounts::Accounts;
-pub use self::accounts::Tally;
 use self::cgroups::Cgroups;
 use self::marks::Marks;
+pub use self::tally::Tally;
 use self::whole::Whole;
 use crate::small_files::counter;
 
@@ -28,6 +29,8 @@ pub struct Groups {
     kind: Kind,
     /// Has an `oom_kill N` line. `None` if nothing limits the sandbox's memory.
     oom_counter: Option<File>,
+    /// A microVM's `/proc/stat`, which says how much time the host has stolen.
+    proc_stat: Option<File>,
 }
 
 enum Kind {
@@ -38,21 +41,29 @@ enum Kind {
 }
 
 impl Groups {
+    fn new(kind: Kind, oom_counter: Option<File>) -> Self {
+        Self { kind, oom_counter, proc_stat: None }
+    }
+
     /// `folder` is the cgroup under which each exec gets its own.
     pub fn cgroups(folder: OwnedFd, oom_counter: File) -> Self {
-        Self { kind: Kind::Cgroups(Cgroups::new(folder)), oom_counter: Some(oom_counter) }
+        Self::new(Kind::Cgroups(Cgroups::new(folder)), Some(oom_counter))
+    }
+
+    pub fn in_microvm(folder: OwnedFd, oom_counter: File, proc_stat: File) -> Self {
+        Self { proc_stat: Some(proc_stat), ..Self::cgroups(folder, oom_counter) }
     }
 
     pub fn accounts(folder: OwnedFd, oom_counter: File) -> Self {
-        Self { kind: Kind::Accounts(Accounts::new(folder)), oom_counter: Some(oom_counter) }
+        Self::new(Kind::Accounts(Accounts::new(folder)), Some(oom_counter))
     }
 
     pub fn marks() -> Self {
-        Self { kind: Kind::Marks(Marks::new()), oom_counter: None }
+        Self::new(Kind::Marks(Marks::new()), None)
     }
 
     pub fn whole(oom_counter: File, cpu_counter: File) -> Self {
-        Self { kind: Kind::Whole(Whole::new(cpu_counter)), oom_counter: Some(oom_counter) }
+        Self::new(Kind::Whole(Whole::new(cpu_counter)), Some(oom_counter))
     }
 
     /// Makes a group of the process that `fork` starts, in the cgroup that it is given.
@@ -167,7 +178,11 @@ impl Groups {
 
     /// Gives a tally where the kernel's counts include the wait for a core.
     pub fn tally(&self) -> Option<Tally> {
-        if let Kind::Accounts(accounts) = &self.kind { accounts.tally() } else { None }
+        match (&self.kind, &self.proc_stat) {
+            (Kind::Accounts(accounts), _) => Tally::in_gvisor(|| accounts.cpu_us()),
+            (_, Some(proc_stat)) => Tally::in_microvm(self.cpu_us().ok()?, proc_stat),
+            _ => None,
+        }
     }
 
     /// Whether `cpu_us_of` loses the time of a process once the agent has reaped it.
