@@ -1,9 +1,9 @@
 //! Which languages a template really has, and in which versions.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::future::try_join_all;
 use quick_cache::sync::Cache;
 use simmer_common::{Error, KeyedLocks, Result};
 use simmer_protocol::Manner;
@@ -15,15 +15,21 @@ use crate::program::{Invocation, Program};
 /// The template `host` can gain a toolchain and keep its version.
 const DOUBT_ABSENCE_AFTER: Duration = Duration::from_secs(60);
 const ANSWER_WITHIN: Duration = Duration::from_secs(30);
+/// This many bytes fit in one argument, however they are quoted. No single script is as long.
+const MAX_SCRIPTS: usize = 16 << 10;
+/// Runs each of its arguments. A NUL ends what that printed on each stream, and its exit code follows on the output.
+const RUN_EACH: &str =
+    r#"for it; do (eval "$it"); code=$?; printf '\000' >&2; printf '\000%s\000' $code; done"#;
 
 /// The key has a template, its version and a language's name.
 type Versions = Cache<[String; 3], (Option<String>, Instant)>;
 
+#[derive(Clone)]
 pub struct Toolchains {
     lender: Arc<Lender>,
-    versions: Versions,
+    versions: Arc<Versions>,
     /// A probe waits for its team's turn, so only that team may wait for the probe.
-    probing: KeyedLocks,
+    probing: Arc<KeyedLocks>,
 }
 
 /// Finds the first number that has a dot, or else the first of any kind.
@@ -39,36 +45,94 @@ fn version_in(text: &str) -> String {
     )
 }
 
+/// Reads what [`RUN_EACH`] has printed, as far as it got.
+fn read_answers(stdout: &str, stderr: &str) -> Vec<Option<String>> {
+    let fields: Vec<_> = stdout.split('\0').collect();
+    let (whole, _) = fields[..fields.len() - 1].as_chunks();
+    let answer = |([said, code], remarks): (&[&str; 2], &str)| {
+        (*code == "0").then(|| version_in(&format!("{said}\n{remarks}")))
+    };
+    whole.iter().zip(stderr.split('\0')).map(answer).collect()
+}
+
+fn key(caller: &Caller, language: &Language) -> [String; 3] {
+    [&caller.template.image.name, &caller.template.version, &language.name].map(String::clone)
+}
+
 impl Toolchains {
     pub fn new(lender: Arc<Lender>) -> Self {
-        Self { lender, versions: Cache::new(4096), probing: KeyedLocks::default() }
+        Self { lender, versions: Arc::new(Cache::new(4096)), probing: Arc::default() }
     }
 
     /// Gives `None` if the template lacks it, and an empty text if the language cannot tell its version.
     pub async fn version(&self, caller: &Caller, language: &Language) -> Result<Option<String>> {
-        let Some(script) = &language.spec.version else { return Ok(Some(String::new())) };
-        let Caller { owner, template, .. } = caller;
-        let key = [&template.image.name, &template.version, &language.name].map(String::clone);
-        let _probing = self.probing.lock(&format!("{} {key:?}", owner.team_id)).await;
-        if let Some((version, at)) = self.versions.get(&key)
-            && (version.is_some() || at.elapsed() < DOUBT_ABSENCE_AFTER)
-        {
-            return Ok(version);
-        }
-        let version = Box::pin(self.probe(caller, script)).await?;
-        self.versions.insert(key, (version.clone(), Instant::now()));
-        Ok(version)
+        Ok(self.versions(caller, std::slice::from_ref(language)).await?.remove(0))
     }
 
-    async fn probe(&self, caller: &Caller, script: &str) -> Result<Option<String>> {
+    /// This is [`Self::version`] for each. One sandbox answers for all that are not known yet.
+    pub async fn versions(
+        &self,
+        caller: &Caller,
+        languages: &[Language],
+    ) -> Result<Vec<Option<String>>> {
+        if let Some(all) = languages.iter().map(|it| self.known(caller, it)).collect() {
+            return Ok(all);
+        }
+        // Clients give up after a few seconds, and their next try must not start from nothing.
+        let (this, caller, languages) = (self.clone(), caller.clone(), languages.to_vec());
+        let learning = tokio::spawn(async move { this.learn(&caller, &languages).await });
+        learning.await.map_err(anyhow::Error::from)?
+    }
+
+    fn known(&self, caller: &Caller, language: &Language) -> Option<Option<String>> {
+        if language.spec.version.is_none() {
+            return Some(Some(String::new()));
+        }
+        let (version, at) = self.versions.get(&key(caller, language))?;
+        (version.is_some() || at.elapsed() < DOUBT_ABSENCE_AFTER).then_some(version)
+    }
+
+    async fn learn(&self, caller: &Caller, languages: &[Language]) -> Result<Vec<Option<String>>> {
+        let Caller { owner, template, .. } = caller;
+        let turn = format!("{} {} {}", owner.team_id, template.image.name, template.version);
+        let _probing = self.probing.lock(&turn).await;
+        let (mut found, mut unknown) = (HashMap::new(), Vec::new());
+        for language in languages {
+            let known = self.known(caller, language);
+            if found.insert(&language.name, known.clone().flatten()).is_none() && known.is_none() {
+                unknown.push(language);
+            }
+        }
+        while !unknown.is_empty() {
+            let answers = self.probe(caller, &unknown).await?;
+            for (language, version) in unknown.drain(..answers.len()).zip(answers) {
+                self.versions.insert(key(caller, language), (version.clone(), Instant::now()));
+                found.insert(&language.name, version);
+            }
+        }
+        Ok(languages.iter().map(|language| found[&language.name].clone()).collect())
+    }
+
+    /// Answers for the first, and for as many more as there is room and time for.
+    async fn probe(&self, caller: &Caller, languages: &[&Language]) -> Result<Vec<Option<String>>> {
+        let mut size = 0;
+        let scripts = languages.iter().flat_map(|it| it.spec.version.as_deref()).take_while(|it| {
+            size += it.len();
+            size <= MAX_SCRIPTS
+        });
+        let scripts = shlex::try_join(scripts).map_err(anyhow::Error::from)?;
+        let program = Program::shell(format!("set -- {scripts}; {RUN_EACH}"), Vec::new());
         let session = self.lender.lend(caller, None, Default::default()).await?;
         let manner = Manner { excuses_waiting: true, ..Manner::default() };
         let invocation =
             Invocation { timeout: Some(ANSWER_WITHIN), manner, ..Invocation::default() };
-        let program = Program::shell(script.into(), Vec::new());
-        let output = program.start(session, invocation).await?.output(4096).await?;
-        let said = [&output.stdout[..], b"\n", &output.stderr].concat();
-        Ok(output.has_succeeded().then(|| version_in(&String::from_utf8_lossy(&said))))
+        let output = program.start(session, invocation).await?.output(1 << 20).await?;
+        let [stdout, stderr] =
+            [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+        let mut answers = read_answers(&stdout, &stderr);
+        // The first had all the time to itself, so without an answer it has failed.
+        answers.resize(answers.len().clamp(1, languages.len()), None);
+        Ok(answers)
     }
 
     /// Fails, and names what is missing, unless the template has it.
@@ -84,8 +148,7 @@ impl Toolchains {
 
     pub async fn list(&self, caller: &Caller) -> Result<Vec<(Language, String)>> {
         let all = Language::all(&caller.template.settings.languages);
-        let versions =
-            try_join_all(all.iter().map(|language| self.version(caller, language))).await?;
+        let versions = self.versions(caller, &all).await?;
         Ok(all
             .into_iter()
             .zip(versions)
@@ -96,6 +159,15 @@ impl Toolchains {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn only_scripts_that_have_ended_give_an_answer() {
+        let stdout = ["a 1.2", "0", "", "127", "", "0", "d 7.8", "1"].join("\0");
+        let stderr = ["warning 9.9", "not found", "c 3.4", ""].join("\0");
+        let answers = super::read_answers(&stdout, &stderr);
+        assert_eq!(answers, [Some("1.2".into()), None, Some("3.4".into())]);
+        assert_eq!(super::read_answers("", ""), []);
+    }
+
     #[test]
     fn a_version_is_found_among_other_numbers() {
         for (text, version) in [

@@ -19,4 +19,4 @@ mod outages;
 mod shared;
 pub mod site;
 mod storage;
-mod support;
+pub mod support;

@@ -5,6 +5,7 @@ use std::env;
 use serde_json::json;
 
 use super::support::{judge, with_c};
+use crate::cluster::support::metric;
 use crate::harness::{Gateway, Seed, skip};
 use crate::lifecycle::support::{column, tenant};
 
@@ -53,6 +54,8 @@ async fn a_template_lists_what_it_has_and_names_what_it_lacks() {
     let gateway = with_c().start().await;
     let all = gateway.get("/languages").await.expect(200);
     assert_eq!(column(&all, "name"), ["bash", "c", "javascript", "perl", "python"]);
+    // A sandbox for each language would take longer than Judge0's and Piston's clients wait.
+    assert_eq!(metric(&gateway, "simmer_turn_wait_seconds_count").await, 1.0);
     let own = gateway
         .run(json!({"command": "python3 -c 'import platform; print(platform.python_version())'"}))
         .await;
@@ -97,6 +100,23 @@ async fn a_built_template_adds_a_language() {
     .await;
     let body = json!({"template": "t", "language": "awk", "code": "{ print $2 }", "cases": [{"stdin": "a b", "expected": "b"}]});
     assert_eq!(judge(&gateway, body).await["verdict"], "accepted");
+}
+
+#[apply(case)]
+async fn a_version_command_that_ends_its_shell_hides_no_other_language() {
+    let language =
+        |name, version| format!("{name} = {{ file = 'a', run = 'true', version = {version:?} }}\n");
+    let languages = [
+        language("a1", "echo \"it's\" 1.5; exit"),
+        language("a2", "kill -9 $$"),
+        language("a3", "echo 'unclosed"),
+        language("a4", "echo warning 0.1 >&2; echo 4.0"),
+    ];
+    let settings = format!("[templates.test.languages]\n{}", languages.concat());
+    let gateway = Gateway::builder().config(&settings).start().await;
+    let all = gateway.get("/languages").await.expect(200);
+    assert_eq!(column(&all, "name")[..3], ["a1", "a4", "bash"]);
+    assert_eq!(column(&all, "version")[..2], ["1.5", "4.0"]);
 }
 
 #[apply(case)]

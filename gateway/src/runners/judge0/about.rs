@@ -1,10 +1,9 @@
 //! What Judge0's clients ask of a server before they submit.
 
 use axum::Json;
-use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 use simmer_common::Error;
-use simmer_judge::Caller;
+use simmer_judge::Language;
 
 use super::languages::{find, numbers, title};
 use super::reply::STATUSES;
@@ -17,25 +16,27 @@ fn is_extra(call: &Call) -> bool {
     call.head.uri.path().starts_with("/judge0/extra/")
 }
 
-/// Gives `None` unless the template has it.
-async fn describe(call: &Call, caller: &Caller, number: u32) -> Result<Option<Value>> {
-    let Some(language) = find(caller, number) else { return Ok(None) };
-    Ok(call.app.runner.toolchains.version(caller, &language).await?.map(|version| {
-        json!({
+/// Leaves out those that the template lacks.
+async fn describe(call: &Call, numbers: impl Iterator<Item = u32>) -> Result<Vec<Value>> {
+    let caller = caller(call).await?;
+    let (numbers, languages): (Vec<_>, Vec<_>) =
+        numbers.filter_map(|number| Some((number, find(&caller, number)?))).unzip();
+    let versions = call.app.runner.toolchains.versions(&caller, &languages).await?;
+    let one = |((number, language), version): ((u32, Language), Option<String>)| {
+        Some(json!({
             "id": number,
-            "name": title(number, &version),
+            "name": title(number, &version?),
             "is_archived": false,
             "source_file": language.file("Main"),
             "compile_cmd": language.spec.build,
             "run_cmd": language.spec.run,
-        })
-    }))
+        }))
+    };
+    Ok(numbers.into_iter().zip(languages).zip(versions).filter_map(one).collect())
 }
 
 pub async fn languages(call: Call) -> Result<Json<Vec<Value>>> {
-    let caller = caller(&call).await?;
-    let all = try_join_all(numbers(is_extra(&call)).map(|number| describe(&call, &caller, number)))
-        .await?;
+    let all = describe(&call, numbers(is_extra(&call))).await?;
     let shown = if call.head.uri.path().ends_with("/all") {
         &["id", "name", "is_archived"][..]
     } else {
@@ -43,14 +44,13 @@ pub async fn languages(call: Call) -> Result<Json<Vec<Value>>> {
     };
     Ok(Json(
         all.into_iter()
-            .flatten()
             .map(|it| shown.iter().map(|key| (*key, it[key].clone())).collect())
             .collect(),
     ))
 }
 
 pub async fn language(call: Call) -> Result<Json<Value>> {
-    let found = describe(&call, &caller(&call).await?, call.subject().parse().unwrap_or(0)).await?;
+    let found = describe(&call, call.subject().parse().into_iter()).await?.pop();
     Ok(Json(found.ok_or_else(|| Error::no_such("language", call.subject()))?))
 }
 
