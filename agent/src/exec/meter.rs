@@ -16,14 +16,23 @@ use super::footprint::{Footprint, threads};
 use super::groups::{Groups, Tally, own_cpu_us};
 use super::reaper::Ended;
 use super::spares::Spares;
+use crate::guest::is_gvisor;
 
 /// Samples are this far apart under a limit. Without one they thin out as the exec grows old.
 const STEP: Duration = Duration::from_millis(10);
 const LONGEST_STEP: Duration = Duration::from_secs(1);
 /// Sampling takes at most this part of a core, however many processes there are.
 const DUTY: u32 = 30;
+/// This is the most that sampling one process is taken to cost in gVisor.
+const GVISOR_SAMPLE: Duration = Duration::from_millis(1);
 /// A program can block itself for as long as it likes, so waits for a disk are excused only up to this.
 const MOST_BLOCKED: Duration = Duration::from_secs(10);
+
+/// gVisor charges the agent for its waits too, which would spread the samples out on a busy host.
+fn cost_of_sample(began_us: u64, processes: usize) -> Duration {
+    let charged = Duration::from_micros(own_cpu_us() - began_us);
+    if is_gvisor() { charged.min(GVISOR_SAMPLE * processes as u32) } else { charged }
+}
 
 /// Where the counts stood when the program was given its process.
 #[derive(Clone, Copy)]
@@ -143,7 +152,7 @@ impl<'a> Meter<'a> {
             } else {
                 (age / 8).clamp(STEP, LONGEST_STEP)
             };
-            step = wanted.max(Duration::from_micros(own_cpu_us() - began) * DUTY);
+            step = wanted.max(cost_of_sample(began, members.len()) * DUTY);
             // A corrected count can step back, and that time must not be spent twice.
             (last_age, last_cpu) = (age, cpu.max(last_cpu));
         }
