@@ -26,7 +26,7 @@ inBrowser(
     await api("DELETE /secrets/example");
 
     await only("group_by");
-    await see("The default is 31 days before the end.");
+    await see("The default is 31 days before to or now, whichever is earlier.");
     await only("/judge/stream");
     await see("each case's result as it ends");
   },
