@@ -64,12 +64,8 @@ impl Toolchains {
         Self { lender, versions: Arc::new(Cache::new(4096)), probing: Arc::default() }
     }
 
-    /// Gives `None` if the template lacks it, and an empty text if the language cannot tell its version.
-    pub async fn version(&self, caller: &Caller, language: &Language) -> Result<Option<String>> {
-        Ok(self.versions(caller, std::slice::from_ref(language)).await?.remove(0))
-    }
-
-    /// This is [`Self::version`] for each. One sandbox answers for all that are not known yet.
+    /// Gives `None` for each that the template lacks, and an empty text for one that cannot tell its version.
+    /// One sandbox answers for all that are not known yet.
     pub async fn versions(
         &self,
         caller: &Caller,
@@ -78,9 +74,15 @@ impl Toolchains {
         if let Some(all) = languages.iter().map(|it| self.known(caller, it)).collect() {
             return Ok(all);
         }
+        let Caller { owner, template, .. } = caller;
+        let turn = format!("{} {} {}", owner.team_id, template.image.name, template.version);
+        let probing = self.probing.lock(&turn).await;
         // Clients give up after a few seconds, and their next try must not start from nothing.
         let (this, caller, languages) = (self.clone(), caller.clone(), languages.to_vec());
-        let learning = tokio::spawn(async move { this.learn(&caller, &languages).await });
+        let learning = tokio::spawn(async move {
+            let _probing = probing;
+            this.learn(&caller, &languages).await
+        });
         learning.await.map_err(anyhow::Error::from)?
     }
 
@@ -93,9 +95,6 @@ impl Toolchains {
     }
 
     async fn learn(&self, caller: &Caller, languages: &[Language]) -> Result<Vec<Option<String>>> {
-        let Caller { owner, template, .. } = caller;
-        let turn = format!("{} {} {}", owner.team_id, template.image.name, template.version);
-        let _probing = self.probing.lock(&turn).await;
         let (mut found, mut unknown) = (HashMap::new(), Vec::new());
         for language in languages {
             let known = self.known(caller, language);
@@ -137,7 +136,7 @@ impl Toolchains {
 
     /// Fails, and names what is missing, unless the template has it.
     pub async fn require(&self, caller: &Caller, language: &Language) -> Result<String> {
-        self.version(caller, language).await?.ok_or_else(|| {
+        self.versions(caller, std::slice::from_ref(language)).await?.remove(0).ok_or_else(|| {
             let command = language.spec.version.as_deref().unwrap_or_default();
             Error::Invalid(format!(
                 "the template has no toolchain for {}: `{command}` fails",
